@@ -1,0 +1,1 @@
+"""What users touch: the Python API and the command line."""

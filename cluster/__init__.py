@@ -1,0 +1,1 @@
+"""Many processes: the driver, the actors, the bus between them and the rank check."""

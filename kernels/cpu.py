@@ -1,0 +1,222 @@
+"""The CPU backend: numpy arrays around the C++ kernels. bf16 is held as uint16."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from lockstep import _cpu
+from lockstep.kernels import bf16, host
+from lockstep.kernels.interface import (
+    TAIL,
+    Activation,
+    Array,
+    AttentionShape,
+    Layout,
+    Stored,
+    Stream,
+)
+from lockstep.kernels.sampling import SampleBatch, Samples
+
+_PANEL = _cpu.PANEL
+_SLAB = 256 << 20
+_STORED_TYPES = [np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.float32)]
+
+
+def instruction_sets() -> list[str]:
+    """The builds that this processor can run, fastest first."""
+    return _cpu.instruction_sets()
+
+
+def chosen_instruction_set() -> str:
+    available = instruction_sets()
+    name = os.environ.get("LOCKSTEP_ISA") or available[0]
+    if name not in available:
+        raise ValueError(f"LOCKSTEP_ISA is {name!r}; this processor has {', '.join(available)}")
+    return name
+
+
+def _whole_panels(outputs: int) -> int:
+    return -(-outputs // _PANEL) * _PANEL
+
+
+def _padded(bias: NDArray[np.float32], outputs: int) -> NDArray[np.float32]:
+    return np.pad(bias, (0, _whole_panels(outputs) - len(bias)))
+
+
+@dataclass(frozen=True, slots=True)
+class CpuMatrix:
+    native: _cpu.Matrix
+    panels: NDArray[np.uint32]  # [outputs / 16, inputs / 2, 16] pairs of bf16
+    outputs: int
+
+
+class CpuBackend:
+    device_class = "cpu"
+    block_size = _cpu.BLOCK
+
+    def __init__(self, threads: int = 1, isa: str | None = None, ranks_on_host: int = 1) -> None:
+        self.isa = isa or chosen_instruction_set()
+        self._device = _cpu.Device(self.isa, threads)
+        self._ranks_on_host = ranks_on_host
+        self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def free_memory(self) -> int:
+        return host.free_memory() // self._ranks_on_host
+
+    def upload(self, values: NDArray[Any]) -> Array:
+        return np.ascontiguousarray(values)
+
+    def download(self, values: Array) -> NDArray[Any]:
+        return np.asarray(values)
+
+    def _panels(self, outputs: int, inputs: int) -> NDArray[np.uint32]:
+        """Matrices lie end to end, so small ones share huge pages and a step reads straight on."""
+        size = outputs * inputs * 2
+        if size > len(self._slab):
+            self._slab = host.pages(max(size, _SLAB))
+        memory, self._slab = self._slab[:size], self._slab[size:]
+        return memory.view(np.uint32).reshape(outputs // _PANEL, inputs // 2, _PANEL)
+
+    def matrix(
+        self, parts: Sequence[Stored], bias: NDArray[np.float32] | None = None, outputs: int = 0
+    ) -> CpuMatrix:
+        outputs = max(outputs, sum(map(len, parts)))
+        panels = self._panels(_whole_panels(outputs), parts[0].shape[1])
+        row = 0
+        for part in filter(len, parts):
+            self._device.pack(part, _STORED_TYPES.index(part.dtype), panels, row, 0, 1)
+            row += len(part)
+        bias = None if bias is None else _padded(bias, outputs)
+        return CpuMatrix(_cpu.Matrix(panels, bias, outputs, False), panels, outputs)
+
+    def gated_matrix(
+        self, gate: Stored, up: Stored, bias: NDArray[np.float32] | None = None
+    ) -> CpuMatrix:
+        outputs, inputs = gate.shape
+        panels = self._panels(2 * _whole_panels(outputs), inputs)
+        for first_panel, part in enumerate((gate, up)):
+            self._device.pack(part, _STORED_TYPES.index(part.dtype), panels, 0, first_panel, 2)
+        if bias is not None:
+            halves = [_padded(half, outputs).reshape(-1, _PANEL) for half in np.split(bias, 2)]
+            bias = np.stack(halves, axis=1).ravel()
+        return CpuMatrix(_cpu.Matrix(panels, bias, outputs, True), panels, outputs)
+
+    def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
+        shape = (blocks, heads, 2, self.block_size * _whole_panels(head_dim))
+        return host.pages(2 * math.prod(shape)).view(np.uint16).reshape(shape)
+
+    def embed(self, table: CpuMatrix, rows: Array, scale: float) -> Stream:
+        inside = (rows >= 0) & (rows < table.outputs)
+        rows = rows * inside
+        pairs = np.ascontiguousarray(table.panels[rows // _PANEL, :, rows % _PANEL])
+        residual = bf16.widen(pairs.view(np.uint16))
+        if scale != 1:
+            with np.errstate(all="ignore"):
+                residual *= np.float32(scale)
+        residual[~inside] = 0
+        return Stream(residual, np.zeros(len(rows), np.int32), np.zeros(len(rows), np.uint32))
+
+    def as_int64(self, values: Array) -> Array:
+        return values.view(np.int64)
+
+    def matmul(self, x: Array, matrix: CpuMatrix, softcap: float = 0.0) -> Array:
+        out = np.empty((len(x), matrix.outputs), np.float32)
+        self._device.matmul(x, matrix.native, softcap, out)
+        return out
+
+    def gated_matmul(self, x: Array, matrix: CpuMatrix, activation: Activation) -> Array:
+        out = np.empty((len(x), matrix.outputs), np.uint16)
+        self._device.gated_matmul(x, matrix.native, activation == "gelu_tanh", out)
+        return out
+
+    def exact_matmul(self, x: Array, matrix: CpuMatrix, borders: Array, stream: Stream) -> Array:
+        sums = np.empty((len(x), matrix.outputs + TAIL), np.int64)
+        self._device.exact_matmul(x, matrix.native, borders, stream.flags, sums)
+        return sums
+
+    def add_norm(
+        self,
+        stream: Stream,
+        weight: Array,
+        eps: float,
+        sums: Array | None = None,
+        bias: Array | None = None,
+        post_norm: Array | None = None,
+    ) -> Array:
+        out = np.empty(stream.residual.shape, np.uint16)
+        self._device.add_norm(
+            stream.residual, stream.flags, stream.checksums, sums, bias, post_norm, weight, eps, out
+        )
+        return out
+
+    def rotate_and_cache(
+        self,
+        qkv: Array,
+        angles: Array,
+        cache: Array,
+        layout: Layout,
+        stream: Stream,
+        shape: AttentionShape,
+        query_norm: Array | None,
+        key_norm: Array | None,
+        eps: float,
+    ) -> Array:
+        queries = np.empty((len(qkv), len(shape.head_map) * shape.head_dim), np.uint16)
+        self._device.rotate_and_cache(
+            qkv, angles, layout.slots, query_norm, key_norm, eps, cache, stream.flags, queries
+        )
+        return queries
+
+    def attention(
+        self, queries: Array, cache: Array, layout: Layout, shape: AttentionShape
+    ) -> Array:
+        out = np.empty(queries.shape, np.uint16)
+        self._device.attention(
+            queries,
+            shape.head_map,
+            cache,
+            layout.starts,
+            layout.positions,
+            layout.tables,
+            shape.scale,
+            shape.softcap,
+            shape.window,
+            out,
+        )
+        return out
+
+    def join_columns(self, shards: Array, width: int) -> Array:
+        return np.ascontiguousarray(shards.swapaxes(0, 1).reshape(shards.shape[1], -1)[:, :width])
+
+    def sample(self, logits: Array, batch: SampleBatch) -> Samples:
+        rows = len(logits)
+        top = (rows, int(batch.rows["alternatives"].max(initial=0)))
+        out = Samples(
+            np.zeros(rows, np.int32),
+            np.zeros(rows, np.float32),
+            np.zeros(rows, np.int32),
+            np.zeros(top, np.int32),
+            np.zeros(top, np.float32),
+        )
+        self._device.sample(
+            logits,
+            batch.rows,
+            batch.edits,
+            batch.bans,
+            batch.masks,
+            out.tokens,
+            out.logprobs,
+            out.ranks,
+            out.top_tokens,
+            out.top_logprobs,
+        )
+        return out
+
+    def digests(self, rows: Array) -> NDArray[np.uint64]:
+        return np.array([xxhash.xxh3_64_intdigest(row) for row in rows], np.uint64)

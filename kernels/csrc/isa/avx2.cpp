@@ -1,0 +1,19 @@
+#include <immintrin.h>
+
+#include "prelude.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kLanes = 8, kAccumulators = 12;
+
+LOCKSTEP_INLINE __m256 fma(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
+LOCKSTEP_INLINE __m256 exact_fma(__m256 a, __m256 b, __m256 c) { return fma(a, b, c); }
+LOCKSTEP_INLINE __m256d load_doubles(const float* p) { return _mm256_cvtps_pd(_mm_loadu_ps(p)); }
+
+}  // namespace
+}  // namespace lockstep
+
+#include "../vector/kernels.h"
+
+const lockstep::Kernels lockstep::kAvx2 = kAllKernels;

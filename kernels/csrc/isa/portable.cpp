@@ -1,0 +1,33 @@
+#include "prelude.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kLanes = 4, kAccumulators = 12;
+
+typedef float Four __attribute__((vector_size(16)));
+typedef double TwoDoubles __attribute__((vector_size(16)));
+typedef double FourDoubles __attribute__((vector_size(32)));
+
+LOCKSTEP_INLINE Four fma(Four a, Four b, Four c) {
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+// The product of two bf16 has 16 bits, and a sum of two such short numbers that is rounded to
+// double and then to float is the sum rounded once. So this needs no fused instruction.
+LOCKSTEP_INLINE Four exact_fma(Four a, Four b, Four c) {
+  return __builtin_convertvector(
+      __builtin_convertvector(a, FourDoubles) * __builtin_convertvector(b, FourDoubles) +
+          __builtin_convertvector(c, FourDoubles),
+      Four);
+}
+
+LOCKSTEP_INLINE TwoDoubles load_doubles(const float* p) { return TwoDoubles{p[0], p[1]}; }
+
+}  // namespace
+}  // namespace lockstep
+
+#include "../vector/kernels.h"
+
+const lockstep::Kernels lockstep::kPortable = kAllKernels;

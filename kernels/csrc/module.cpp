@@ -1,0 +1,290 @@
+// The Python binding. It checks every shape and index, releases the GIL and calls a kernel.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "buffer.h"
+#include "dispatch.h"
+#include "exchange.h"
+#include "pack.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace lockstep {
+namespace {
+
+using Array = nb::handle;
+
+int panels_of(int outputs) { return (outputs + kPanel - 1) / kPanel; }
+
+// Packed weights, checked once.
+struct PackedMatrix {
+  PackedMatrix(Array panels_in, Array bias_in, int outputs, bool gated)
+      : panels("panels", panels_in, {panels_of(outputs) * (gated ? 2 : 1), kAny, kPanel}),
+        bias("bias", bias_in, {int64_t(panels.size()) * kPanel}),
+        matrix{panels.data(), outputs, 2 * panels.size(1), bias.data()},
+        gated(gated) {
+    require(matrix.inputs > 0, "a matrix needs inputs");
+  }
+
+  Buffer<const uint32_t> panels;
+  Buffer<const float> bias;
+  Matrix matrix;
+  bool gated;
+};
+
+struct CacheBuffer {
+  CacheBuffer(Array array, int head_dim)
+      : buffer("cache", array, {kAny, kAny, 2, panels_of(head_dim) * kPanel * kBlock}),
+        cache{buffer.data(), buffer.size(1), head_dim} {
+    require(head_dim > 0 && head_dim % 2 == 0 && cache.heads > 0, "heads must have an even size");
+  }
+
+  Buffer<bf16> buffer;
+  Cache cache;
+};
+
+bool all_below(const int32_t* values, int64_t count, int64_t limit) {
+  return std::all_of(values, values + count, [&](int32_t v) { return v >= 0 && v < limit; });
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const InstructionSet& set : instruction_sets())
+    if (set.name == name) return *set.kernels;
+  throw std::invalid_argument("this processor lacks the instruction set " + name);
+}
+
+class Device {
+ public:
+  Device(const std::string& isa, int threads) : kernels_(kernels_named(isa)), pool_(threads) {}
+
+  void pack(Array source_in, int stored, Array panels_in, int first_output, int first_panel,
+            int panel_step) {
+    const RawBuffer raw(source_in, PyBUF_STRIDES);
+    const Py_buffer& source = raw.view;
+    require(stored >= 0 && stored <= 2 && source.itemsize == (stored == 2 ? 4 : 2) &&
+                source.ndim == 2 && source.strides[0] >= 0 &&
+                source.strides[1] == source.itemsize && source.shape[1] % 2 == 0,
+            "weights must be contiguous rows of an even length");
+    const int rows = source.shape[0], inputs = source.shape[1];
+    const Buffer<uint32_t> panels("panels", panels_in, {kAny, inputs / 2, kPanel});
+    require(first_output >= 0 && first_panel >= 0 && first_panel < panel_step &&
+                panels_of(first_output + rows) * panel_step <= panels.size(),
+            "the weights do not fit the panels");
+    call(lockstep::pack,
+         Pack{static_cast<const char*>(source.buf), Stored(stored), rows, inputs,
+              size_t(source.strides[0]), first_output, panel_step,
+              reinterpret_cast<bf16*>(panels.data()) + size_t(first_panel) * kPanel * inputs});
+  }
+
+  void matmul(Array x_in, const PackedMatrix& w, float softcap, Array out_in) {
+    const Buffer<const bf16> x("x", x_in, {kAny, w.matrix.inputs});
+    const Buffer<float> out("out", out_in, {x.size(), w.matrix.outputs});
+    call(kernels_.matmul, Matmul{x.data(), x.size(), w.matrix, softcap, out.data()});
+  }
+
+  void gated_matmul(Array x_in, const PackedMatrix& w, bool gelu, Array out_in) {
+    require(w.gated, "the matrix is not gated");
+    const Buffer<const bf16> x("x", x_in, {kAny, w.matrix.inputs});
+    const Buffer<bf16> out("out", out_in, {x.size(), w.matrix.outputs});
+    call(kernels_.gated_matmul,
+         GatedMatmul{x.data(), x.size(), w.matrix, gelu ? Activation::kGeluTanh : Activation::kSilu,
+                     out.data()});
+  }
+
+  void exact_matmul(Array x_in, const PackedMatrix& w, Array borders_in, Array flags_in,
+                    Array sums_in) {
+    const Buffer<const bf16> x("x", x_in, {kAny, w.matrix.inputs});
+    const Buffer<const int32_t> borders("borders", borders_in, {kAny});
+    const Buffer<const int32_t> flags("flags", flags_in, {x.size()});
+    const Buffer<int64_t> sums("sums", sums_in, {x.size(), w.matrix.outputs + kTail});
+    const int slices = borders.size() - 1;
+    require(slices > 0 && borders[0] == 0 && borders[slices] == w.matrix.inputs,
+            "the slices must cover the inputs");
+    for (int s = 0; s < slices; ++s)
+      require(borders[s] <= borders[s + 1] && borders[s] % 2 == 0, "slices must be whole pairs");
+    call(kernels_.exact_matmul, ExactMatmul{x.data(), x.size(), w.matrix, borders.data(), slices,
+                                            flags.data(), sums.data()});
+  }
+
+  void add_norm(Array residual_in, Array flags_in, Array checksums_in, Array sums_in, Array bias_in,
+                Array post_norm_in, Array weight_in, float eps, Array out_in) {
+    const Buffer<float> residual("residual", residual_in, {kAny, kAny});
+    const int rows = residual.size(), width = residual.size(1);
+    require(width > 0, "rows must not be empty");
+    const Buffer<int32_t> flags("flags", flags_in, {rows});
+    const Buffer<uint32_t> checksums("checksums", checksums_in, {rows});
+    const Buffer<const int64_t> sums("sums", sums_in, {rows, width + kTail});
+    const Buffer<const float> bias("bias", bias_in, {width});
+    const Buffer<const float> post_norm("post_norm", post_norm_in, {width});
+    const Buffer<const float> weight("weight", weight_in, {width});
+    const Buffer<bf16> out("out", out_in, {rows, width});
+    call(kernels_.add_norm,
+         AddNorm{residual.data(), flags.data(), checksums.data(), rows, width, sums.data(),
+                 bias.data(), post_norm.data(), weight.data(), eps, out.data()});
+  }
+
+  void rotate_and_cache(Array qkv_in, Array angles_in, Array slots_in, Array query_norm_in,
+                        Array key_norm_in, float eps, Array cache_in, Array flags_in,
+                        Array queries_in) {
+    const Buffer<const float> angles("angles", angles_in, {kAny, kAny});
+    const int rows = angles.size(), size = angles.size(1);
+    const CacheBuffer kv(cache_in, size);
+    const Buffer<bf16> queries("queries", queries_in, {rows, kAny});
+    require(queries.size(1) > 0 && queries.size(1) % size == 0, "queries must be whole heads");
+    const int heads = queries.size(1) / size;
+    const Buffer<const float> qkv("qkv", qkv_in, {rows, (heads + 2 * kv.cache.heads) * size});
+    const Buffer<const int32_t> slots("slots", slots_in, {rows});
+    const Buffer<const float> query_norm("query_norm", query_norm_in, {size});
+    const Buffer<const float> key_norm("key_norm", key_norm_in, {size});
+    const Buffer<int32_t> flags("flags", flags_in, {rows});
+    require(all_below(slots.data(), rows, int64_t(kv.buffer.size()) * kBlock),
+            "a slot lies outside the cache");
+    call(kernels_.rotate_and_cache,
+         RotateAndCache{qkv.data(), rows, heads, angles.data(), slots.data(), query_norm.data(),
+                        key_norm.data(), eps, kv.cache, flags.data(), queries.data()});
+  }
+
+  void attention(Array queries_in, Array head_map_in, Array cache_in, Array starts_in,
+                 Array positions_in, Array tables_in, float scale, float softcap, int window,
+                 Array out_in) {
+    const Buffer<const bf16> queries("queries", queries_in, {kAny, kAny});
+    const Buffer<const int32_t> head_map("head_map", head_map_in, {kAny});
+    const int rows = queries.size(), heads = head_map.size();
+    require(heads > 0 && queries.size(1) % heads == 0, "queries must be whole heads");
+    const CacheBuffer kv(cache_in, queries.size(1) / heads);
+    const Buffer<const int32_t> tables("tables", tables_in, {kAny, kAny});
+    const int sequences = tables.size(), width = tables.size(1);
+    const Buffer<const int32_t> starts("starts", starts_in, {sequences + 1});
+    const Buffer<const int32_t> positions("positions", positions_in, {rows});
+    const Buffer<bf16> out("out", out_in, {rows, queries.size(1)});
+    require(window >= 0 && all_below(head_map.data(), heads, kv.cache.heads) &&
+                all_below(tables.data(), int64_t(sequences) * width, kv.buffer.size()) &&
+                all_below(positions.data(), rows, int64_t(width) * kBlock),
+            "a head, block or position lies outside the cache");
+    require(starts[0] == 0 && starts[sequences] == rows &&
+                std::is_sorted(starts.data(), starts.data() + sequences + 1),
+            "the sequences must cover the rows");
+    for (int s = 0; s < sequences; ++s)
+      for (int row = starts[s] + 1; row < starts[s + 1]; ++row)
+        require(positions[row] == positions[row - 1] + 1, "positions must be consecutive");
+    call(kernels_.attention,
+         Attention{queries.data(), heads, head_map.data(), kv.cache, sequences, starts.data(),
+                   positions.data(), tables.data(), width, scale, softcap, window, out.data()});
+  }
+
+  void sample(Array logits_in, Array settings_in, Array edits_in, Array bans_in, Array masks_in,
+              Array tokens_in, Array logprobs_in, Array ranks_in, Array top_tokens_in,
+              Array top_logprobs_in) {
+    const Buffer<const float> logits("logits", logits_in, {kAny, kAny});
+    const int rows = logits.size(), width = logits.size(1);
+    const Buffer<const SampleRow> settings("settings", settings_in, {rows});
+    const Buffer<const Edit> edits("edits", edits_in, {kAny});
+    const Buffer<const int32_t> bans("bans", bans_in, {kAny});
+    const Buffer<const uint32_t> masks("masks", masks_in, {kAny, (width + 31) / 32});
+    const Buffer<int32_t> tokens("tokens", tokens_in, {rows});
+    const Buffer<float> logprobs("logprobs", logprobs_in, {rows});
+    const Buffer<int32_t> ranks("ranks", ranks_in, {rows});
+    const Buffer<int32_t> top_tokens("top_tokens", top_tokens_in, {rows, kAny});
+    const int most = top_tokens.size(1);
+    const Buffer<float> top_logprobs("top_logprobs", top_logprobs_in, {rows, most});
+    require(width <= 1 << 22, "the weights of so many tokens would overflow");
+    require(all_below(bans.data(), bans.size(), width), "a ban lies outside the vocabulary");
+    for (int e = 0; e < edits.size(); ++e)
+      require(edits[e].token >= 0, "an edit lies outside the vocabulary");
+    for (int r = 0; r < rows; ++r) {
+      const SampleRow& row = settings[r];
+      require(row.vocabulary > 0 && row.vocabulary <= width && row.target < width &&
+                  row.alternatives <= most && row.mask < masks.size() && row.edits_begin >= 0 &&
+                  row.edits_end <= edits.size() && row.bans_begin >= 0 &&
+                  row.bans_end <= bans.size() && row.min_weight <= int64_t(1) << 40,
+              "a row's sampling settings are out of range");
+    }
+    const nb::gil_scoped_release release;
+    lockstep::sample(pool_, kernels_,
+                     {logits.data(), rows, width, settings.data(), edits.data(), bans.data(),
+                      masks.data(), tokens.data(), logprobs.data(), ranks.data(), most,
+                      top_tokens.data(), top_logprobs.data()});
+  }
+
+ private:
+  template <class Op>
+  void call(void (*kernel)(Pool&, const Op&), const Op& op) {
+    const nb::gil_scoped_release release;
+    kernel(pool_, op);
+  }
+
+  const Kernels& kernels_;
+  Pool pool_;
+};
+
+struct MappedExchange {
+  MappedExchange(Array memory_in, int rank, int ranks, bool spin)
+      : memory("memory", memory_in, {int64_t(Exchange::bytes_needed(ranks))}),
+        exchange(memory.data(), rank, ranks, spin) {
+    require(rank >= 0 && rank < ranks, "the rank lies outside the group");
+  }
+
+  void all_reduce(Array values_in) {
+    const RawBuffer values(values_in, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+    require(values.view.itemsize == sizeof(int64_t), "only int64 can be summed exactly");
+    const nb::gil_scoped_release release;
+    exchange.all_reduce(static_cast<int64_t*>(values.view.buf), values.view.len / sizeof(int64_t));
+  }
+
+  void all_gather(Array own_in, Array out_in) {
+    const RawBuffer own(own_in, PyBUF_C_CONTIGUOUS),
+        out(out_in, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+    require(out.view.len == own.view.len * exchange.ranks(), "out must hold every rank's part");
+    const nb::gil_scoped_release release;
+    exchange.all_gather(static_cast<const char*>(own.view.buf), own.view.len,
+                        static_cast<char*>(out.view.buf));
+  }
+
+  Buffer<char> memory;
+  Exchange exchange;
+};
+
+}  // namespace
+}  // namespace lockstep
+
+NB_MODULE(_cpu, m) {
+  using namespace lockstep;
+  nb::set_leak_warnings(false);  // An engine may well be alive when the interpreter exits.
+  m.attr("PANEL") = kPanel;
+  m.attr("BLOCK") = kBlock;
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
+    return names;
+  });
+
+  nb::class_<PackedMatrix>(m, "Matrix")
+      .def(nb::init<Array, Array, int, bool>(), "panels"_a, "bias"_a.none(), "outputs"_a,
+           "gated"_a);
+
+  nb::class_<Device>(m, "Device")
+      .def(nb::init<const std::string&, int>())
+      .def("pack", &Device::pack)
+      .def("matmul", &Device::matmul)
+      .def("gated_matmul", &Device::gated_matmul)
+      .def("exact_matmul", &Device::exact_matmul)
+      .def("add_norm", &Device::add_norm, "residual"_a, "flags"_a, "checksums"_a, "sums"_a.none(),
+           "bias"_a.none(), "post_norm"_a.none(), "weight"_a, "eps"_a, "out"_a)
+      .def("rotate_and_cache", &Device::rotate_and_cache, "qkv"_a, "angles"_a, "slots"_a,
+           "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "cache"_a, "flags"_a, "queries"_a)
+      .def("attention", &Device::attention)
+      .def("sample", &Device::sample);
+
+  nb::exception<Abandoned>(m, "Abandoned", PyExc_ConnectionError);
+  nb::class_<MappedExchange>(m, "Exchange")
+      .def(nb::init<Array, int, int, bool>())
+      .def_static("bytes_needed", &Exchange::bytes_needed)
+      .def("all_reduce", &MappedExchange::all_reduce)
+      .def("all_gather", &MappedExchange::all_gather)
+      .def("abandon", [](MappedExchange& self) { self.exchange.abandon(); });
+}

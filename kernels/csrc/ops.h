@@ -1,0 +1,134 @@
+// The kernels' arguments as plain data, and the table that each instruction set fills in.
+// docs/arithmetic.md defines what each kernel computes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "pool.h"
+
+namespace lockstep {
+
+using bf16 = uint16_t;
+
+constexpr int kPanel = 16;     // Outputs in a panel, which is laid out [pair][output][2].
+constexpr int kBlock = 64;     // Positions in a block of the KV cache.
+constexpr int kSegment = 512;  // Positions in a segment of attention. Part of the arithmetic.
+constexpr int kTail = 16;      // Integers after each row of sums. The first is the row's flag.
+
+struct Matrix {
+  const uint32_t* panels;
+  int outputs;  // For a gated matrix, of the gate alone. Gate and up panels alternate.
+  int inputs;
+  const float* bias;  // Laid out and padded as the panels' outputs are, or null.
+};
+
+enum class Activation { kSilu, kGeluTanh };
+
+struct Matmul {
+  const bf16* x;
+  int rows;
+  Matrix matrix;
+  float softcap;  // 0 for none.
+  float* out;
+};
+
+struct GatedMatmul {
+  const bf16* x;
+  int rows;
+  Matrix matrix;
+  Activation activation;
+  bf16* out;
+};
+
+struct ExactMatmul {
+  const bf16* x;
+  int rows;
+  Matrix matrix;
+  const int32_t* borders;  // Slice i is inputs [borders[i], borders[i + 1]).
+  int slices;
+  const int32_t* flags;
+  int64_t* sums;  // [rows][outputs + kTail]
+};
+
+struct AddNorm {
+  float* residual;
+  int32_t* flags;
+  uint32_t* checksums;
+  int rows;
+  int width;
+  const int64_t* sums;  // Null to normalise the residual as it is.
+  const float* bias;
+  const float* post_norm;
+  const float* weight;
+  float eps;
+  bf16* out;
+};
+
+// [block][head][keys, values][kBlock * head_dim rounded up to a panel]. Keys are panels whose
+// outputs are positions; values are panels whose inputs are positions.
+struct Cache {
+  bf16* data;
+  int heads;
+  int head_dim;
+};
+
+struct RotateAndCache {
+  const float* qkv;
+  int rows;
+  int heads;
+  const float* angles;  // [rows][cosines, sines]
+  const int32_t* slots;
+  const float* query_norm;
+  const float* key_norm;
+  float eps;
+  Cache cache;
+  int32_t* flags;
+  bf16* queries;
+};
+
+struct Attention {
+  const bf16* queries;
+  int heads;
+  const int32_t* head_map;  // The cache's head for each query head.
+  Cache cache;
+  int sequences;
+  const int32_t* starts;  // Sequence i is rows [starts[i], starts[i + 1]).
+  const int32_t* positions;
+  const int32_t* tables;
+  int table_width;
+  float scale;
+  float softcap;  // 0 for none.
+  int window;     // 0 for none.
+  bf16* out;
+};
+
+struct Extremes {
+  float max;
+  bool finite;
+};
+
+struct Kernels {
+  void (*matmul)(Pool&, const Matmul&);
+  void (*gated_matmul)(Pool&, const GatedMatmul&);
+  void (*exact_matmul)(Pool&, const ExactMatmul&);
+  void (*add_norm)(Pool&, const AddNorm&);
+  void (*rotate_and_cache)(Pool&, const RotateAndCache&);
+  void (*attention)(Pool&, const Attention&);
+
+  // The sampler's passes over a row of logits. A token's share is exp(logit - max), and its weight
+  // is floor(share * 2^40).
+  Extremes (*extremes)(const float* logits, int count);
+  void (*shares)(const float* logits, int count, float max, float* out);
+  int64_t (*total_weight)(const float* shares, int count);
+  int (*first_above)(const float* logits, int begin, int end, float bar);  // `end` if none is.
+};
+
+#if defined(__x86_64__)
+extern const Kernels kAvx512Bf16, kAvx512, kAvx2;
+#else
+extern const Kernels kNeon;
+#endif
+extern const Kernels kPortable;
+
+}  // namespace lockstep

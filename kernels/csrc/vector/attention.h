@@ -1,0 +1,205 @@
+// Paged attention, one definition for prefill and decode. Each segment of absolute positions has a
+// softmax of its own and segments are merged in order, so any thread may take any segment.
+#pragma once
+
+#include "rowwise.h"
+#include "tile.h"
+
+namespace lockstep {
+namespace {
+
+// Queries that read the same keys: some consecutive tokens of a sequence, by the heads that share
+// one head of the cache. Query q is token q / heads and head q % heads.
+struct Bundle {
+  const int32_t* table;
+  int row, position, tokens;
+  int head, heads;
+  int first_segment, segments;
+  size_t parts_at;  // Where its segments' results lie when threads share it.
+
+  int queries() const { return tokens * heads; }
+};
+
+class Attender {
+ public:
+  explicit Attender(const Attention& op)
+      : op_(op), size_(op.cache.head_dim), padded_(round_up(size_, kPanel)) {}
+
+  // A query's result for one segment is its value chains, then its maximum and its denominator.
+  size_t part_size() const { return padded_ + kPanel; }
+
+  size_t workspace_bytes(int queries) const {
+    return size_t(queries) * (kStride * (sizeof(float) + sizeof(Input)) + padded_ * sizeof(Input));
+  }
+
+  template <class Visit>
+  void for_bundles(Visit visit) const {
+    for (int s = 0; s < op_.sequences; ++s)
+      for (int head = 0, heads; head < op_.heads; head += heads) {
+        for (heads = 1; head + heads < op_.heads; ++heads)
+          if (op_.head_map[head + heads] != op_.head_map[head]) break;
+        const int together = max(1, 8 * kTileRows / heads);
+        for (int row = op_.starts[s]; row < op_.starts[s + 1]; row += together) {
+          const int tokens = min(together, op_.starts[s + 1] - row), position = op_.positions[row];
+          const int first = first_visible(position) / kSegment;
+          visit(Bundle{op_.tables + size_t(s) * op_.table_width, row, position, tokens, head, heads,
+                       first, (position + tokens - 1) / kSegment - first + 1, 0});
+        }
+      }
+  }
+
+  void attend(const Bundle& bundle, int nth_segment, void* workspace, float* parts) const {
+    const int queries = bundle.queries(), base = (bundle.first_segment + nth_segment) * kSegment;
+    float* scores = static_cast<float*>(workspace);
+    Input* probabilities = reinterpret_cast<Input*>(scores + queries * kStride);
+    Input* inputs = probabilities + queries * kStride;
+    for (int q = 0; q < queries; ++q)
+      copy_inputs(op_.queries + offset(bundle, q), size_, inputs + q * padded_);
+
+    // From here on, positions count from the start of the segment.
+    const int begin = max(first_visible(bundle.position) - base, 0) / kBlock * kBlock;
+    const int end = min(bundle.position + bundle.tokens - base, kSegment);
+    const auto block = [&](auto of, int at) {
+      const bf16* data =
+          of(op_.cache, bundle.table[(base + at) / kBlock], op_.head_map[bundle.head]);
+      return reinterpret_cast<const uint32_t*>(data);
+    };
+    for (int at = begin; at < end; at += kBlock)
+      run_chains({inputs, size_t(padded_), queries, block(keys_of, at), size_t(size_ / 2 * kPanel),
+                  ceil_div(min(kBlock, end - at), kPanel), size_ / 2, scores + at, kStride, false,
+                  at + kBlock < end ? block(keys_of, at + kBlock) : block(values_of, begin)});
+
+    float* part = parts + nth_segment * queries * part_size();
+    for (int q = 0; q < queries; ++q) {
+      const int position = bundle.position + q / bundle.heads;
+      softmax(scores + q * kStride, begin, round_up(end, kPanel), first_visible(position) - base,
+              position - base, probabilities + q * kStride, part + q * part_size() + padded_);
+    }
+
+    for (int at = begin; at < end; at += kBlock)
+      run_chains({probabilities + at, kStride, queries, block(values_of, at), kBlock / 2 * kPanel,
+                  padded_ / kPanel, ceil_div(min(kBlock, end - at), 2), part, part_size(),
+                  at != begin, block(values_of, at + kBlock < end ? at + kBlock : at)});
+  }
+
+  void merge(const Bundle& bundle, float* parts) const {
+    const size_t step = bundle.queries() * part_size();
+    for (int q = 0; q < bundle.queries(); ++q) {
+      const int position = bundle.position + q / bundle.heads;
+      const int first = first_visible(position) / kSegment, count = position / kSegment - first + 1;
+      float* own = parts + (first - bundle.first_segment) * step + q * part_size();
+      float top = -kInfinity;
+      for (int s = 0; s < count; ++s)
+        top = own[s * step + padded_] > top ? own[s * step + padded_] : top;
+      Floats denominator = {};
+      for (int s = 0; s < count; ++s) {
+        float* stats = own + s * step + padded_;
+        const Floats factor = exp(splat(stats[0] - top));
+        denominator = fma(factor, splat(stats[1]), denominator);
+        stats[0] = factor[0];
+      }
+      for (int i = 0; i < size_; i += kLanes) {
+        Floats sum = {};
+        for (int s = 0; s < count; ++s)
+          sum = fma(splat(own[s * step + padded_]), load<Floats>(own + s * step + i), sum);
+        store(op_.out + offset(bundle, q) + i, narrow(round_to_bf16(sum / denominator)), size_ - i);
+      }
+    }
+  }
+
+ private:
+  static constexpr size_t kStride = kSegment + 2 * kPanel;
+
+  int first_visible(int position) const {
+    return op_.window ? max(0, position - op_.window + 1) : 0;
+  }
+
+  size_t offset(const Bundle& bundle, int q) const {
+    const size_t row = bundle.row + q / bundle.heads;
+    return (row * op_.heads + bundle.head + q % bundle.heads) * size_;
+  }
+
+  // Positions outside [first, last] may hold anything, so they are replaced and never multiplied.
+  void softmax(float* scores, int begin, int end, int first, int last, Input* probabilities,
+               float* stats) const {
+    const float scale = op_.scale, softcap = op_.softcap;
+    Floats tops[2] = {splat(-kInfinity), splat(-kInfinity)};
+    for (int at = begin; at < end; at += kPanel)
+      LOCKSTEP_UNROLL for (int part = 0; part < kPerPanel; ++part) {
+        const int i = at + part * kLanes;
+        Floats v = load<Floats>(scores + i) * scale;
+        if (softcap) v = soft_cap(v, softcap);
+        if (i < first || i + kLanes - 1 > last) {
+          const Ints position = lane_numbers() + i;
+          v = ((position >= first) & (position <= last)) ? v : splat(-kInfinity);
+        }
+        store(scores + i, v);
+        tops[part % 2] = larger(v, tops[part % 2]);
+      }
+    stats[0] = largest_lane(larger(tops[0], tops[1]));
+    // With nothing visible the maximum is -inf; every probability must still come out as zero.
+    const float top = stats[0] == -kInfinity ? 0 : stats[0];
+    RowSum sum;
+    for (int at = begin; at < end; at += kPanel)
+      LOCKSTEP_UNROLL for (int part = 0; part < kPerPanel; ++part) {
+        const int i = at + part * kLanes;
+        const Floats p = round_to_bf16(exp(load<Floats>(scores + i) - top));
+        sum.parts[part] += p;
+        store(probabilities + i, to_input(p));
+      }
+    stats[1] = sum.total();
+  }
+
+  const Attention& op_;
+  const int size_, padded_;
+};
+
+void attention(Pool& pool, const Attention& op) {
+  const Attender attender(op);
+  int count = 0, most_queries = 0, most_segments = 0;
+  size_t all_parts = 0, most_parts = 0;
+  const auto parts_of = [&](const Bundle& bundle) {
+    return attender.part_size() * bundle.segments * bundle.queries();
+  };
+  attender.for_bundles([&](const Bundle& bundle) {
+    ++count;
+    most_queries = max(most_queries, bundle.queries());
+    most_segments = max(most_segments, bundle.segments);
+    most_parts = parts_of(bundle) > most_parts ? parts_of(bundle) : most_parts;
+    all_parts += parts_of(bundle);
+  });
+  // A few long contexts are shared out by segment; many are shared out whole.
+  const bool by_segment = pool.threads() > 1 && most_segments > 1 && count < 4 * pool.threads();
+  const size_t shared = by_segment ? all_parts : 0, own = by_segment ? 0 : most_parts;
+  float* parts =
+      static_cast<float*>(pool.shared_scratch(shared * sizeof(float) + count * sizeof(Bundle)));
+  Bundle* bundles = reinterpret_cast<Bundle*>(parts + shared);
+  size_t next = 0, at = 0;
+  attender.for_bundles([&](Bundle bundle) {
+    bundle.parts_at = at;
+    bundles[next++] = bundle;
+    at += parts_of(bundle);
+  });
+  pool.reserve(own * sizeof(float) + attender.workspace_bytes(most_queries));
+
+  if (by_segment) {
+    pool.run(int64_t(count) * most_segments, [&](int task, int thread) {
+      const Bundle& bundle = bundles[task / most_segments];
+      if (task % most_segments < bundle.segments)
+        attender.attend(bundle, task % most_segments, pool.scratch(thread),
+                        parts + bundle.parts_at);
+    });
+    pool.run(count,
+             [&](int task, int) { attender.merge(bundles[task], parts + bundles[task].parts_at); });
+  } else {
+    pool.run(count, [&](int task, int thread) {
+      float* space = static_cast<float*>(pool.scratch(thread));
+      for (int s = 0; s < bundles[task].segments; ++s)
+        attender.attend(bundles[task], s, space + own, space);
+      attender.merge(bundles[task], space);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,26 @@
+// Every kernel, for the instruction set that includes this file. It must first define:
+//
+//   kLanes, kAccumulators  floats in a vector, and vectors that a tile may keep in registers
+//   fma(a, b, c)           a * b + c with one rounding
+//   load_doubles(p)        kLanes / 2 floats, widened
+//   exact_fma(a, b, c)     fma for bf16 `a` and `b`, or else LOCKSTEP_PAIRED_DOT and
+//   paired_dot(a, b, c)    two of those on a pair of bf16 in each lane, the odd element first
+//
+// Nothing here may use an inline function or template of the standard library: the linker would
+// keep one copy of it, perhaps one built for instructions that this processor lacks.
+#pragma once
+
+#include "attention.h"
+#include "logits.h"
+#include "matmul.h"
+#include "rowwise.h"
+
+namespace lockstep {
+namespace {
+
+constexpr Kernels kAllKernels = {matmul,           gated_matmul, exact_matmul, add_norm,
+                                 rotate_and_cache, attention,    extremes,     shares,
+                                 total_weight,     first_above};
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,166 @@
+// The three matmuls. They share the work out alike, and differ in what becomes of a chain's result.
+#pragma once
+
+#include "functions.h"
+#include "tile.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kPatchRows = 32 * kTileRows;
+constexpr int kPatchWidth = kTilePanels * kPanel;
+
+// One task of a matmul: some rows by a few panels.
+struct Patch {
+  int row;
+  int column;
+  int width;
+  Chains chains;  // Over all the inputs, into a buffer of the thread's own.
+};
+
+// Rows go in bands whose inputs stay in the second-level cache while the weights stream past.
+inline int band_rows(int rows, int inputs) {
+  const int fit = (256 << 10) / (inputs * int(sizeof(Input))) / kTileRows * kTileRows;
+  const int most = min(max(fit, 8 * kTileRows), kPatchRows);
+  return min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), kTileRows));
+}
+
+template <class Body>
+void for_patches(Pool& pool, const bf16* x, int rows, const Matrix& matrix, int panels,
+                 int panels_together, Body body) {
+  if (rows == 0 || panels == 0) return;
+  const int inputs = matrix.inputs, band = band_rows(rows, inputs);
+  int together = max(panels_for(band), panels_together);
+  // A narrow matrix is cut finer, or the threads would end far apart.
+  const int coarse = ceil_div(panels, together);
+  if (together > 2 && coarse < 8 * pool.threads() && coarse % pool.threads()) together = 2;
+  const int groups = ceil_div(panels, together);
+  const size_t panel_stride = size_t(inputs / 2) * kPanel;
+  // The padding keeps rows of a power-of-two size out of one cache set.
+  const size_t x_stride = round_up(inputs, 32) + 64 / sizeof(Input);
+
+  struct Workspace {
+    alignas(64) int band_held;
+    alignas(64) float results[kPatchRows * kPatchWidth];
+  };
+  pool.reserve(sizeof(Workspace) + band * x_stride * sizeof(Input));
+  for (int thread = 0; thread < pool.threads(); ++thread)
+    static_cast<Workspace*>(pool.scratch(thread))->band_held = -1;
+
+  pool.run(int64_t(ceil_div(rows, band)) * groups, [&](int task, int thread) {
+    Workspace* space = static_cast<Workspace*>(pool.scratch(thread));
+    Input* held = reinterpret_cast<Input*>(space + 1);
+    const int row = task / groups * band, height = min(band, rows - row);
+    if (space->band_held != row) {
+      for (int r = 0; r < height; ++r)
+        copy_inputs(x + size_t(row + r) * inputs, inputs, held + r * x_stride);
+      space->band_held = row;
+    }
+    const int panel = task % groups * together, count = min(together, panels - panel);
+    const uint32_t* w = matrix.panels + panel * panel_stride;
+    const bool streaming = height <= kTileRows;
+    body(Patch{
+        row, panel * kPanel, count * kPanel,
+        Chains{held, x_stride, height, w, panel_stride, count, inputs / 2, space->results,
+               size_t(count * kPanel), false,
+               streaming ? w + 16 * kPanel : w + min(panels_for(height), count) * panel_stride}});
+  });
+}
+
+LOCKSTEP_INLINE Floats biased(const Patch& patch, const Matrix& matrix, int r, int i) {
+  const Floats v = load<Floats>(patch.chains.out + r * patch.width + i);
+  return matrix.bias ? v + load<Floats>(matrix.bias + patch.column + i) : v;
+}
+
+void matmul(Pool& pool, const Matmul& op) {
+  const int outputs = op.matrix.outputs;
+  for_patches(pool, op.x, op.rows, op.matrix, ceil_div(outputs, kPanel), 1, [&](Patch patch) {
+    run_chains(patch.chains);
+    for (int r = 0; r < patch.chains.rows; ++r) {
+      float* out = op.out + size_t(patch.row + r) * outputs + patch.column;
+      for (int i = 0; i < patch.width; i += kLanes) {
+        const Floats v = biased(patch, op.matrix, r, i);
+        store(out + i, op.softcap ? soft_cap(v, op.softcap) : v, outputs - patch.column - i);
+      }
+    }
+  });
+}
+
+void gated_matmul(Pool& pool, const GatedMatmul& op) {
+  const int outputs = op.matrix.outputs;
+  for_patches(pool, op.x, op.rows, op.matrix, 2 * ceil_div(outputs, kPanel), 2, [&](Patch patch) {
+    run_chains(patch.chains);
+    for (int r = 0; r < patch.chains.rows; ++r) {
+      bf16* out = op.out + size_t(patch.row + r) * outputs;
+      for (int gate = 0; gate < patch.width; gate += 2 * kPanel)
+        for (int i = 0; i < kPanel; i += kLanes) {
+          const Floats v = activate(biased(patch, op.matrix, r, gate + i), op.activation) *
+                           biased(patch, op.matrix, r, gate + kPanel + i);
+          const int column = (patch.column + gate) / 2 + i;
+          store(out + column, narrow(round_to_bf16(v)), outputs - column);
+        }
+    }
+  });
+}
+
+using Words = VectorOf<uint64_t, kLanes / 2>::type;
+
+// A double of this size has a last place of 2^-24. So adding it rounds a value to a multiple of
+// 2^-24, ties to even, and the sum's bits are its own plus that integer.
+constexpr double kFixedPoint = 0x1.8p+28;
+
+LOCKSTEP_INLINE Ints out_of_range(Floats v) { return magnitude(v) >= ((127 + 27) << 23); }
+
+// Zeroes and flags the results of a slice that the integers cannot hold.
+inline void flag_out_of_range(const Patch& patch, int64_t* flags, size_t flag_stride) {
+  float* results = patch.chains.out;
+  const int count = patch.chains.rows * patch.width;
+  Ints largest = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const Ints size = magnitude(load<Floats>(results + i));
+    largest = size > largest ? size : largest;
+  }
+  if (!any(out_of_range((Floats)largest))) return;
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats v = load<Floats>(results + i);
+    if (!any(out_of_range(v))) continue;
+    __atomic_store_n(flags + i / patch.width * flag_stride, 1, __ATOMIC_RELAXED);
+    store(results + i, out_of_range(v) ? Floats{} : v);
+  }
+}
+
+void exact_matmul(Pool& pool, const ExactMatmul& op) {
+  const int outputs = op.matrix.outputs;
+  const size_t stride = outputs + kTail;
+  for (int r = 0; r < op.rows; ++r) {
+    int64_t* tail = op.sums + r * stride + outputs;
+    __builtin_memset(tail, 0, kTail * sizeof(int64_t));
+    tail[0] = op.flags[r] != 0;
+  }
+  for_patches(pool, op.x, op.rows, op.matrix, ceil_div(outputs, kPanel), 1, [&](Patch patch) {
+    constexpr int kHalf = kLanes / 2;
+    const int vectors = patch.chains.rows * patch.width / kHalf;
+    int64_t* sums = op.sums + patch.row * stride;
+    Words totals[kPatchRows * kPatchWidth / kHalf];
+    const Words start = Words{} - op.slices * __builtin_bit_cast(uint64_t, kFixedPoint);
+    for (int i = 0; i < vectors; ++i) totals[i] = start;
+    for (int s = 0; s < op.slices; ++s) {
+      Chains slice = patch.chains;
+      slice.x += op.borders[s];
+      slice.w += op.borders[s] / 2 * kPanel;
+      slice.ahead += op.borders[s] / 2 * kPanel;
+      slice.pairs = (op.borders[s + 1] - op.borders[s]) / 2;
+      run_chains(slice);
+      flag_out_of_range(patch, sums + outputs, stride);
+      for (int i = 0; i < vectors; ++i)
+        totals[i] += (Words)(load_doubles(slice.out + i * kHalf) + kFixedPoint);
+    }
+    const Words* total = totals;
+    for (int r = 0; r < patch.chains.rows; ++r)
+      for (int i = patch.column; i < patch.column + patch.width; i += kHalf)
+        store(sums + r * stride + i, *total++, outputs - i);
+  });
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,127 @@
+// Kernels that treat each row alone: the residual with its norm, and rotary with the cache write.
+#pragma once
+
+#include "functions.h"
+
+namespace lockstep {
+namespace {
+
+// Calls `body(row, buffer)` for each row, in tasks that are worth handing to another thread.
+template <class Body>
+void for_rows(Pool& pool, int rows, int width, Body body) {
+  const int together = ceil_div(8192, width);
+  pool.reserve(width * sizeof(float));
+  pool.run(ceil_div(rows, together), [&](int task, int thread) {
+    for (int row = task * together; row < min(rows, (task + 1) * together); ++row)
+      body(size_t(row), static_cast<float*>(pool.scratch(thread)));
+  });
+}
+
+// Adds to the residual, and returns a sum of its bits before and after. That sum lets the rank
+// check see a flipped bit even if a later addition rounds it away.
+inline uint32_t add_to_residual(float* residual, const float* delta, int width) {
+  Bits sum = {};
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats before = load<Floats>(residual + i, width - i);
+    const Floats after = before + load<Floats>(delta + i, width - i);
+    store(residual + i, after, width - i);
+    // Processors differ in the NaN they make.
+    sum += not_finite(after) ? Bits{} : (Bits)before + 2 * (Bits)after;
+  }
+  uint32_t total = 0;
+  for (int i = 0; i < kLanes; ++i) total += sum[i];
+  return total;
+}
+
+void add_norm(Pool& pool, const AddNorm& op) {
+  const int width = op.width;
+  for_rows(pool, op.rows, width, [&](size_t row, float* buffer) {
+    float* residual = op.residual + row * width;
+    if (op.sums) {
+      const int64_t* sums = op.sums + row * (width + kTail);
+      op.flags[row] |= sums[width] != 0;
+      for (int i = 0; i < width; ++i) buffer[i] = float(sums[i]) * 0x1p-24f;
+      if (op.bias)
+        for (int i = 0; i < width; ++i) buffer[i] += op.bias[i];
+      if (op.post_norm) normalise(buffer, width, op.post_norm, op.eps, buffer);
+      op.checksums[row] = op.checksums[row] * 31 + add_to_residual(residual, buffer, width);
+    }
+    normalise(residual, width, op.weight, op.eps, buffer);
+    for (int i = 0; i < width; i += kLanes)
+      store(op.out + row * width + i, narrow(round_to_bf16(load<Floats>(buffer + i, width - i))),
+            width - i);
+  });
+}
+
+// Element i turns with element i + size / 2.
+inline void rotate(const float* x, const float* angles, int size, float* out) {
+  const int half = size / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    const int left = half - i;
+    const Floats a = load<Floats>(x + i, left), b = load<Floats>(x + half + i, left);
+    const Floats cos = load<Floats>(angles + i, left), sin = load<Floats>(angles + half + i, left);
+    store(out + i, a * cos - b * sin, left);
+    store(out + half + i, b * cos + a * sin, left);
+  }
+}
+
+// Rounds a key or value. What is not finite becomes zero, since a zero probability would not mask
+// it, and is reported.
+inline bool round_for_cache(const float* x, int size, bf16* out) {
+  Ints bad = {};
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats v = round_to_bf16(load<Floats>(x + i, size - i));
+    bad |= not_finite(v);
+    store(out + i, narrow(not_finite(v) ? Floats{} : v), size - i);
+  }
+  return any(bad);
+}
+
+inline size_t half_block(const Cache& cache) { return kBlock * round_up(cache.head_dim, kPanel); }
+
+inline bf16* keys_of(const Cache& cache, int block, int head) {
+  return cache.data + (size_t(block) * cache.heads + head) * 2 * half_block(cache);
+}
+
+inline bf16* values_of(const Cache& cache, int block, int head) {
+  return keys_of(cache, block, head) + half_block(cache);
+}
+
+void rotate_and_cache(Pool& pool, const RotateAndCache& op) {
+  const int size = op.cache.head_dim, kv_heads = op.cache.heads;
+  const int width = (op.heads + 2 * kv_heads) * size;
+  for_rows(pool, op.rows, width, [&](size_t row, float* buffer) {
+    const float* x = op.qkv + row * width;
+    const auto turn = [&](int head, const float* norm) {
+      if (norm) normalise(x + head * size, size, norm, op.eps, buffer);
+      rotate(norm ? buffer : x + head * size, op.angles + row * size, size, buffer);
+    };
+    for (int head = 0; head < op.heads; ++head) {
+      turn(head, op.query_norm);
+      bf16* query = op.queries + (row * op.heads + head) * size;
+      for (int i = 0; i < size; i += kLanes)
+        store(query + i, narrow(round_to_bf16(load<Floats>(buffer + i, size - i))), size - i);
+    }
+    const int slot = op.slots[row], block = slot / kBlock, at = slot % kBlock;
+    // Values are read in pairs of positions, so the last one clears the stale slot beside it.
+    const bool clear = at % 2 == 0 && (int(row) + 1 == op.rows || op.slots[row + 1] != slot + 1);
+    bf16* rounded = reinterpret_cast<bf16*>(buffer + size);
+    for (int head = 0; head < kv_heads; ++head) {
+      turn(op.heads + head, op.key_norm);
+      op.flags[row] |= round_for_cache(buffer, size, rounded);
+      bf16* key = keys_of(op.cache, block, head) + at / kPanel * kPanel * size + at % kPanel * 2;
+      for (int i = 0; i < size; i += 2) __builtin_memcpy(key + i * kPanel, rounded + i, 4);
+
+      op.flags[row] |= round_for_cache(x + (op.heads + kv_heads + head) * size, size, rounded);
+      bf16* value = values_of(op.cache, block, head) + at / 2 * 2 * kPanel + at % 2;
+      for (int i = 0; i < size; ++i) {
+        bf16* to = value + i / kPanel * kPanel * kBlock + i % kPanel * 2;
+        to[0] = rounded[i];
+        if (clear) to[1] = 0;
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace lockstep

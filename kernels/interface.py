@@ -1,0 +1,139 @@
+"""What a backend computes. docs/arithmetic.md defines every rounding.
+
+Each kernel gives a row the same bits whatever other rows are in the call.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lockstep.kernels.sampling import SampleBatch, Samples
+
+ARITHMETIC_VERSION = 1
+
+TAIL = 16
+"""Integers after each row of exact sums. The first is nonzero if the row is flagged."""
+
+Array: TypeAlias = Any
+"""An array on the backend's device. Callers may slice it and index its rows, and nothing else."""
+
+Matrix: TypeAlias = Any
+"""Weights and their bias, in whatever layout the backend likes."""
+
+Stored: TypeAlias = NDArray[Any]
+"""A view of a checkpoint's tensor: float32, float16, or bf16 as uint16."""
+
+Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(slots=True)
+class Stream:
+    """What the rows of a step carry through the layers."""
+
+    residual: Array  # float32 [rows, hidden]
+    flags: Array  # int32 [rows]: nonzero once the row has overflowed
+    checksums: Array  # 32 bits [rows]: every value the residual has had, for the rank check
+
+
+@dataclass(slots=True)
+class Layout:
+    """Where the rows of a step lie in their sequences and in the cache. All int32."""
+
+    starts: Array  # [sequences + 1]: sequence i is rows starts[i]:starts[i + 1]
+    positions: Array  # [rows]
+    slots: Array  # [rows]: block * block_size + offset
+    tables: Array  # [sequences, blocks]
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    """One layer's attention on one rank."""
+
+    head_map: Array  # int32 [heads]: the cache's head for each query head
+    head_dim: int
+    scale: float
+    softcap: float  # 0 for none
+    window: int  # 0 for none
+
+
+class Backend(Protocol):
+    """The kernels of one device. One thread uses it at a time."""
+
+    device_class: str
+    block_size: int
+
+    def free_memory(self) -> int:
+        """Bytes that this rank could still take."""
+
+    def upload(self, values: NDArray[Any]) -> Array: ...
+
+    def download(self, values: Array) -> NDArray[Any]: ...
+
+    def matrix(
+        self, parts: Sequence[Stored], bias: NDArray[np.float32] | None = None, outputs: int = 0
+    ) -> Matrix:
+        """Stack `[outputs, inputs]` weights, rounded to bf16, and pad them to `outputs` rows."""
+
+    def gated_matrix(
+        self, gate: Stored, up: Stored, bias: NDArray[np.float32] | None = None
+    ) -> Matrix:
+        """As `matrix`, for `gated_matmul`. The bias is the gate's, then the up projection's."""
+
+    def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
+        """One layer's keys and values. What an unwritten slot holds has no effect."""
+
+    def embed(self, table: Matrix, rows: Array, scale: float) -> Stream:
+        """Start a stream from `table[rows] * scale`. A row outside the table gives zero bits."""
+
+    def as_int64(self, values: Array) -> Array:
+        """The same memory, as the integers that a collective sums."""
+
+    def matmul(self, x: Array, matrix: Matrix, softcap: float = 0.0) -> Array:
+        """bf16 rows to float32 rows."""
+
+    def gated_matmul(self, x: Array, matrix: Matrix, activation: Activation) -> Array:
+        """bf16 rows to the bf16 rows `activation(gate) * up`."""
+
+    def exact_matmul(self, x: Array, matrix: Matrix, borders: Array, stream: Stream) -> Array:
+        """Sum the slices `borders[i]:borders[i + 1]` of the inputs, as int64 `[rows, n + TAIL]`."""
+
+    def add_norm(
+        self,
+        stream: Stream,
+        weight: Array,
+        eps: float,
+        sums: Array | None = None,
+        bias: Array | None = None,
+        post_norm: Array | None = None,
+    ) -> Array:
+        """Add `post_norm(sums + bias)` and its flags to the stream, and return its norm as bf16."""
+
+    def rotate_and_cache(
+        self,
+        qkv: Array,
+        angles: Array,
+        cache: Array,
+        layout: Layout,
+        stream: Stream,
+        shape: AttentionShape,
+        query_norm: Array | None,
+        key_norm: Array | None,
+        eps: float,
+    ) -> Array:
+        """Write the rows' keys and values to the cache, and return their bf16 queries."""
+
+    def attention(
+        self, queries: Array, cache: Array, layout: Layout, shape: AttentionShape
+    ) -> Array:
+        """bf16 queries to bf16 results, over each row's visible positions."""
+
+    def join_columns(self, shards: Array, width: int) -> Array:
+        """Turn `[ranks, rows, columns]` into the first `width` columns of `[rows, ...]`."""
+
+    def sample(self, logits: Array, batch: SampleBatch) -> Samples: ...
+
+    def digests(self, rows: Array) -> NDArray[np.uint64]:
+        """A digest of each row's bits, which ranks of one device class can compare."""

@@ -1,0 +1,1 @@
+"""What runs next. Pure: no I/O, clock or device."""

@@ -1,0 +1,103 @@
+"""The plain data that passes between the engine, the driver and the ranks."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+FinishReason: TypeAlias = Literal["stop", "length", "error"]
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """Checked sampling parameters with nothing left open. Text has become token ids."""
+
+    seed: int  # below 2^64
+    max_tokens: int
+    vocabulary: int  # ids from here on are padding, and are never drawn
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    eos_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class Request(Struct, omit_defaults=True, gc=False):
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    cache_salt: str = ""
+
+
+class Score(Struct, array_like=True, gc=False):
+    """A token and its logprob. The rank and the alternatives are there if they were asked for."""
+
+    token: int
+    logprob: float
+    rank: int = 0
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+class Update(Struct, omit_defaults=True, gc=False):
+    """What one step added to a request."""
+
+    request: int
+    prompt_scores: list[Score] = []  # noqa: RUF012 (msgspec copies an empty default)
+    scores: list[Score] = []  # noqa: RUF012
+    cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+class Admission(Struct, array_like=True):
+    """Tells the ranks of a request, once each time that it starts to run."""
+
+    request: int
+    tokens: list[int]
+    prompt_length: int
+    sampling: Sampling
+
+
+class Chunk(Struct, array_like=True, gc=False):
+    """The positions `start:start + count` of a request."""
+
+    request: int
+    start: int
+    count: int
+    scored: int  # how many of the last positions need logits
+    new_blocks: list[int]
+
+
+class Step(Struct, array_like=True):
+    number: int
+    dropped: list[int]  # requests to forget, before those below are admitted
+    admitted: list[Admission]
+    chunks: list[Chunk]
+
+
+class Failure(Struct, array_like=True):
+    position: int
+    cause: Literal["overflow", "nothing to draw"]
+
+
+class Outcome(Struct, array_like=True, gc=False):
+    """What a rank made of a chunk. Each score is for the token after a scored position."""
+
+    scores: list[Score]
+    failure: Failure | None = None
+    hidden_digest: int = 0
+    logits_digest: int = 0
+
+
+class Reply(Struct, array_like=True):
+    step: int
+    outcomes: list[Outcome]

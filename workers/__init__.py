@@ -1,0 +1,1 @@
+"""One rank: its model, its shard of the weights, and the steps it runs."""

@@ -1,0 +1,50 @@
+"""Typed access to a `config.json`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from lockstep.workers.spec import ModelError
+
+
+class Fields:
+    """A field that is missing or null takes the default, if there is one."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+
+    def get(self, name: str) -> Any:
+        return self._values.get(name)
+
+    def _wrong(self, name: str, wanted: str) -> ModelError:
+        return ModelError(f"config.json's {name} must be {wanted}, not {self.get(name)!r}")
+
+    def integer(self, name: str, default: int | None = None, least: int = 1) -> int:
+        value = self.get(name)
+        if value is None and default is not None:
+            return default
+        if type(value) is float and value.is_integer():
+            value = int(value)
+        if type(value) is not int or not least <= value < 1 << 31:
+            raise self._wrong(name, f"an integer of at least {least}")
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self.get(name)
+        if value is None and default is not None:
+            return float(default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self._wrong(name, "a positive number")
+        return float(value)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.get(name)
+        if value not in (None, True, False):
+            raise self._wrong(name, "true or false")
+        return default if value is None else bool(value)
+
+    def table(self, name: str) -> dict[str, Any]:
+        value = self.get(name)
+        if value is not None and not isinstance(value, dict):
+            raise self._wrong(name, "an object")
+        return dict(value or {})

@@ -1,0 +1,89 @@
+"""The forward pass of every family, on one rank."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lockstep.kernels.interface import Array, AttentionShape, Backend, Layout, Stream
+from lockstep.kernels.rotary import Angles
+from lockstep.workers.collectives import Group
+from lockstep.workers.sharding import Shard
+from lockstep.workers.weights import Projection, Weights
+
+
+@dataclass(slots=True)
+class Inputs:
+    """A step's rows, on the device."""
+
+    table_rows: Array  # token ids, counted from the start of this rank's vocabulary
+    angles: list[Array]  # one for each of the model's rotary tables
+    layout: Layout
+
+
+class Decoder:
+    def __init__(
+        self, shard: Shard, weights: Weights, backend: Backend, group: Group, max_length: int
+    ) -> None:
+        self.spec = spec = shard.spec
+        self.backend, self.group = backend, group
+        self._shard, self._weights = shard, weights
+        ropes = list(dict.fromkeys(layer.rope for layer in spec.layers))
+        self._angles = [Angles(rope, spec.head_dim, max_length) for rope in ropes]
+        self._rope_of = [ropes.index(layer.rope) for layer in spec.layers]
+        head_map = backend.upload(np.array(shard.head_map, np.int32))
+        self._shapes = [
+            AttentionShape(head_map, spec.head_dim, spec.score_scale, spec.score_cap, layer.window)
+            for layer in spec.layers
+        ]
+        self.caches: list[Array] = []
+
+    def allocate(self, blocks: int) -> None:
+        heads, size = len(self._shard.kv_heads), self.spec.head_dim
+        self.caches = [self.backend.cache(blocks, heads, size) for _ in self.spec.layers]
+
+    def inputs(self, tokens: NDArray[np.int32], layout: Layout) -> Inputs:
+        """Move a step's rows from the host to the device."""
+        up = self.backend.upload
+        return Inputs(
+            up(tokens - np.int32(self._shard.vocab_start)),
+            [up(angles.at(layout.positions)) for angles in self._angles],
+            Layout(up(layout.starts), up(layout.positions), up(layout.slots), up(layout.tables)),
+        )
+
+    def forward(self, inputs: Inputs) -> tuple[Array, Stream]:
+        """The final hidden rows, normalised, and the stream that they came from."""
+        backend, spec, layers = self.backend, self.spec, self._weights.layers
+        layout, eps = inputs.layout, spec.norm_eps
+        stream = backend.embed(self._weights.embedding, inputs.table_rows, spec.embedding_scale)
+        # One rank holds each token and the others give zeros, so summing the bits is exact.
+        self.group.all_reduce(backend.as_int64(stream.residual))
+
+        def project(x: Array, by: Projection, next_norm: Array) -> Array:
+            sums = backend.exact_matmul(x, by.matrix, by.borders, stream)
+            self.group.all_reduce(sums)
+            return backend.add_norm(stream, next_norm, eps, sums, by.bias, by.post_norm)
+
+        x = backend.add_norm(stream, layers[0].attention_norm, eps)
+        next_norms = [layer.attention_norm for layer in layers[1:]] + [self._weights.final_norm]
+        for layer, cache, shape, rope, next_norm in zip(
+            layers, self.caches, self._shapes, self._rope_of, next_norms, strict=True
+        ):
+            qkv, angles = backend.matmul(x, layer.qkv), inputs.angles[rope]
+            queries = backend.rotate_and_cache(
+                qkv, angles, cache, layout, stream, shape, layer.query_norm, layer.key_norm, eps
+            )
+            x = project(
+                backend.attention(queries, cache, layout, shape), layer.output, layer.mlp_norm
+            )
+            x = project(
+                backend.gated_matmul(x, layer.gate_up, spec.activation), layer.down, next_norm
+            )
+        return x, stream
+
+    def logits(self, hidden: Array) -> Array:
+        """Every token's logit for each row, on every rank."""
+        own = self.backend.matmul(hidden, self._weights.lm_head, self.spec.logit_cap)
+        if self.group.size == 1:
+            return own
+        return self.backend.join_columns(self.group.all_gather(own), self.spec.vocab_size)

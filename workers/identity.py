@@ -1,0 +1,65 @@
+"""What a rank's bits depend on, and the fingerprint that names it."""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock
+
+from lockstep.kernels import host
+from lockstep.kernels.interface import Stored
+from lockstep.workers.checkpoint import Checkpoint
+from lockstep.workers.spec import ModelSpec
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(value, order="sorted")).hexdigest()
+
+
+class Identity(msgspec.Struct, frozen=True):
+    arithmetic: int
+    device_class: str
+    config: str
+    weights: str
+
+    def fingerprint(self, vocabulary: int) -> str:
+        """`vocabulary` is how many ids the tokenizer has, since no other is ever drawn."""
+        return f"ls{self.arithmetic}-{self.device_class}-{_digest([self, vocabulary])[:24]}"
+
+
+def config_digest(spec: ModelSpec) -> str:
+    return _digest(spec)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("LOCKSTEP_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lockstep")
+
+
+def _hash_tensors(tensors: dict[str, Stored]) -> str:
+    def describe(tensor: Stored) -> object:
+        return tensor.dtype.str, tensor.shape, hashlib.sha256(tensor.data).digest()
+
+    with ThreadPoolExecutor(host.cores()) as pool:
+        return _digest(dict(zip(tensors, pool.map(describe, tensors.values()), strict=True)))
+
+
+def weights_digest(checkpoint: Checkpoint) -> str:
+    """A hash of the tensors, whatever files they lie in. A host computes it once."""
+    stats = [(str(path.resolve()), path.stat()) for path in checkpoint.files]
+    # The change time too, since a copy can keep the modification time of what it overwrote.
+    files = [(os.fsencode(p), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in stats]
+    entry = cache_folder() / "weights" / _digest([files, sorted(checkpoint.tensors)])
+    digest = ""
+    with suppress(OSError):  # The cache only saves time.
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_suffix(".lock")):
+            if entry.exists() and len(kept := entry.read_bytes()) == 32:
+                return kept.hex()
+            digest = _hash_tensors(checkpoint.tensors)
+            entry.write_bytes(bytes.fromhex(digest))
+    return digest or _hash_tensors(checkpoint.tensors)

@@ -1,0 +1,73 @@
+"""Reads rotary settings, in the forms of transformers 4 and 5."""
+
+from typing import Any
+
+from lockstep.kernels.rotary import Rope, yarn_amplitude
+from lockstep.workers.config_fields import Fields
+from lockstep.workers.spec import ModelError
+
+_COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "finetuned"}
+_ORIGINAL = "original_max_position_embeddings"
+_YARN = {"attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"}
+_KEYS = {
+    "default": {"factor", _ORIGINAL},
+    "linear": {"factor", _ORIGINAL},
+    "llama3": {"factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"},
+    "yarn": {"factor", _ORIGINAL, *_YARN},
+}
+
+
+def _parameters(config: Fields, layer_type: str) -> dict[str, Any]:
+    parameters, scaling = config.table("rope_parameters"), config.table("rope_scaling")
+    if "full_attention" in parameters or "sliding_attention" in parameters:
+        parameters = Fields(parameters).table(layer_type)
+    theta = "rope_theta"
+    if layer_type == "sliding_attention" and config.get("rope_local_base_freq"):
+        theta, scaling = "rope_local_base_freq", {}
+    if scaling:  # It replaces the kind, as when `hf_overrides` extends a context.
+        parameters = {k: v for k, v in parameters.items() if k == "rope_theta"} | scaling
+    outer = {"partial_rotary_factor": config.get("partial_rotary_factor")}
+    return outer | {"rope_theta": config.get(theta)} | parameters
+
+
+def read_rope(config: Fields, layer_type: str) -> Rope:
+    parameters = _parameters(config, layer_type)
+    fields = Fields(parameters)
+    kind = fields.get("rope_type") or fields.get("type") or "default"
+    if not isinstance(kind, str) or kind not in _KEYS:
+        raise ModelError(
+            f"config.json's rope_type is {kind!r}; Lockstep implements {', '.join(_KEYS)}"
+        )
+    if unknown := sorted(parameters.keys() - _COMMON - _KEYS[kind]):
+        raise ModelError(f"config.json's {kind} rotary sets {unknown[0]}, which Lockstep lacks")
+    if fields.number("partial_rotary_factor", 1) != 1:
+        raise ModelError(
+            "config.json sets partial_rotary_factor, which Lockstep does not implement"
+        )
+
+    theta = fields.number("rope_theta")
+    if theta <= 1:
+        raise ModelError(f"config.json's rope_theta must be above 1, not {theta}")
+    if kind == "default":
+        return Rope(theta)
+    if kind == "linear":
+        return Rope(theta, "linear", fields.number("factor"))
+
+    length = config.integer("max_position_embeddings")
+    original = config.integer(_ORIGINAL, fields.integer(_ORIGINAL, length))
+    if kind == "llama3":
+        slow, fast = fields.number("low_freq_factor"), fields.number("high_freq_factor")
+        if fast <= slow:
+            raise ModelError("config.json's high_freq_factor must be above its low_freq_factor")
+        return Rope(theta, "llama3", fields.number("factor"), original, slow, fast)
+
+    factor = fields.number("factor", length / original)
+    amplitude = yarn_amplitude(factor)
+    if fields.get("mscale") and fields.get("mscale_all_dim"):
+        amplitude = yarn_amplitude(factor, fields.number("mscale"))
+        amplitude /= yarn_amplitude(factor, fields.number("mscale_all_dim"))
+    slow, fast = fields.number("beta_slow", 1), fields.number("beta_fast", 32)
+    amplitude = fields.number("attention_factor", amplitude)
+    return Rope(
+        theta, "yarn", factor, original, slow, fast, fields.flag("truncate", True), amplitude
+    )

@@ -1,0 +1,67 @@
+"""What a model takes on each rank, and whether that fits."""
+
+from dataclasses import dataclass
+
+from lockstep.workers.sharding import Shard, most_ranks
+from lockstep.workers.spec import ModelError, ModelSpec
+
+WORKING_MEMORY = 256 << 20
+"""Set aside on each rank for activations and logits."""
+
+
+def in_units(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The most that any rank of a group holds or sends."""
+
+    ranks: int
+    heads: int
+    kv_heads: int
+    weight_bytes: int
+    kv_bytes_per_token: int
+    wire_bytes_per_token: int
+
+
+def footprint(spec: ModelSpec, ranks: int) -> Footprint:
+    shards = [Shard(spec, rank, ranks) for rank in range(ranks)]
+    return Footprint(
+        ranks,
+        max(len(shard.heads) for shard in shards),
+        max(len(shard.kv_heads) for shard in shards),
+        max(shard.weight_bytes for shard in shards),
+        max(shard.kv_bytes_per_token for shard in shards),
+        max(shard.wire_bytes_per_token for shard in shards),
+    )
+
+
+def footprints(spec: ModelSpec) -> list[Footprint]:
+    return [footprint(spec, ranks) for ranks in range(1, most_ranks(spec) + 1)]
+
+
+def cache_blocks(
+    needs: Footprint, block_size: int, free: int, asked_bytes: int | None, share: float
+) -> int:
+    """How many blocks a rank with `free` bytes should hold: as asked, or a share of what is left."""
+    block_bytes = needs.kv_bytes_per_token * block_size
+    if asked_bytes is not None and asked_bytes < block_bytes:
+        raise ModelError(
+            f"kv_cache_memory_bytes is {asked_bytes}, less than one block of {block_size} tokens, "
+            f"which takes {block_bytes}"
+        )
+    left = free - needs.weight_bytes - WORKING_MEMORY
+    if left < (asked_bytes or block_bytes):
+        cache = f"a KV cache of {in_units(asked_bytes)}" if asked_bytes else "a KV cache"
+        raise ModelError(
+            f"the model does not fit: at tensor_parallel_size={needs.ranks} a rank needs "
+            f"{in_units(needs.weight_bytes)} of weights, {in_units(WORKING_MEMORY)} to work in and "
+            f"{cache} at {in_units(needs.kv_bytes_per_token)} a token, and it has {in_units(free)} "
+            "free. `lockstep plan` lists the sizes for more ranks"
+        )
+    return max(1, int(asked_bytes or left * share) // block_bytes)

@@ -1,0 +1,78 @@
+"""One rank: checks its kernels, loads its shard and runs steps."""
+
+import numpy as np
+from msgspec import Struct
+
+from lockstep.kernels import known_answer
+from lockstep.kernels.interface import ARITHMETIC_VERSION, Backend
+from lockstep.scheduler.messages import Reply, Step
+from lockstep.workers.checkpoint import Checkpoint
+from lockstep.workers.collectives import Group
+from lockstep.workers.decoder import Decoder
+from lockstep.workers.identity import Identity, config_digest, weights_digest
+from lockstep.workers.runner import Runner
+from lockstep.workers.sharding import Shard
+from lockstep.workers.sizing import cache_blocks, footprint
+from lockstep.workers.source import ModelSource
+from lockstep.workers.spec import ModelSpec
+from lockstep.workers.weights import load_weights
+
+_CPU_CACHE_SHARE = 0.5
+"""Of the memory that the weights leave free. A host's memory is not the engine's alone."""
+
+
+class WorkerSetup(Struct, frozen=True):
+    """The same for every rank of a group."""
+
+    source: ModelSource
+    spec: ModelSpec
+    max_length: int
+    kv_cache_bytes: int | None = None
+    threads: int = 1
+
+
+class Readiness(Struct, frozen=True):
+    """What a rank reports once it has loaded."""
+
+    identity: Identity
+    blocks: int  # the most that it can hold
+    block_size: int
+    rounded_types: list[str]
+
+
+def open_backend(setup: WorkerSetup, ranks_on_host: int) -> Backend:
+    from lockstep.kernels.cpu import CpuBackend
+
+    backend = CpuBackend(setup.threads, ranks_on_host=ranks_on_host)
+    if (answer := known_answer.answer(backend)) != known_answer.CPU_ANSWER:
+        raise RuntimeError(
+            f"the {backend.isa} kernels failed their known-answer test ({answer}, not "
+            f"{known_answer.CPU_ANSWER}), so this build or processor would give other bits. "
+            "Try LOCKSTEP_ISA=portable, and report it"
+        )
+    return backend
+
+
+class Worker:
+    def __init__(self, setup: WorkerSetup, group: Group, ranks_on_host: int = 1) -> None:
+        backend = open_backend(setup, ranks_on_host)
+        shard = Shard(setup.spec, group.rank, group.size)
+        needs = footprint(setup.spec, group.size)
+        free, size = backend.free_memory(), backend.block_size
+        # No rank loads until all have measured, or each would count its neighbours' weights twice.
+        group.all_reduce(backend.upload(np.zeros(1, np.int64)))
+        blocks = cache_blocks(needs, size, free, setup.kv_cache_bytes, _CPU_CACHE_SHARE)
+
+        checkpoint = Checkpoint(setup.source.weight_files(), setup.spec)
+        weights = load_weights(checkpoint, shard, backend)
+        digests = config_digest(setup.spec), weights_digest(checkpoint)
+        identity = Identity(ARITHMETIC_VERSION, backend.device_class, *digests)
+        self.readiness = Readiness(identity, blocks, size, checkpoint.rounded_types)
+        self.decoder = Decoder(shard, weights, backend, group, setup.max_length)
+        self._runner = Runner(self.decoder)
+
+    def allocate(self, blocks: int) -> None:
+        self.decoder.allocate(blocks)
+
+    def run(self, step: Step) -> Reply:
+        return self._runner.run(step)
