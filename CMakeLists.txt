@@ -16,7 +16,7 @@ target_link_libraries(_cpu PRIVATE Threads::Threads)
 # The bits depend on every rounding being the one that is written, whatever CXXFLAGS holds.
 target_compile_options(_cpu PRIVATE
   -O3 -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing
-  -Wall -Wextra)
+  -Wall -Wextra -Wno-maybe-uninitialized)
 
 function(add_instruction_set name)
   target_sources(_cpu PRIVATE ${source}/isa/${name}.cpp)

@@ -106,7 +106,7 @@ class Device {
     require(slices > 0 && borders[0] == 0 && borders[slices] == w.matrix.inputs,
             "the slices must cover the inputs");
     for (int s = 0; s < slices; ++s)
-      require(borders[s] <= borders[s + 1] && borders[s] % 2 == 0, "slices must be whole pairs");
+      require(borders[s] < borders[s + 1] && borders[s] % 2 == 0, "slices must be whole pairs");
     call(kernels_.exact_matmul, ExactMatmul{x.data(), x.size(), w.matrix, borders.data(), slices,
                                             flags.data(), sums.data()});
   }

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kTileRows = 6;
 constexpr int kTilePanels = 4;
+alignas(64) constexpr float kZeros[kTilePanels * kPanel] = {};
 
 // The tile reads its inputs in the form its multiply takes: bf16 pairs, or widened beforehand.
 #ifdef LOCKSTEP_PAIRED_DOT
@@ -30,7 +31,7 @@ struct Chains {
   const uint32_t* w;
   size_t panel_stride;
   int panels;
-  int pairs;
+  int pairs;  // At least one.
   float* out;
   size_t out_stride;
   bool resume;            // Go on from the values in `out` instead of from zero.
@@ -44,9 +45,9 @@ __attribute__((noinline)) void tile(const Chains& c, size_t ahead_step) {
   constexpr int kVectors = Panels * kPerPanel;
   Floats acc[Rows][kVectors];
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
-    LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) {
-      acc[r][v] = c.resume ? load<Floats>(c.out + r * c.out_stride + v * kLanes) : Floats{};
-    }
+    // One path for both starts: a branch here makes GCC keep accumulators on the stack.
+    const float* start = c.resume ? c.out + r * c.out_stride : kZeros;
+    LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) acc[r][v] = load<Floats>(start + v * kLanes);
   }
   const Input* x = c.x;
   const uint32_t* w = c.w;
@@ -55,7 +56,8 @@ __attribute__((noinline)) void tile(const Chains& c, size_t ahead_step) {
   const auto weights = [&](int v) {
     return load<Bits>(w + v / kPerPanel * panel_stride + v % kPerPanel * kLanes);
   };
-  for (const Input* end = x + 2 * c.pairs; x != end; x += 2, w += kPanel, ahead += ahead_step) {
+  const Input* const end = x + 2 * c.pairs;
+  do {
     LOCKSTEP_UNROLL for (int p = 0; p < Panels; ++p) {
       __builtin_prefetch(ahead + p * panel_stride * sizeof(uint32_t), 0, 2);
     }
@@ -97,7 +99,8 @@ __attribute__((noinline)) void tile(const Chains& c, size_t ahead_step) {
       asm volatile("" : "+r"(w));
     }
 #endif
-  }
+    x += 2, w += kPanel, ahead += ahead_step;
+  } while (x != end);
   float* const out = c.out;
   const size_t out_stride = c.out_stride;
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
