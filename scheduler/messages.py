@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-FinishReason: TypeAlias = Literal["stop", "length", "error"]
+FinishReason: TypeAlias = Literal["stop", "length", "error", "abort"]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -29,13 +29,21 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     min_tokens: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    grammar: str | None = None  # llguidance's
 
 
 class Request(Struct, omit_defaults=True, gc=False):
+    """All that any group of ranks needs in order to continue an answer with the same bits."""
+
     id: int
     prompt: list[int]
     sampling: Sampling
     cache_salt: str = ""
+    output: list[int] = []  # tokens already delivered
+    prompt_scored: int = 0  # prompt logprobs already delivered
+    claim: list[int] | None = None
+    """An answer to check. It is computed as one prefill, without the prefix cache, and the request
+    is aborted at the first drawn token that the claim does not have."""
 
 
 class Score(Struct, array_like=True, gc=False):
@@ -51,8 +59,8 @@ class Update(Struct, omit_defaults=True, gc=False):
     """What one step added to a request."""
 
     request: int
-    prompt_scores: list[Score] = []  # noqa: RUF012 (msgspec copies an empty default)
-    scores: list[Score] = []  # noqa: RUF012
+    prompt_scores: list[Score] = []
+    scores: list[Score] = []
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None
@@ -75,6 +83,8 @@ class Chunk(Struct, array_like=True, gc=False):
     count: int
     scored: int  # how many of the last positions need logits
     new_blocks: list[int]
+    drafts: list[int] = []  # guesses at the tokens of the last positions, counted in the above
+    masks: list[bytes] = []  # a grammar's, for each position that draws: a set bit allows its token
 
 
 class Step(Struct, array_like=True):
@@ -90,7 +100,11 @@ class Failure(Struct, array_like=True):
 
 
 class Outcome(Struct, array_like=True, gc=False):
-    """What a rank made of a chunk. Each score is for the token after a scored position."""
+    """What a rank made of a chunk.
+
+    Each score is for the token after a scored position. They end at a failure, or with the first
+    drawn token that is not the draft.
+    """
 
     scores: list[Score]
     failure: Failure | None = None

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from lockstep.scheduler.block_pool import block_hash, root_hash
-from lockstep.scheduler.messages import Failure, Outcome, Request, Update
+from lockstep.scheduler.constraint import Constraint
+from lockstep.scheduler.drafts import Drafter, Speculation
+from lockstep.scheduler.messages import Chunk, FinishReason, Outcome, Request, Update
 
 _CAUSES = {
     "overflow": "the model's activations overflowed or were not finite at position {}",
@@ -17,17 +19,18 @@ _CAUSES = {
 class Progress:
     """A request has tokens known and tokens computed. It can run while the first are more."""
 
-    __slots__ = ("blocks", "cached", "computed", "hashes", "next_scored", "request", "tokens")
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.tokens = list(request.prompt)
+    def __init__(self, request: Request, constraint: Constraint | None) -> None:
+        self.request, self.constraint = request, constraint
+        self.drafter = Drafter()
+        self.tokens = request.prompt + request.output
         self.computed = 0
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []
         self.cached: int | None = None  # tokens found in the prefix cache when it first ran
         # The first position whose logits are still wanted. No prefix hit may skip it.
-        self.next_scored = len(self.tokens) - 1 if request.sampling.prompt_logprobs is None else 0
+        self.next_scored = len(self.tokens) - 1
+        if request.sampling.prompt_logprobs is not None and not request.output:
+            self.next_scored = request.prompt_scored
 
     def block_hashes(self, begin: int, end: int, block_size: int) -> Iterator[bytes]:
         for index in range(begin, end):
@@ -37,27 +40,49 @@ class Progress:
                 self.hashes.append(block_hash(parent, tokens))
             yield self.hashes[index]
 
-    def advance(self, count: int, outcome: Outcome) -> Update:
-        self.computed += count
-        sampling, prompt_length = self.request.sampling, len(self.request.prompt)
+    def drafts(self, most: int, speculation: Speculation | None) -> list[int]:
+        """Guesses at the next tokens. The last token of an answer is never computed."""
+        request, generated = self.request, len(self.tokens) - len(self.request.prompt)
+        most = min(most, request.sampling.max_tokens - generated - 1)
+        if request.claim is not None:
+            return request.claim[generated : min(generated + most, len(request.claim) - 1)]
+        return self.drafter.propose(self.tokens, most, speculation) if speculation else []
+
+    def advance(self, chunk: Chunk, outcome: Outcome) -> Update:
         update = Update(self.request.id, cached_tokens=self.cached or 0)
         for score in outcome.scores:
             self.next_scored += 1
-            if self.next_scored < prompt_length:
+            if self.next_scored < len(self.request.prompt):
                 update.prompt_scores.append(score)
                 continue
             update.scores.append(score)
             self.tokens.append(score.token)
-            if score.token in sampling.stop_token_ids or (
-                score.token in sampling.eos_token_ids and not sampling.ignore_eos
-            ):
-                update.finish_reason = "stop"
-            elif len(self.tokens) - prompt_length >= sampling.max_tokens:
-                update.finish_reason = "length"
-        if outcome.failure:
-            update.finish_reason, update.error = "error", _explain(outcome.failure)
+            if reason := self._finish_reason(score.token):
+                update.finish_reason = reason
+                break
+            if self.constraint:
+                self.constraint.advance(score.token)
+        # A right draft was computed with the token that was then drawn.
+        right = max(len(update.scores) - 1, 0)
+        self.computed += chunk.count - len(chunk.drafts) + right
+        if chunk.drafts:
+            self.drafter.record(len(chunk.drafts), right)
+        if (failure := outcome.failure) and not update.finish_reason:
+            update.finish_reason = "error"
+            update.error = _CAUSES[failure.cause].format(failure.position)
+            if self.constraint and self.constraint.error:
+                update.error = self.constraint.error
         return update
 
-
-def _explain(failure: Failure) -> str:
-    return _CAUSES[failure.cause].format(failure.position)
+    def _finish_reason(self, token: int) -> FinishReason | None:
+        sampling, claim = self.request.sampling, self.request.claim
+        generated = len(self.tokens) - len(self.request.prompt)
+        if token in sampling.stop_token_ids or (
+            token in sampling.eos_token_ids and not sampling.ignore_eos
+        ):
+            return "stop"
+        if generated >= sampling.max_tokens:
+            return "length"
+        if claim is not None and (generated >= len(claim) or token != claim[generated - 1]):
+            return "abort"
+        return None

@@ -8,6 +8,8 @@ from enum import Enum
 from numbers import Integral, Real
 from typing import Any, Self
 
+from lockstep.scheduler.constraint import StructuredOutputsParams
+
 GREEDY_BELOW = 1e-5
 _LARGEST = 1e30  # Well inside float32, in which the sampler works.
 
@@ -104,6 +106,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     detokenize: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     # Accepted when they ask for nothing.
@@ -192,6 +195,10 @@ class SamplingParams:
             if (value := getattr(self, name)) not in (True, False):
                 raise ValueError(f"{name} must be True or False, not {_shown(value)}")
             setattr(self, name, bool(value))
+        if isinstance(self.structured_outputs, Mapping):
+            self.structured_outputs = StructuredOutputsParams.from_mapping(self.structured_outputs)
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise ValueError("structured_outputs must be a StructuredOutputsParams")
         self.output_kind = RequestOutputKind(self.output_kind)
         self._check_together()
 

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from lockstep.scheduler.block_pool import BlockPool
+from lockstep.scheduler.constraint import Constraint
+from lockstep.scheduler.drafts import SPARE_ROWS, Speculation
 from lockstep.scheduler.messages import Admission, Chunk, Outcome, Request, Step, Update
 from lockstep.scheduler.progress import Progress
 
@@ -22,6 +24,7 @@ class Limits(Struct, frozen=True):
     token_budget: int
     chunked_prefill: bool = True
     prefix_caching: bool = True
+    speculation: Speculation | None = None
 
     def refusal(self, prompt_length: int, max_tokens: int) -> str | None:
         """Why such a request could not finish even with the whole pool, if it could not."""
@@ -49,12 +52,16 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
-    def add(self, request: Request) -> None:
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
         if request.id in self._waiting or request.id in self._running:
             raise ValueError(f"request {request.id} is already scheduled")
         if refusal := self.limits.refusal(len(request.prompt), request.sampling.max_tokens):
             raise ValueError(refusal)
-        self._waiting[request.id] = Progress(request)
+        self._waiting[request.id] = Progress(request, constraint)
 
     def abort(self, request: int) -> None:
         """Forget a request, if it is still here. Call this between steps."""
@@ -83,6 +90,7 @@ class Scheduler:
             and (count := self._admit_next(step, budget))
         ):
             budget -= count
+        self._complete(step, budget)
         step.dropped, self._dropped = self._dropped, []
         return step
 
@@ -90,8 +98,8 @@ class Scheduler:
         updates = []
         for chunk, outcome in zip(step.chunks, outcomes, strict=True):
             progress = self._running[chunk.request]
-            update = progress.advance(chunk.count, outcome)
-            if self.limits.prefix_caching and not outcome.failure:
+            update = progress.advance(chunk, outcome)
+            if self._caches(progress) and not outcome.failure:
                 self._publish(progress, chunk)
             if update.finish_reason:
                 self._stop_running(progress)
@@ -99,11 +107,40 @@ class Scheduler:
                 updates.append(update)
         return updates
 
+    def _complete(self, step: Step, budget: int) -> None:
+        """Give drafts, from what is left over, and grammar masks to the chunks that draw."""
+        size, speculation = self.limits.block_size, self.limits.speculation
+        spare = SPARE_ROWS - (self.limits.token_budget - budget)
+        for chunk in step.chunks:
+            progress = self._running[chunk.request]
+            end, claimed = chunk.start + chunk.count, progress.request.claim is not None
+            if end < len(progress.tokens):
+                continue
+            if claimed or (speculation and spare > 0):
+                room = (len(progress.blocks) + self.pool.available) * size - end
+                most = min(budget, room, budget if claimed else spare)
+                chunk.drafts = progress.drafts(max(most, 0), speculation)
+            if progress.constraint:
+                chunk.masks = progress.constraint.masks(chunk.drafts)
+                del chunk.drafts[len(chunk.masks) - 1 :]
+            if drafted := len(chunk.drafts):
+                chunk.count, chunk.scored = chunk.count + drafted, chunk.scored + drafted
+                chunk.new_blocks += self._grow(progress, end + drafted)
+                budget, spare = budget - drafted, spare - drafted
+
+    def _caches(self, progress: Progress) -> bool:
+        return self.limits.prefix_caching and progress.request.claim is None
+
+    def _grow(self, progress: Progress, positions: int) -> list[int]:
+        new = [self.pool.take() for _ in range(self._blocks_for(positions) - len(progress.blocks))]
+        progress.blocks += new
+        return new
+
     def _blocks_for(self, positions: int) -> int:
         return -(-positions // self.limits.block_size)
 
     def _make_room(self, progress: Progress, count: int) -> bool:
-        """Preempt the youngest until `progress` can compute `count` more, or is itself preempted."""
+        """Preempt the youngest until `progress` has room for `count` more, or is the one."""
         needed = self._blocks_for(progress.computed + count) - len(progress.blocks)
         while progress.request.id in self._running and needed > self.pool.available:
             youngest = next(reversed(self._running.values()))
@@ -118,7 +155,7 @@ class Scheduler:
         progress = next(iter(self._waiting.values()))
         request, size = progress.request, self.limits.block_size
         hits = []
-        if self.limits.prefix_caching:
+        if self._caches(progress):
             hits = self.pool.find(progress.block_hashes(0, progress.next_scored // size, size))
         # Room for all that it knows, or it would start only to be preempted.
         needed = self._blocks_for(len(progress.tokens)) - len(hits)
@@ -143,8 +180,7 @@ class Scheduler:
 
     def _chunk(self, progress: Progress, count: int, blocks_sent: int) -> Chunk:
         end = progress.computed + count
-        while len(progress.blocks) < self._blocks_for(end):
-            progress.blocks.append(self.pool.take())
+        self._grow(progress, end)
         scored = max(0, end - progress.next_scored)
         new_blocks = progress.blocks[blocks_sent:]
         return Chunk(progress.request.id, progress.computed, count, scored, new_blocks)

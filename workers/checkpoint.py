@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,11 @@ from lockstep.workers.sharding import Shard
 from lockstep.workers.source import LFS_POINTER
 from lockstep.workers.spec import ModelError, ModelSpec
 
-_TYPES = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+_TYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype("<u2"),
+    "F16": np.dtype("<f2"),
+    "F32": np.dtype("<f4"),
+}
 _LARGEST_HEADER = 100 << 20
 _UNUSED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.|.*\.rotary_emb\.inv_freq$")
 _TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
@@ -33,7 +38,7 @@ def _safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
             raise ModelError(f"{path} is not a safetensors file, or is cut off in its header")
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     try:
-        entries = sorted(
+        entries: list[Any] = sorted(
             (*entry["data_offsets"], name, str(entry["dtype"]), tuple(entry["shape"]))
             for name, entry in json.loads(memory[8:data_at]).items()
             if name != "__metadata__"

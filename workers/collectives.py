@@ -95,10 +95,12 @@ class TorchGroup:
         listener = socket.create_server((host, 0), family=family)
         return StoreAddress(host, listener.getsockname()[1], listener.detach())
 
-    def __init__(self, address: StoreAddress, rank: int, size: int, own_host: str) -> None:
+    def __init__(
+        self, address: StoreAddress, rank: int, size: int, own_host: str, gpu: int | None = None
+    ) -> None:
         import torch
-        import torch.distributed as dist
 
+        dist: Any = torch.distributed
         self.rank, self.size = rank, size
         self._torch = torch
         store = dist.TCPStore(
@@ -110,7 +112,7 @@ class TorchGroup:
             wait_for_workers=False,
             master_listen_fd=address.descriptor if rank == 0 else None,
         )
-        gloo: Any = dist.ProcessGroupGloo  # type: ignore[attr-defined]
+        gloo = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=own_host)]
         self._group = gloo(store, rank, size, options)

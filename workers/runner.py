@@ -1,5 +1,6 @@
 """Runs one step on one rank."""
 
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
@@ -14,6 +15,32 @@ from lockstep.workers.sequence import Sequence, sample_batch
 
 _LOGITS_BYTES = 24 << 20
 """Logits are made in pieces of about this size, so scoring a long prompt takes no more memory."""
+
+
+@dataclass(slots=True)
+class _Work:
+    """A chunk on its way through a step."""
+
+    sequence: Sequence
+    chunk: Chunk
+    outcome: Outcome
+    drawn: list[int] = field(default_factory=list)
+    astray: bool = False  # A draft was wrong, so the request never reaches the later positions.
+
+    def take(self, position: int, score: Score) -> None:
+        outcome = self.outcome
+        if self.astray or (outcome.failure and outcome.failure.position <= position):
+            return
+        if score.token < 0:
+            overflowed = score.token == NOT_FINITE
+            outcome.failure = Failure(position, "overflow" if overflowed else "nothing to draw")
+            return
+        outcome.scores.append(score)
+        if position + 1 >= self.sequence.known:
+            nth = len(self.drawn)
+            self.drawn.append(score.token)
+            if self.chunk.drafts[nth : nth + 1] != [score.token]:
+                self.astray, outcome.failure = True, None
 
 
 class Runner:
@@ -40,13 +67,16 @@ class Runner:
         hidden, stream = self._decoder.forward(inputs)
         outcomes = self._inspect(step.chunks, starts, hidden, stream)
 
+        works = list(map(_Work, sequences, step.chunks, outcomes))
         wanted = [
-            (starts[at] + offset, sequences[at], chunk.start + offset, outcomes[at])
-            for at, chunk in enumerate(step.chunks)
-            for offset in range(chunk.count - chunk.scored, chunk.count)
+            (starts[at] + offset, work, work.chunk.start + offset)
+            for at, work in enumerate(works)
+            for offset in range(work.chunk.count - work.chunk.scored, work.chunk.count)
         ]
         for begin in range(0, len(wanted), self._piece):
             self._score(hidden, wanted[begin : begin + self._piece])
+        for work in works:
+            work.sequence.settle(work.drawn)
         return Reply(step.number, outcomes)
 
     def _lay_out(
@@ -58,7 +88,7 @@ class Runner:
         for at, (sequence, chunk) in enumerate(zip(sequences, chunks, strict=True)):
             span, blocks = range(chunk.start, chunk.start + chunk.count), sequence.blocks
             tables[at, : len(blocks)] = blocks
-            tokens += sequence.tokens[span.start : span.stop]
+            tokens += sequence.tokens[span.start : span.stop] + chunk.drafts
             positions += list(span)
             slots += [blocks[position // size] * size + position % size for position in span]
         ids, *arrays = (np.array(v, np.int32) for v in (tokens, starts, positions, slots))
@@ -82,31 +112,23 @@ class Runner:
                 outcome.hidden_digest = xxhash.xxh3_64_intdigest(own.tobytes())
         return outcomes
 
-    def _score(self, hidden: Array, wanted: list[tuple[int, Sequence, int, Outcome]]) -> None:
+    def _score(self, hidden: Array, wanted: list[tuple[int, _Work, int]]) -> None:
         # Flagged rows go through as well: ranks that disagree on a flag must still make the same
         # collective calls, or they would hang instead of being caught.
-        rows = self._backend.upload(np.array([row for row, *_ in wanted], np.int32))
+        rows = self._backend.upload(np.array([row for row, _, _ in wanted], np.int32))
         logits = self._decoder.logits(hidden[rows])
-        batch = sample_batch(((sequence, at) for _, sequence, at, _ in wanted), self._width)
+        batch = sample_batch(((w.sequence, w.chunk, at) for _, w, at in wanted), self._width)
         samples = self._backend.sample(logits, batch)
         digests = self._backend.digests(logits) if self._checked else None
         tokens, logprobs = samples.tokens.tolist(), samples.logprobs.tolist()
-        for at, (_, sequence, position, outcome) in enumerate(wanted):
+        for at, (_, work, position) in enumerate(wanted):
             if digests is not None:
-                digest = digests[at].tobytes()
-                outcome.logits_digest = xxhash.xxh3_64_intdigest(digest, outcome.logits_digest)
-            if outcome.failure and outcome.failure.position <= position:
-                continue
-            if (token := tokens[at]) < 0:
-                overflowed = token == NOT_FINITE
-                outcome.failure = Failure(position, "overflow" if overflowed else "nothing to draw")
-                continue
-            score = Score(token, logprobs[at])
-            if (count := sequence.alternatives(position)) >= 0:
+                before = work.outcome.logits_digest
+                work.outcome.logits_digest = xxhash.xxh3_64_intdigest(digests[at].tobytes(), before)
+            score = Score(tokens[at], logprobs[at])
+            if (count := work.sequence.alternatives(position)) >= 0:
                 score.rank, score.alternatives = _ranking(samples, at, count)
-            outcome.scores.append(score)
-            if position + 1 == len(sequence.tokens):
-                sequence.append(token)
+            work.take(position, score)
 
 
 def _ranking(samples: Samples, row: int, count: int) -> tuple[int, tuple[tuple[int, float], ...]]:

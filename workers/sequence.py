@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels.sampling import EDIT, ROW, SampleBatch
-from lockstep.scheduler.messages import Admission
+from lockstep.scheduler.messages import Admission, Chunk
 from lockstep.scheduler.seeds import prompt_key
 
 
@@ -20,6 +20,7 @@ class Sequence:
         self.prompt_length = admission.prompt_length
         self.tokens = admission.tokens[: self.prompt_length]
         self.blocks: list[int] = []
+        self.known = len(admission.tokens)  # Tokens from here on are drafts.
         self.settings = (
             sampling.seed,
             prompt_key(self.tokens) if sampling.temperature else 0,
@@ -40,6 +41,7 @@ class Sequence:
         repeats = sampling.repetition_penalty != 1
         self._penalised = bool(repeats or sampling.frequency_penalty or sampling.presence_penalty)
         biases, seen = dict(sampling.logit_bias), dict.fromkeys(self.tokens if repeats else ())
+        self._in_prompt = seen
         self._edit_of = {token: at for at, token in enumerate(biases | seen)}
         self._edits = np.array([(t, biases.get(t, 0), t in seen, 0) for t in self._edit_of], EDIT)
         for token in admission.tokens[self.prompt_length :]:
@@ -53,6 +55,23 @@ class Sequence:
                 self._edits = np.concatenate([self._edits, np.zeros(max(at, 64), EDIT)])
             _, bias, _, count = self._edits.item(at)
             self._edits[at] = (token, bias, 1, count + 1)
+
+    def settle(self, drawn: list[int]) -> None:
+        """Replace the drafts with what was drawn."""
+        while len(self.tokens) > self.known:
+            token = self.tokens.pop()
+            if self._penalised:
+                _, bias, _, count = self._edits.item(at := self._edit_of[token])
+                self._edits[at] = (token, bias, count > 1 or token in self._in_prompt, count - 1)
+        for token in drawn:
+            self.append(token)
+        self.known = len(self.tokens)
+
+    def mask_for(self, chunk: Chunk, nth_draw: int) -> NDArray[np.uint32] | None:
+        if not chunk.masks:
+            return self.mask
+        grammar = np.frombuffer(chunk.masks[nth_draw], np.uint32)
+        return grammar if self.mask is None else grammar & self.mask
 
     @property
     def edits(self) -> NDArray[np.void]:
@@ -75,22 +94,28 @@ class Sequence:
         return -1 if asked is None else min(asked, self.sampling.vocabulary)
 
 
-def sample_batch(rows: Iterable[tuple[Sequence, int]], width: int) -> SampleBatch:
-    """For each sequence and position: score the next token if it is known, or else draw it."""
-    settings, edits, masks = [], [], []
+def sample_batch(rows: Iterable[tuple[Sequence, Chunk, int]], width: int) -> SampleBatch:
+    """At each position, score the next token if it is known, or else draw it.
+
+    Drafts are appended to their sequences as they are reached, for `settle` to take back.
+    """
+    settings, edits = [], []
+    masks: list[NDArray[np.uint32]] = []
     bans: list[int] = []
     edit_count = 0
-    for sequence, position in rows:
+    for sequence, chunk, position in rows:
         edits_begin, bans_begin, mask, target = edit_count, len(bans), -1, -1
-        if position + 1 < len(sequence.tokens):
+        if (nth_draw := position + 1 - sequence.known) < 0:
             target = sequence.tokens[position + 1]
         else:
+            if nth_draw:
+                sequence.append(chunk.drafts[nth_draw - 1])
             edits.append(sequence.edits.tobytes())
             edit_count += len(sequence.edits)
             bans += sequence.bans()
-            if sequence.mask is not None:
+            if (allowed := sequence.mask_for(chunk, nth_draw)) is not None:
                 mask = len(masks)
-                masks.append(sequence.mask)
+                masks.append(allowed)
         index = max(0, position + 1 - sequence.prompt_length)
         settings.append(
             (

@@ -9,6 +9,10 @@ WORKING_MEMORY = 256 << 20
 """Set aside on each rank for activations and logits."""
 
 
+class DoesNotFitError(ModelError):
+    """A rank has too little memory."""
+
+
 def in_units(size: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if size < 1024:
@@ -46,9 +50,9 @@ def footprints(spec: ModelSpec) -> list[Footprint]:
 
 
 def cache_blocks(
-    needs: Footprint, block_size: int, free: int, asked_bytes: int | None, share: float
+    needs: Footprint, block_size: int, free: int, asked_bytes: int | None, share: float, least: int
 ) -> int:
-    """How many blocks a rank with `free` bytes should hold: as asked, or a share of what is left."""
+    """How many blocks a rank with `free` bytes holds: as asked, or a share of what is left."""
     block_bytes = needs.kv_bytes_per_token * block_size
     if asked_bytes is not None and asked_bytes < block_bytes:
         raise ModelError(
@@ -56,12 +60,12 @@ def cache_blocks(
             f"which takes {block_bytes}"
         )
     left = free - needs.weight_bytes - WORKING_MEMORY
-    if left < (asked_bytes or block_bytes):
-        cache = f"a KV cache of {in_units(asked_bytes)}" if asked_bytes else "a KV cache"
-        raise ModelError(
+    blocks = max(least, int(asked_bytes or left * share) // block_bytes)
+    if blocks * block_bytes > left:
+        raise DoesNotFitError(
             f"the model does not fit: at tensor_parallel_size={needs.ranks} a rank needs "
             f"{in_units(needs.weight_bytes)} of weights, {in_units(WORKING_MEMORY)} to work in and "
-            f"{cache} at {in_units(needs.kv_bytes_per_token)} a token, and it has {in_units(free)} "
-            "free. `lockstep plan` lists the sizes for more ranks"
+            f"a KV cache of {blocks * block_size} tokens at {in_units(needs.kv_bytes_per_token)} "
+            f"each, and it has {in_units(free)} free. `lockstep plan` lists other sizes"
         )
-    return max(1, int(asked_bytes or left * share) // block_bytes)
+    return blocks

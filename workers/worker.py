@@ -1,5 +1,7 @@
 """One rank: checks its kernels, loads its shard and runs steps."""
 
+from typing import Literal
+
 import numpy as np
 from msgspec import Struct
 
@@ -28,7 +30,20 @@ class WorkerSetup(Struct, frozen=True):
     spec: ModelSpec
     max_length: int
     kv_cache_bytes: int | None = None
+    least_blocks: int = 1
+    device: Literal["cpu", "cuda"] = "cpu"
+    token_budget: int = 2048  # the most rows in a step
+    max_requests: int = 256
+    gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
+
+
+class Seat(Struct, frozen=True):
+    """What a rank has of its host."""
+
     threads: int = 1
+    ranks_on_host: int = 1
+    gpu: int | None = None  # its index among those that the process sees
 
 
 class Readiness(Struct, frozen=True):
@@ -40,10 +55,10 @@ class Readiness(Struct, frozen=True):
     rounded_types: list[str]
 
 
-def open_backend(setup: WorkerSetup, ranks_on_host: int) -> Backend:
+def open_backend(seat: Seat) -> Backend:
     from lockstep.kernels.cpu import CpuBackend
 
-    backend = CpuBackend(setup.threads, ranks_on_host=ranks_on_host)
+    backend = CpuBackend(seat.threads, ranks_on_host=seat.ranks_on_host)
     if (answer := known_answer.answer(backend)) != known_answer.CPU_ANSWER:
         raise RuntimeError(
             f"the {backend.isa} kernels failed their known-answer test ({answer}, not "
@@ -54,14 +69,16 @@ def open_backend(setup: WorkerSetup, ranks_on_host: int) -> Backend:
 
 
 class Worker:
-    def __init__(self, setup: WorkerSetup, group: Group, ranks_on_host: int = 1) -> None:
-        backend = open_backend(setup, ranks_on_host)
+    def __init__(self, setup: WorkerSetup, group: Group, seat: Seat) -> None:
+        backend = open_backend(seat)
         shard = Shard(setup.spec, group.rank, group.size)
         needs = footprint(setup.spec, group.size)
         free, size = backend.free_memory(), backend.block_size
         # No rank loads until all have measured, or each would count its neighbours' weights twice.
         group.all_reduce(backend.upload(np.zeros(1, np.int64)))
-        blocks = cache_blocks(needs, size, free, setup.kv_cache_bytes, _CPU_CACHE_SHARE)
+        blocks = cache_blocks(
+            needs, size, free, setup.kv_cache_bytes, _CPU_CACHE_SHARE, setup.least_blocks
+        )
 
         checkpoint = Checkpoint(setup.source.weight_files(), setup.spec)
         weights = load_weights(checkpoint, shard, backend)
@@ -73,6 +90,9 @@ class Worker:
 
     def allocate(self, blocks: int) -> None:
         self.decoder.allocate(blocks)
+
+    def forget_requests(self) -> None:
+        self._runner = Runner(self.decoder)
 
     def run(self, step: Step) -> Reply:
         return self._runner.run(step)

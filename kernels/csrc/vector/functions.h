@@ -31,7 +31,8 @@ LOCKSTEP_INLINE Floats soft_cap(Floats x, float cap) {
 LOCKSTEP_INLINE Floats activate(Floats x, Activation activation) {
   // GELU's tanh form is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 x^3)).
   Floats z = x;
-  if (activation == Activation::kGeluTanh) z *= fma(x * x, splat(0.0713548163f), splat(1.5957691216f));
+  if (activation == Activation::kGeluTanh)
+    z *= fma(x * x, splat(0.0713548163f), splat(1.5957691216f));
   return x / (1.0f + exp(-z));
 }
 

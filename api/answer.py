@@ -1,0 +1,161 @@
+"""Builds a request's outputs from the updates that reach the engine."""
+
+from lockstep.api.detokenizer import Detokenizer
+from lockstep.api.inputs import Prepared
+from lockstep.api.outputs import CompletionOutput, Logprob, Logprobs, Origin, RequestOutput
+from lockstep.api.tokenizer import Tokenizer
+from lockstep.scheduler.messages import Score, Update
+from lockstep.scheduler.sampling_params import RequestOutputKind
+
+
+class Sample:
+    """One of a request's `n` answers."""
+
+    __slots__ = (
+        "detokenizer",
+        "error",
+        "finish_reason",
+        "id",
+        "logprobs",
+        "pieces",
+        "scores",
+        "seed",
+        "sent",
+        "stop_reason",
+        "tokens",
+        "total",
+    )
+
+    def __init__(self, id: int, seed: int) -> None:
+        self.id, self.seed = id, seed
+        self.tokens: list[int] = []
+        self.scores: list[float] = []  # each token's logprob, asked for or not
+        self.pieces: list[str] = []  # one for each token
+        self.logprobs: list[Logprobs] = []
+        self.total = 0.0
+        self.detokenizer: Detokenizer | None = None
+        self.finish_reason: str | None = None
+        self.stop_reason: int | str | None = None
+        self.error: str | None = None
+        self.sent = 0  # tokens given out as deltas, and one more once the end has been
+
+
+class Answer:
+    def __init__(
+        self,
+        name: str,
+        request: Prepared,
+        samples: list[Sample],
+        tokenizer: Tokenizer,
+        fingerprint: str,
+        origin: Origin,
+    ) -> None:
+        self.name, self.request, self.samples = name, request, samples
+        self._tokenizer, self._fingerprint, self._origin = tokenizer, fingerprint, origin
+        self._prompt_logprobs: list[Logprobs | None] | None = None
+        if request.sampling.prompt_logprobs is not None:
+            self._prompt_logprobs = [None]
+        self._prompt_sent = False
+        self._cached_tokens: int | None = None
+        self._unfinished = len(samples)
+
+    @property
+    def finished(self) -> bool:
+        return self._unfinished == 0
+
+    def _logprobs(self, score: Score) -> Logprobs:
+        text = self._tokenizer.token_text if self.request.params.detokenize else lambda _: None
+        entries = {score.token: Logprob(score.logprob, score.rank, text(score.token))}
+        for rank, (token, logprob) in enumerate(score.alternatives, 1):
+            entries.setdefault(token, Logprob(logprob, rank, text(token)))
+        return entries
+
+    def take(self, sample: Sample, update: Update) -> None:
+        """Tokens past a stop string are dropped, so how many a step brings changes nothing."""
+        if sample is self.samples[0]:
+            if self._cached_tokens is None:
+                self._cached_tokens = update.cached_tokens
+            if self._prompt_logprobs is not None:
+                self._prompt_logprobs += map(self._logprobs, update.prompt_scores)
+        for score in update.scores:
+            ends = update.finish_reason == "stop" and score is update.scores[-1]
+            self._append(sample, score, ends)
+            if sample.detokenizer and sample.detokenizer.stopped_by is not None:
+                sample.stop_reason = sample.detokenizer.stopped_by
+                self.finish(sample, "stop")
+                return
+        if update.finish_reason:
+            sample.error = update.error
+            self.finish(sample, update.finish_reason)
+
+    def _append(self, sample: Sample, score: Score, ends: bool) -> None:
+        params, token = self.request.params, score.token
+        sample.tokens.append(token)
+        sample.scores.append(score.logprob)
+        if params.logprobs is not None:
+            sample.logprobs.append(self._logprobs(score))
+            sample.total += score.logprob
+        if ends and (params.ignore_eos or token != self._tokenizer.hf.eos_token_id):
+            sample.stop_reason = token
+        piece = ""
+        if params.detokenize and (params.include_stop_str_in_output or not ends):
+            if sample.detokenizer is None:
+                sample.detokenizer = Detokenizer(self._tokenizer, params, self.request.prompt)
+            piece = sample.detokenizer.push(token, len(sample.tokens) > params.min_tokens)
+        sample.pieces.append(piece)
+
+    def finish(self, sample: Sample, reason: str) -> None:
+        if sample.detokenizer:
+            sample.pieces.append(sample.detokenizer.finish())
+        sample.finish_reason, sample.detokenizer = reason, None
+        self._unfinished -= 1
+
+    def _completion(self, index: int, sample: Sample, start: int) -> CompletionOutput:
+        asked = self.request.params.logprobs is not None
+        return CompletionOutput(
+            index,
+            "".join(sample.pieces[start:]),
+            sample.tokens[start:],
+            sample.total if asked else None,
+            sample.logprobs[start:] if asked else None,
+            sample.finish_reason,
+            sample.stop_reason,
+            sample.seed,
+            sample.scores[start:],
+        )
+
+    def output(self) -> RequestOutput | None:
+        """What the request's `output_kind` calls for now, if anything."""
+        kind, first = self.request.params.output_kind, self.samples[0]
+        if kind is RequestOutputKind.FINAL_ONLY and not self.finished:
+            return None
+        prompt_logprobs = self._prompt_logprobs
+        if prompt_logprobs and not (first.tokens or first.finish_reason):
+            return None  # They go out whole, with the first tokens.
+        completions = []
+        for index, sample in enumerate(self.samples):
+            if kind is not RequestOutputKind.DELTA:
+                completions.append(self._completion(index, sample, 0))
+            elif sample.sent < (reached := len(sample.tokens) + bool(sample.finish_reason)):
+                completions.append(self._completion(index, sample, sample.sent))
+                sample.sent = reached
+        if kind is RequestOutputKind.DELTA:
+            prompt_logprobs, self._prompt_sent = (
+                None if self._prompt_sent else prompt_logprobs,
+                True,
+            )
+        if not completions:
+            return None
+        return RequestOutput(
+            self.name,
+            self.request.text,
+            self.request.prompt,
+            prompt_logprobs,
+            completions,
+            self.finished,
+            self._cached_tokens or 0,
+            first.seed,
+            self._fingerprint,
+            next((sample.error for sample in self.samples if sample.error), None),
+            self._origin,
+        )

@@ -1,0 +1,91 @@
+"""Turns a conversation into a prompt."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeAlias
+
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+
+# These are arguments of transformers, not variables of a template.
+_RESERVED = frozenset(
+    ["chat_template", "conversation", "messages", "tokenize", "return_assistant_tokens_mask"]
+)
+
+
+def load_chat_template(template: str | None) -> str | None:
+    """A template's text, given it or the name of its file."""
+    if template is None or any(mark in template for mark in ("{{", "{%")):
+        return template
+    try:
+        return Path(template).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"chat_template is neither Jinja nor a readable file: {error}") from None
+
+
+def resolve_chat_template(
+    tokenizer: Any, chat_template: str | None = None, tools: Any = None, model_config: Any = None
+) -> str | None:
+    try:
+        return str(tokenizer.get_chat_template(chat_template, tools))
+    except ValueError:
+        return None
+
+
+def _text_of(content: object) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list | tuple):
+        raise ValueError(f"a message's content must be text or parts, not {type(content).__name__}")
+    texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("each part of a message must be text: Lockstep runs text models only")
+    return "\n".join(map(str, texts))
+
+
+def _plain(messages: object) -> list[dict[str, Any]]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValueError("messages must be a list of at least one message")
+    for message in messages:
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise ValueError("each message must be a mapping with a role and content")
+    return [{**message, "content": _text_of(message.get("content"))} for message in messages]
+
+
+class ChatRenderer:
+    def __init__(self, tokenizer: Any, template: str | None, date: datetime | None) -> None:
+        self._tokenizer, self._template, self._date = tokenizer, template, date
+
+    def render(
+        self,
+        messages: Conversation,
+        template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text has every special token that it needs, so none may be added to it."""
+        if add_generation_prompt and continue_final_message:
+            raise ValueError("continue_final_message needs add_generation_prompt=False")
+        if reserved := _RESERVED & (variables or {}).keys():
+            raise ValueError(f"chat_template_kwargs may not set {min(reserved)}")
+        template = resolve_chat_template(self._tokenizer, template or self._template, tools)
+        if template is None:
+            raise ValueError("this model has no chat template; give one as chat_template")
+        options = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(variables or {}),
+            **({"strftime_now": self._date.strftime} if self._date else {}),
+        }
+        plain = _plain(messages)
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    plain, chat_template=template, tokenize=False, **options
+                )
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ValueError(f"the chat template refused the messages: {error}") from error

@@ -1,0 +1,1 @@
+"""The `lockstep` command. A module with a `register` function adds a subcommand."""

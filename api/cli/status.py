@@ -1,0 +1,47 @@
+"""`lockstep status`"""
+
+import argparse
+
+import msgspec
+
+from lockstep.api.cli.common import Commands, add_command, print_table
+from lockstep.api.flags import add_config_flag
+from lockstep.cluster.deploy import cluster_status
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "status", run, "List a Ray cluster's deployments.", "[options]")
+    parser.add_argument(
+        "--ray-address", metavar="X", help="By default RAY_ADDRESS, or this host's."
+    )
+    parser.add_argument("--json", action="store_true", help="Print it as JSON.")
+    add_config_flag(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    deployments = cluster_status(args.ray_address)
+    if args.json:
+        print(msgspec.json.encode(deployments).decode())
+        return 0
+    if not deployments:
+        print("no deployments")
+    for name, status in deployments.items():
+        print(f"{name}: {status.model}, TP {status.tensor_parallel_size}, {status.queued} queued")
+        rows: list[tuple[object, ...]] = [
+            ("replica", "state", "requests", "KV", "restarts", "process", "host", "pid")
+        ]
+        for index, replica in enumerate(status.replicas):
+            state = (
+                index,
+                replica.state,
+                replica.requests,
+                f"{replica.kv_usage:.0%}",
+                replica.restarts,
+            )
+            driver = replica.driver
+            rows.append((*state, "driver", driver or "", driver.pid if driver else ""))
+            rows += [
+                (*[""] * 5, f"rank {r}", host, host.pid) for r, host in enumerate(replica.ranks)
+            ]
+        print_table(rows)
+    return 0

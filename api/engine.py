@@ -1,0 +1,207 @@
+"""The engine that is stepped by hand. `LLM` and `AsyncLLM` stand on it."""
+
+import itertools
+import logging
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from lockstep.api.answer import Answer, Sample
+from lockstep.api.chat import ChatRenderer, load_chat_template
+from lockstep.api.engine_args import EngineArgs
+from lockstep.api.inputs import Prepared, Preparer, PromptType
+from lockstep.api.model_config import ModelConfig
+from lockstep.api.outputs import Origin, RequestOutput
+from lockstep.api.tokenizer import Tokenizer, get_tokenizer
+from lockstep.cluster.declaration import SettingError
+from lockstep.cluster.deploy import deploy
+from lockstep.cluster.deployment import Deployment
+from lockstep.cluster.model import Model, find_model
+from lockstep.cluster.status import Status
+from lockstep.scheduler.messages import Request
+from lockstep.scheduler.sampling_params import SamplingParams
+from lockstep.scheduler.seeds import Seeds
+
+logger = logging.getLogger("lockstep")
+
+
+def refuse_lacking(**arguments: object) -> None:
+    """For vLLM's arguments that are accepted only while they ask for nothing."""
+    for name, value in arguments.items():
+        if any(value) if isinstance(value, list) else value:
+            raise ValueError(f"Lockstep does not support {name}")
+
+
+def _template_date(text: str | None) -> datetime | None:
+    try:
+        return datetime.fromisoformat(text) if text else None
+    except ValueError as error:
+        raise SettingError(f"chat_template_date cannot be {text!r}: {error}") from None
+
+
+def _load_tokenizer(args: EngineArgs, model: Model) -> Tokenizer:
+    name, revision = model.source.name, args.tokenizer_revision or model.source.revision
+    if args.tokenizer and args.tokenizer != args.model:
+        name, revision = args.tokenizer, args.tokenizer_revision
+    return Tokenizer(get_tokenizer(name, revision=revision, download_dir=args.download_dir))
+
+
+def _close(deployment: Deployment, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child must leave its parent's ranks alone.
+        deployment.close()
+
+
+class LLMEngine:
+    """One thread uses it at a time, though any may call `prepare`, `chat.render` and `wake`."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self.args = args = EngineArgs(**vars(engine_args))  # Fields may have been assigned to.
+        if args.dtype not in ("auto", "bfloat16"):
+            logger.warning("dtype is %s, but Lockstep's arithmetic is always bf16", args.dtype)
+        template, date = (
+            load_chat_template(args.chat_template),
+            _template_date(args.chat_template_date),
+        )
+        model = find_model(args)
+        self.model_config = ModelConfig(args, model)
+
+        self._deployment = deploy(args, model)
+        self._finalizer = weakref.finalize(self, _close, self._deployment, os.getpid())
+        try:
+            self.text = _load_tokenizer(args, model)  # While the ranks start.
+            self._deployment.wait_until_ready()
+        except BaseException:
+            self.shutdown()
+            raise
+        self.tokenizer = self.text.hf
+        self.chat = ChatRenderer(self.tokenizer, template, date)
+        profile = self._deployment.profile
+        self.preparer = preparer = Preparer(self.model_config, self.text, profile.limits)
+        self.prepare = preparer.prepare
+        self.identity = profile.identity
+        self.fingerprint = profile.identity.fingerprint(preparer.vocabulary)
+
+        self._router = self._deployment.router
+        self._seeds, self._ids = Seeds(args.seed), itertools.count()
+        self._answers: dict[str, Answer] = {}
+        self._samples: dict[int, tuple[Answer, Sample]] = {}
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, usage_context: object = None) -> Self:
+        return cls(engine_args)
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        arrival_time: float | None = None,
+        lora_request: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+    ) -> str:
+        """A bad request raises a `ValueError` and leaves the engine as it was."""
+        refuse_lacking(lora_request=lora_request, priority=priority)
+        self.add_prepared(request_id, self.prepare(prompt, params, tokenization_kwargs))
+        return request_id
+
+    def add_prepared(self, request_id: str, request: Prepared) -> None:
+        if self._deployment.error:
+            raise self._deployment.error
+        if request_id in self._answers:
+            raise ValueError(f"the request id {request_id!r} is already in use")
+        if request.sampling.grammar:
+            self._router.lexicon = self.preparer.grammars.lexicon
+        params, seed = request.params, request.params.seed
+        if seed is None:
+            seed = self._seeds.give(request.prompt, params.greedy)
+        samples = [Sample(next(self._ids), _nth_seed(seed, index)) for index in range(params.n)]
+        origin = Origin(params, request.sampling, self.identity)
+        answer = Answer(request_id, request, samples, self.text, self.fingerprint, origin)
+        self._answers[request_id] = answer
+        sampling = request.sampling
+        for sample in samples:
+            self._samples[sample.id] = answer, sample
+            sampling = replace(sampling, seed=sample.seed % (1 << 64))
+            self._router.submit(
+                Request(
+                    sample.id, request.prompt, sampling, request.cache_salt, claim=request.claim
+                ),
+                request_id,
+            )
+            sampling = replace(sampling, prompt_logprobs=None)  # Only the first need score it.
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """An id that is unknown or finished is passed over."""
+        self.abort(request_ids)
+
+    def abort(self, request_ids: str | Iterable[str]) -> list[RequestOutput]:
+        """As `abort_request`, and returns each request's last output."""
+        outputs: list[RequestOutput] = []
+        for name in [request_ids] if isinstance(request_ids, str) else request_ids:
+            if answer := self._answers.pop(name, None):
+                for sample in answer.samples:
+                    if self._samples.pop(sample.id, None):
+                        self._router.abort(sample.id)
+                        answer.finish(sample, "abort")
+                outputs += filter(None, [answer.output()])
+        self._deployment.flush()
+        return outputs
+
+    def step(self) -> list[RequestOutput]:
+        """Wait for the next step, and return an output for each request that it advanced."""
+        return self.poll(None) if self._answers else []
+
+    def poll(self, timeout: float | None) -> list[RequestOutput]:
+        """As `step`, but waits for `wake` or `timeout` even when idle, watching the ranks."""
+        advanced: dict[str, Answer] = {}
+        for update in self._deployment.poll(timeout):
+            if update.request not in self._samples:
+                continue
+            answer, sample = self._samples[update.request]
+            answer.take(sample, update)
+            advanced[answer.name] = answer
+            if sample.finish_reason:
+                del self._samples[sample.id]
+                self._router.abort(sample.id)  # The driver knows nothing of stop strings.
+                if answer.finished:
+                    del self._answers[answer.name]
+        self._deployment.flush()
+        return [output for answer in advanced.values() if (output := answer.output())]
+
+    def wake(self) -> None:
+        self._deployment.wake()
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._answers)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._answers)
+
+    def get_tokenizer(self) -> Any:
+        return self.tokenizer
+
+    def get_model_config(self) -> ModelConfig:
+        return self.model_config
+
+    def reset_prefix_cache(self) -> bool:
+        self._router.reset_prefix_cache()
+        self._deployment.flush()
+        return True
+
+    def status(self) -> Status:
+        return self._deployment.status()
+
+    def shutdown(self) -> None:
+        """End the ranks and free their memory. This also happens at exit."""
+        self._finalizer()
+
+
+def _nth_seed(seed: int, index: int) -> int:
+    # -1 means no seed, so give the number that draws the same.
+    return (1 << 64) - 1 if seed + index == -1 else seed + index

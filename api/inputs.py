@@ -1,0 +1,197 @@
+"""Checks a prompt and its parameters, and resolves them to token ids."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any, NotRequired, TypeAlias, TypedDict
+
+from lockstep.api.model_config import ModelConfig
+from lockstep.api.structured import grammar_of
+from lockstep.api.tokenizer import Tokenizer, TooLongError, check_text
+from lockstep.cluster.grammar import Grammars, Lexicon
+from lockstep.scheduler.constraint import StructuredOutputsParams
+from lockstep.scheduler.messages import Sampling
+from lockstep.scheduler.sampling_params import SamplingParams
+from lockstep.scheduler.scheduler import Limits
+
+MOST_SAMPLES = 16384
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]
+    cache_salt: NotRequired[str]
+
+
+PromptType: TypeAlias = str | Sequence[int] | TextPrompt | TokensPrompt
+
+
+@dataclass(slots=True)
+class Prepared:
+    """A request that the engine can take. If `params.seed` is `None`, it still needs a seed."""
+
+    text: str | None
+    prompt: list[int]
+    params: SamplingParams
+    sampling: Sampling
+    cache_salt: str
+    claim: list[int] | None = None
+    """An answer to check by one prefill. The output has what the sampler draws, and ends with
+    "abort" if it leaves the claim, or reaches the claim's end, without finishing."""
+
+
+def _parts(prompt: Any) -> tuple[str | None, Any, str]:
+    """A prompt's text, token ids and cache salt."""
+    if isinstance(prompt, str):
+        return prompt, None, ""
+    if not isinstance(prompt, Mapping):
+        return None, () if prompt is None else prompt, ""
+    known = ("prompt", "prompt_token_ids", "cache_salt")
+    if unknown := [key for key, value in prompt.items() if key not in known and value is not None]:
+        raise ValueError(f"a prompt may have {', '.join(known)}, and not {unknown[0]!r:.60}")
+    text, ids, salt = (prompt.get(key) for key in known)
+    if not isinstance(text, str | None) or not isinstance(salt, str | None):
+        raise ValueError("a prompt's text and its cache_salt must be strings")
+    check_text(salt or "", "cache_salt")
+    return text, ids, salt or ""
+
+
+class Preparer:
+    """It changes nothing, so any thread may use it."""
+
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, limits: Limits) -> None:
+        self._config, self._tokenizer, self._limits = config, tokenizer, limits
+        self._width = config.get_vocab_size()
+        self.vocabulary = min(self._width, tokenizer.size)
+        ends = {*config.eos_token_ids, tokenizer.hf.eos_token_id} - {None}
+        self._eos = tuple(sorted(token for token in ends if 0 <= token < self._width))
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        if not hasattr(self._tokenizer.hf, "backend_tokenizer") or not self._eos:
+            raise ValueError("structured output needs a model with tokenizer.json and an EOS token")
+        return Grammars(
+            Lexicon(self._tokenizer.hf.backend_tokenizer.to_str(), self._width, self._eos)
+        )
+
+    def _grammar(self, wanted: StructuredOutputsParams | None) -> str | None:
+        if wanted is None:
+            return None
+        grammar = grammar_of(wanted)
+        self.grammars.check(grammar)
+        return grammar
+
+    def prepare(
+        self,
+        prompt: PromptType,
+        params: SamplingParams,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> Prepared:
+        """Raises a `ValueError` that says what is wrong with the request."""
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"expected SamplingParams, not {type(params).__name__}")
+        options = dict(tokenization_kwargs or {})
+        special_tokens = options.pop("add_special_tokens", True)
+        params = params.clone()
+        if (keep := options.pop("truncate_prompt_tokens", None)) is not None:
+            params.truncate_prompt_tokens = keep
+            params = params.clone()
+        if options:
+            raise ValueError(f"Lockstep does not support tokenization_kwargs {min(options)!r}")
+        text, ids, salt = _parts(prompt)
+        ids = self._prompt_ids(text, ids, special_tokens, params.truncate_prompt_tokens)
+        sampling = self._sampling(params, len(ids))
+        if refusal := self._limits.refusal(len(ids), sampling.max_tokens):
+            raise ValueError(refusal)
+        return Prepared(text, ids, params, sampling, salt)
+
+    def _prompt_ids(
+        self, text: str | None, ids: Any, special_tokens: bool, keep: int | None
+    ) -> list[int]:
+        longest = self._config.max_model_len
+        if ids is None:
+            ids = self._tokenizer.encode(text or "", special_tokens, None if keep else longest)
+        elif hasattr(ids, "tolist"):  # numpy's or torch's
+            ids = ids.tolist()
+        if not isinstance(ids, Sequence) or isinstance(ids, str | bytes | bytearray):
+            raise ValueError(f"a prompt must be text or token ids, not {type(ids).__name__}")
+        if keep:
+            ids = ids[-(longest - 1 if keep == -1 else keep) :]
+        if len(ids) >= longest:
+            raise TooLongError(str(len(ids)), longest)
+        if not ids:
+            raise ValueError("the prompt is empty: it has 0 tokens, and needs at least 1")
+        return self._in_vocabulary("the prompt", ids)
+
+    def _in_vocabulary(self, where: str, tokens: Iterable[Any]) -> list[int]:
+        checked = list(tokens)
+        if not set(map(type, checked)) <= {int}:
+            for token in checked:
+                if isinstance(token, bool) or not isinstance(token, Integral):
+                    raise ValueError(f"{where} has a {type(token).__name__} among its token ids")
+            checked = list(map(int, checked))
+        for token in (min(checked), max(checked)) if checked else ():
+            if not 0 <= token < self._width:
+                raise ValueError(
+                    f"{where} has the token id {token}, and this model's are 0 to {self._width - 1}"
+                )
+        return checked
+
+    def _alternatives(self, name: str, asked: int | None) -> int | None:
+        if asked is None:
+            return None
+        count, most = self.vocabulary if asked == -1 else asked, self._config.max_logprobs
+        if 0 <= most < count:
+            raise ValueError(f"{name} asks for {count} alternatives, and max_logprobs is {most}")
+        return min(count, self.vocabulary)
+
+    def _bad_words(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
+        """Each word as it starts a text and, like vLLM, after a space if that is as many tokens."""
+        sequences = []
+        for word in words:
+            check_text(word, "a bad word")
+            bare, spaced = (self._tokenizer.encode(space + word.lstrip()) for space in ("", " "))
+            if not bare:
+                raise ValueError(f"the bad word {word!r:.60} has no tokens")
+            sequences += [bare, spaced] if len(spaced) == len(bare) and spaced != bare else [bare]
+        return tuple(tuple(self._in_vocabulary("bad_words", tokens)) for tokens in sequences)
+
+    def _sampling(self, params: SamplingParams, prompt_length: int) -> Sampling:
+        if params.n > MOST_SAMPLES:
+            raise ValueError(f"n is {params.n}, and may be at most {MOST_SAMPLES}")
+        room = self._config.max_model_len - prompt_length
+        max_tokens = min(params.max_tokens or room, room)
+        biases, allowed = params.logit_bias or {}, params.allowed_token_ids
+        self._in_vocabulary("logit_bias", biases)
+        return Sampling(
+            seed=(params.seed or 0) % (1 << 64),
+            max_tokens=max_tokens,
+            vocabulary=self.vocabulary,
+            temperature=0.0 if params.greedy else params.temperature,
+            top_p=params.top_p,
+            top_k=params.top_k if 0 < params.top_k < self.vocabulary else 0,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            logit_bias=tuple(sorted(biases.items())),
+            allowed_token_ids=tuple(self._in_vocabulary("allowed_token_ids", allowed))
+            if allowed
+            else None,
+            bad_words=self._bad_words(params.bad_words or ()),
+            stop_token_ids=tuple(
+                self._in_vocabulary("stop_token_ids", params.stop_token_ids or ())
+            ),
+            eos_token_ids=self._eos,
+            grammar=self._grammar(params.structured_outputs),
+            ignore_eos=params.ignore_eos,
+            min_tokens=min(params.min_tokens, max_tokens),
+            logprobs=self._alternatives("logprobs", params.logprobs),
+            prompt_logprobs=self._alternatives("prompt_logprobs", params.prompt_logprobs),
+        )

@@ -1,0 +1,199 @@
+"""Offline generation."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
+from os import PathLike
+from typing import Any, Literal, Self, TypeAlias
+
+from tqdm.auto import tqdm
+
+from lockstep.api.chat import Conversation, load_chat_template
+from lockstep.api.engine import LLMEngine, refuse_lacking
+from lockstep.api.engine_args import EngineArgs
+from lockstep.api.inputs import Prepared, PromptType
+from lockstep.api.outputs import CompletionOutput, FailedRequestsError, RequestOutput
+from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
+
+logger = logging.getLogger("lockstep")
+
+OnError: TypeAlias = Literal["return", "raise"]
+_Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+_Progress: TypeAlias = bool | Callable[..., Any]
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping):
+        return [prompts]
+    batch = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
+    return [batch] if batch and all(isinstance(item, Integral) for item in batch) else batch
+
+
+class LLM:
+    """A model on its ranks. It takes the arguments of `EngineArgs`."""
+
+    def __init__(self, model: str | PathLike[str], **arguments: Any) -> None:
+        self.llm_engine = LLMEngine(EngineArgs(model, **arguments))
+        self.model_config = self.llm_engine.model_config
+        self.fingerprint = self.llm_engine.fingerprint
+        self._names, self._lock = map(str, itertools.count()), threading.RLock()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
+    @classmethod
+    def from_config(cls, path: str | PathLike[str], **overrides: Any) -> Self:
+        """Launch what a deployment's YAML file describes. Arguments override it."""
+        return cls.from_engine_args(EngineArgs.from_config(path, **overrides))
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType] | None = None,
+        sampling_params: _Params = None,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        *,
+        use_tqdm: _Progress = True,
+        on_error: OnError = "return",
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+        priority: list[int] | None = None,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order.
+
+        A bad prompt costs only itself: its result has an `error`. With `on_error="raise"`, a
+        `FailedRequestsError` that carries all the results is raised once the rest are answered.
+        """
+        refuse_lacking(lora_request=lora_request, priority=priority)
+        if prompts is None and prompt_token_ids is None:
+            raise ValueError("give prompts or prompt_token_ids")
+
+        def prepare(prompt: PromptType, params: SamplingParams) -> Prepared:
+            return self.llm_engine.prepare(prompt, params, tokenization_kwargs)
+
+        batch = _as_batch(prompts if prompt_token_ids is None else prompt_token_ids)
+        return self._run(batch, prepare, sampling_params, use_tqdm, on_error)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: _Params = None,
+        use_tqdm: _Progress = True,
+        lora_request: None = None,
+        *,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: list[int] | None = None,
+        on_error: OnError = "return",
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation or a list of them."""
+        refuse_lacking(lora_request=lora_request, priority=priority)
+        engine, template = self.llm_engine, load_chat_template(chat_template)
+        options = {"add_special_tokens": False, **(tokenization_kwargs or {})}
+
+        def prepare(conversation: Conversation, params: SamplingParams) -> Prepared:
+            text = engine.chat.render(
+                conversation,
+                template,
+                add_generation_prompt,
+                continue_final_message,
+                tools,
+                chat_template_kwargs,
+            )
+            return engine.prepare(text, params, options)
+
+        many = not messages or any(isinstance(item, list | tuple) for item in messages)
+        batch = list(messages) if many else [messages]
+        return self._run(batch, prepare, sampling_params, use_tqdm, on_error)
+
+    def _run(
+        self,
+        batch: list[Any],
+        prepare: Callable[[Any, SamplingParams], Prepared],
+        params: _Params,
+        use_tqdm: _Progress,
+        on_error: OnError,
+    ) -> list[RequestOutput]:
+        if on_error not in ("return", "raise"):
+            raise ValueError(f'on_error must be "return" or "raise", not {on_error!r}')
+        params = self.get_default_sampling_params() if params is None else params
+        each = list(params) if isinstance(params, Sequence) else [params] * len(batch)
+        if len(each) != len(batch):
+            raise ValueError(f"there are {len(batch)} prompts and {len(each)} sampling parameters")
+
+        results: dict[str, RequestOutput | None] = {}
+        with self._lock:
+            try:
+                for prompt, own in zip(batch, each, strict=True):
+                    results[name := next(self._names)] = None
+                    try:
+                        request = prepare(prompt, own)
+                    except ValueError as error:
+                        results[name] = self._refusal(name, prompt, str(error))
+                        continue
+                    request.params.output_kind = RequestOutputKind.FINAL_ONLY
+                    self.llm_engine.add_prepared(name, request)
+                self._finish(results, use_tqdm)
+            except BaseException:
+                self.llm_engine.abort_request(results)
+                raise
+        ordered = [result for result in results.values() if result]
+        for index, result in enumerate(ordered):
+            if result.error:
+                logger.warning("prompt %d failed: %s", index, result.error)
+        if on_error == "raise" and any(result.error for result in ordered):
+            raise FailedRequestsError(ordered)
+        return ordered
+
+    def _finish(self, results: dict[str, RequestOutput | None], use_tqdm: _Progress) -> None:
+        left = sum(result is None for result in results.values())
+        progress: Any = use_tqdm if callable(use_tqdm) else tqdm
+        options = {"total": len(results), "initial": len(results) - left, "disable": not use_tqdm}
+        with progress(desc="Processed prompts", dynamic_ncols=True, **options) as bar:
+            while left and self.llm_engine.has_unfinished_requests():
+                for output in self.llm_engine.step():
+                    if output.finished and output.request_id in results:
+                        results[output.request_id] = output
+                        left -= 1
+                        bar.update()
+
+    def _refusal(self, name: str, prompt: object, error: str) -> RequestOutput:
+        text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+        output = CompletionOutput(0, "", [], None, None, finish_reason="error")
+        return RequestOutput(
+            name,
+            text if isinstance(text, str) else None,
+            [],
+            None,
+            [output],
+            finished=True,
+            fingerprint=self.fingerprint,
+            error=error,
+        )
+
+    def get_tokenizer(self) -> Any:
+        return self.llm_engine.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self.model_config.get_diff_sampling_param())
+
+    def reset_prefix_cache(self) -> bool:
+        with self._lock:
+            return self.llm_engine.reset_prefix_cache()
+
+    def shutdown(self) -> None:
+        with self._lock:
+            self.llm_engine.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()

@@ -1,0 +1,81 @@
+"""What an engine knows of its model outside the ranks."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lockstep.cluster.declaration import SettingError
+from lockstep.cluster.model import Model, ModelError, read_json
+from lockstep.cluster.settings import Settings
+from lockstep.scheduler.sampling_params import SamplingParams
+
+_SAMPLING_FIELDS = {
+    name: name
+    for name in (
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "repetition_penalty",
+        "frequency_penalty",
+        "presence_penalty",
+    )
+} | {"max_new_tokens": "max_tokens"}
+
+
+def _token_ids(value: Any) -> list[int]:
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if any(type(token) is not int for token in ids):
+        raise ModelError(f"eos_token_id must be a token id or a list of them, not {value!r}")
+    return ids
+
+
+class ModelConfig:
+    """Named as in vLLM, for the programs that read it."""
+
+    def __init__(self, settings: Settings, model: Model) -> None:
+        self.model, self.tokenizer = settings.model, settings.tokenizer or settings.model
+        self.revision, self.seed = settings.revision, settings.seed
+        self.dtype, self.trust_remote_code = "bfloat16", False
+        self.max_model_len, self.max_logprobs = model.max_length, settings.max_logprobs
+        self._model = model
+
+        own = model.source.json("generation_config.json")
+        if settings.generation_config in ("auto", "vllm"):
+            chosen = own if settings.generation_config == "auto" else {}
+        else:
+            chosen = read_json(Path(settings.generation_config, "generation_config.json"))
+        chosen = chosen | (settings.override_generation_config or {})
+
+        fallback = model.config.get("text_config") or {}
+        eos = own.get(
+            "eos_token_id", model.config.get("eos_token_id", fallback.get("eos_token_id"))
+        )
+        self.eos_token_ids = _token_ids(eos) + _token_ids(chosen.get("eos_token_id"))
+        self._defaults = {
+            ours: chosen[theirs]
+            for theirs, ours in _SAMPLING_FIELDS.items()
+            if chosen.get(theirs) is not None
+        }
+        try:
+            SamplingParams(**self._defaults)
+        except ValueError as error:
+            raise SettingError(
+                f"in the generation config, {error}; mend it with override_generation_config"
+            ) from None
+
+    def get_diff_sampling_param(self) -> dict[str, Any]:
+        """The sampling parameters for which the generation config has a default."""
+        return dict(self._defaults)
+
+    def get_vocab_size(self) -> int:
+        return self._model.spec.vocab_size
+
+    def get_hidden_size(self) -> int:
+        return self._model.spec.hidden_size
+
+    @cached_property
+    def hf_config(self) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.for_model(**self._model.config)

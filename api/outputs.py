@@ -1,0 +1,77 @@
+"""Results, shaped like vLLM's."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from lockstep.cluster.model import Identity
+from lockstep.scheduler.messages import Sampling
+from lockstep.scheduler.sampling_params import SamplingParams
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float  # exactly a float32
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+Logprobs: TypeAlias = dict[int, Logprob]
+"""The token at one position, then the best alternatives."""
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[Logprobs] | None
+    finish_reason: str | None = None  # "stop", "length", "error" or "abort"
+    stop_reason: int | str | None = None
+    seed: int | None = None  # a lone request with this seed gives this output
+    token_logprobs: list[float] = field(default_factory=list)  # each token's, asked for or not
+    lora_request: None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What an answer came from, besides its prompt. The seed is each output's own."""
+
+    params: SamplingParams
+    sampling: Sampling
+    identity: Identity
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int = 0
+    seed: int | None = None
+    fingerprint: str = ""
+    error: str | None = None
+    origin: Origin | None = field(default=None, repr=False)
+    metrics: None = None
+    lora_request: None = None
+
+
+class FailedRequestsError(ValueError):
+    """Some prompts of a batch failed. `results` has every prompt's result, in order."""
+
+    def __init__(self, results: list[RequestOutput]) -> None:
+        super().__init__(results)
+        self.results = results
+
+    def __str__(self) -> str:
+        failed = [(at, r.error) for at, r in enumerate(self.results) if r.error]
+        return (
+            f"{len(failed)} of {len(self.results)} prompts failed; "
+            f"the first is prompt {failed[0][0]}: {failed[0][1]}"
+        )

@@ -1,0 +1,108 @@
+"""Text to token ids, and token ids to bytes."""
+
+import json
+import re
+from typing import Any
+
+from lockstep.cluster.model import ModelError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Tokens at the cut of a text may differ from the whole text's. Far fewer than this do.
+_CUT_MARGIN = 256
+
+
+def get_tokenizer(
+    tokenizer_name: str,
+    tokenizer_mode: str = "auto",
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    **options: Any,
+) -> Any:
+    """transformers' tokenizer. Code from a repository is never run."""
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(
+            tokenizer_name,
+            revision=revision,
+            cache_dir=download_dir,
+            trust_remote_code=False,
+            **options,
+        )
+    except Exception as error:  # transformers and tokenizers raise many kinds for a bad file.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise ModelError(f"cannot load the tokenizer of {tokenizer_name!r}: {cause}") from error
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Printable bytes stand for themselves, and the others for characters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+def check_text(text: str, what: str) -> None:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{what} has a lone surrogate at character {error.start}, so it is not Unicode text"
+        ) from None
+
+
+class TooLongError(ValueError):
+    def __init__(self, tokens: str, max_length: int) -> None:
+        super().__init__(
+            f"the prompt has {tokens} tokens, and max_model_len is {max_length}, "
+            "which must leave room for at least one more"
+        )
+
+
+class Tokenizer:
+    """Any thread may use it."""
+
+    def __init__(self, hf: Any) -> None:
+        self.hf = hf
+        added = hf.added_tokens_decoder
+        self.size: int = max(len(hf), max(added, default=0) + 1)
+        if len(hf) <= len(added) + 1:  # What transformers makes of a folder without the files.
+            raise ModelError(f"{hf.name_or_path!r} has no tokenizer; name one with `tokenizer`")
+        self.special_ids = frozenset([*hf.all_special_ids, *(i for i in added if added[i].special)])
+        self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
+        decoder = getattr(getattr(hf, "backend_tokenizer", None), "decoder", None)
+        steps = json.loads(decoder.__getstate__()) if decoder else {}
+        kinds = {step.get("type") for step in (steps, *steps.get("decoders", ()))}
+        self._alphabet = _byte_level_alphabet() if "ByteLevel" in kinds else None
+
+    def encode(
+        self, text: str, special_tokens: bool = False, limit: int | None = None
+    ) -> list[int]:
+        """Raises `TooLongError`, without reading on, for a text far past `limit` tokens."""
+        cut = len(text) if limit is None else 5 * (limit + _CUT_MARGIN)
+        while limit is not None and cut < len(text):
+            if (count := len(self.encode(text[:cut])) - _CUT_MARGIN) >= limit:
+                raise TooLongError(f"{len(text)} characters and more than {count}", limit)
+            cut *= 2
+        check_text(text, "the prompt")
+        return list(self.hf.encode(text, add_special_tokens=special_tokens, verbose=False))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text. It may be part of a character."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._spell(token)
+        return known
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
+
+    def _spell(self, token: int) -> bytes:
+        piece = self.hf.convert_ids_to_tokens(token) if token < self.size else None
+        if piece is None:
+            return b""
+        if self._alphabet and all(character in self._alphabet for character in piece):
+            return bytes(self._alphabet[character] for character in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        # After a letter, since a decoder drops the space at the start of a text.
+        return str(self.hf.convert_tokens_to_string(["a", piece]))[1:].encode()

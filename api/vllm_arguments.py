@@ -1,0 +1,85 @@
+"""vLLM's engine arguments that are not settings here. docs/settings.md lists them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lockstep.cluster.declaration import SettingError
+
+_words = str.split
+
+WITHOUT_MEANING = frozenset(
+    _words(
+        """
+    aggregate_engine_logging all2all_backend allow_deprecated_quantization allowed_local_media_path
+    allowed_media_domains async_scheduling attention_backend attention_config block_size
+    code_revision compilation_config cpu_distributed_timeout_seconds cudagraph_capture_sizes
+    data_parallel_backend disable_async_output_proc disable_cascade_attn disable_custom_all_reduce
+    disable_hybrid_kv_cache_manager disable_log_requests disable_log_stats
+    distributed_timeout_seconds enable_flashinfer_autotune enable_log_requests ignore_patterns
+    kernel_config language_model_only limit_mm_per_prompt linear_backend
+    long_prefill_token_threshold lora_dtype max_cpu_loras max_cudagraph_capture_size max_lora_rank
+    max_loras max_parallel_loading_workers max_seq_len_to_capture mm_processor_cache_gb
+    mm_processor_kwargs model_impl moe_backend num_scheduler_steps optimization_level
+    performance_mode prefix_caching_hash_algo safetensors_load_strategy skip_mm_profiling
+    skip_tokenizer_init stream_interval swap_space tokenizer_mode trust_remote_code use_tqdm_on_load
+    use_v2_block_manager worker_use_ray
+    """
+    )
+)
+"""Any value is accepted: they tune what Lockstep does not have, and change no answer."""
+
+NEUTRAL: Mapping[str, tuple[Any, ...]] = {
+    "config_format": ("auto", "hf"),
+    "convert": ("auto", "none"),
+    "decode_context_parallel_size": (1,),
+    "kv_cache_dtype": ("auto", "bfloat16"),
+    "load_format": ("auto", "hf", "safetensors", "pt"),
+    "logprobs_mode": ("raw_logprobs",),
+    "nnodes": (1,),
+    "pipeline_parallel_size": (1,),
+    "prefill_context_parallel_size": (1,),
+    "runner": ("auto", "generate"),
+    "scheduling_policy": ("fcfs",),
+    "task": ("auto", "generate"),
+    "worker_cls": ("auto",),
+} | dict.fromkeys(
+    _words(
+        """
+    additional_config cpu_offload_gb data_parallel_address data_parallel_external_lb
+    data_parallel_hybrid_lb data_parallel_rank data_parallel_size_local disable_sliding_window
+    enable_dbo enable_eplb enable_expert_parallel enable_lora enable_mm_embeds enable_prompt_embeds
+    enable_return_routed_experts enable_sleep_mode fully_sharded_loras hf_config_path hf_token
+    io_processor_plugin kv_events_config kv_offloading_size kv_transfer_config logits_processors
+    model_loader_extra_config node_rank num_gpu_blocks_override offload_group_size
+    otlp_traces_endpoint pooler_config profiler_config quantization quantization_config
+    ray_workers_use_nsight return_sampling_mask scheduler_cls spec_method spec_model spec_tokens
+    structured_outputs_config watermark_config weight_transfer_config
+    worker_extension_cls
+    """
+    ),
+    (),
+)
+"""Features that Lockstep lacks. Each is accepted when it is off, or has one of these values."""
+
+NAMES = WITHOUT_MEANING | NEUTRAL.keys()
+
+_INSTEAD = {
+    "hf_token": "set HF_TOKEN",
+    "num_gpu_blocks_override": "set kv_cache_memory_bytes",
+    "nnodes": "set ray_address, and ranks go to any host of the cluster",
+}
+
+
+def is_switch(name: str) -> bool:
+    switches = ("async_scheduling", "language_model_only", "trust_remote_code", "worker_use_ray")
+    return name in switches or name.startswith(("enable_", "disable_", "skip_", "use_"))
+
+
+def check(name: str, value: Any, tensor_parallel_size: int) -> None:
+    if name in WITHOUT_MEANING or not value or value in NEUTRAL[name]:
+        return
+    instead = _INSTEAD.get(name)
+    if name == "pipeline_parallel_size" and isinstance(value, int):
+        instead = f"use tensor_parallel_size={tensor_parallel_size * value}, which may span hosts"
+    asked = name if name == "hf_token" else f"{name}={value!r}"
+    raise SettingError(f"Lockstep does not support {asked}" + (f"; {instead}" if instead else ""))

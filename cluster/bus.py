@@ -1,0 +1,100 @@
+"""Carries each step from a driver to its ranks, and their replies back."""
+
+import time
+import traceback
+from collections.abc import Callable, Sequence
+
+import msgspec
+import zmq
+
+from lockstep.cluster.plan import Endpoint
+from lockstep.cluster.sockets import Connection, Listener, Socket
+from lockstep.cluster.wire import Fault, Faulted, RankMessage
+from lockstep.scheduler.messages import Reply, Step
+
+_JOIN_SECONDS = 60
+_CAUSE_SECONDS = 0.3
+
+
+class DriverBus:
+    def __init__(self, host: str | None) -> None:
+        self._steps = Listener(zmq.XPUB, host)
+        self.endpoint = self._steps.endpoint
+        self._ranks: list[Connection] = []
+        self._poller = zmq.Poller()
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._decode = msgspec.msgpack.Decoder(RankMessage).decode
+
+    def join(self, ranks: Sequence[Endpoint], hosts: Sequence[str], silence: float) -> None:
+        """Returns when every rank has subscribed, so none can miss step 0."""
+        self._names = [f"rank {rank} on {host}" for rank, host in enumerate(hosts)]
+        for endpoint in ranks:
+            connection = Connection(zmq.PULL, endpoint, silence)
+            self._ranks.append(connection)
+            self._poller.register(connection.socket, zmq.POLLIN)
+            self._poller.register(connection.lost, zmq.POLLIN)
+        for joined in range(len(ranks)):
+            if not self._steps.socket.poll(_JOIN_SECONDS * 1000):
+                raise ConnectionError(
+                    f"only {joined} of {len(ranks)} ranks subscribed to the steps"
+                )
+            self._steps.socket.recv()
+        self._steps.remove_folder()
+
+    def run(self, step: Step, seconds: float) -> list[Reply]:
+        self._steps.socket.send(self._encode(step))
+        deadline = time.monotonic() + seconds
+        replies: dict[int, Reply] = {}
+        while len(replies) < len(self._ranks):
+            ready = dict(self._poller.poll(max(0, int((deadline - time.monotonic()) * 1000)) + 1))
+            self._check_lost(ready, f"during step {step.number}")
+            if not ready:
+                late = " and ".join(n for r, n in enumerate(self._names) if r not in replies)
+                message = f"{late} did not finish step {step.number} within {seconds:.0f} s"
+                raise Faulted(Fault("late", message))
+            for rank, connection in enumerate(self._ranks):
+                if connection.socket in ready:
+                    replies[rank] = self._receive(rank, step)
+        return [replies[rank] for rank in range(len(self._ranks))]
+
+    def idle_until(self, socket: Socket) -> None:
+        """Wait for `socket` to be readable, and watch the ranks meanwhile."""
+        poller = zmq.Poller()
+        for watched in (socket, *(connection.lost for connection in self._ranks)):
+            poller.register(watched, zmq.POLLIN)
+        self._check_lost(dict(poller.poll()), "while idle")
+
+    def _receive(self, rank: int, step: Step) -> Reply:
+        message = self._decode(self._ranks[rank].socket.recv())
+        if message.reply is not None:
+            return message.reply
+        # A collective fails when a peer dies, and then the peer is the one to name.
+        time.sleep(_CAUSE_SECONDS)
+        self._check_lost(dict(self._poller.poll(0)), f"during step {step.number}")
+        cause = f"{self._names[rank]} failed at step {step.number}: {message.error}"
+        raise Faulted(Fault("failed", cause))
+
+    def _check_lost(self, ready: dict[Socket, int], when: str) -> None:
+        for name, connection in zip(self._names, self._ranks, strict=True):
+            if connection.lost in ready:
+                raise Faulted(Fault("lost", f"{name} died, froze or was cut off {when}"))
+
+
+class RankBus:
+    def __init__(self, host: str | None, steps: Endpoint, silence: float) -> None:
+        self._replies = Listener(zmq.PUSH, host)
+        self.endpoint = self._replies.endpoint
+        self._steps = Connection(zmq.SUB, steps, silence)
+
+    def serve(self, run: Callable[[Step], Reply]) -> None:
+        """Never returns: Ray ends a rank's process."""
+        self._replies.remove_folder()
+        encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Step).decode
+        while True:
+            step = self._steps.socket.recv()
+            try:
+                message = RankMessage(run(decode(step)))
+            except Exception as error:
+                traceback.print_exc()
+                message = RankMessage(None, f"{type(error).__name__}: {error}")
+            self._replies.socket.send(encode(message))

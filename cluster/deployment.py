@@ -1,0 +1,87 @@
+"""A model's replicas, as an engine sees them: requests go in, and agreed updates come out."""
+
+import logging
+from abc import ABC, abstractmethod
+
+from lockstep.cluster.devices import Device
+from lockstep.cluster.errors import ClusterError
+from lockstep.cluster.model import Model
+from lockstep.cluster.plan import Plan, Profile
+from lockstep.cluster.router import Router
+from lockstep.cluster.settings import Settings
+from lockstep.cluster.status import Status
+from lockstep.scheduler.messages import Update
+from lockstep.workers.worker import WorkerSetup
+
+logger = logging.getLogger("lockstep")
+
+
+class Deployment(ABC):
+    """It starts in the background. One thread uses it at a time, though any may call `wake`."""
+
+    profile: Profile
+    router: Router
+
+    def __init__(self, settings: Settings, model: Model, device: Device) -> None:
+        setup = WorkerSetup(
+            model.source,
+            model.spec,
+            model.max_length,
+            settings.kv_cache_memory_bytes,
+            device=device,
+            # Without chunking, one whole prompt may join a full step.
+            token_budget=settings.max_num_batched_tokens
+            + (0 if settings.enable_chunked_prefill else model.max_length),
+            max_requests=settings.max_num_seqs,
+            gpu_memory_utilization=settings.gpu_memory_utilization,
+            enforce_eager=settings.enforce_eager,
+        )
+        self.plan = Plan(settings, setup)
+        self.error: Exception | None = None
+        """Why it can no longer serve."""
+
+    def wait_until_ready(self) -> None:
+        self.profile = profile = self._first_profile()
+        if profile.rounded_types:
+            logger.warning(
+                "the %s weights are rounded to bf16", " and ".join(profile.rounded_types)
+            )
+        room = profile.limits.blocks * profile.limits.block_size
+        if room < self.plan.setup.max_length - 1:
+            logger.warning(
+                "the KV cache holds %d tokens, fewer than max_model_len (%d); a request that could "
+                "outgrow it is refused",
+                room,
+                self.plan.setup.max_length,
+            )
+
+    def poll(self, timeout: float | None) -> list[Update]:
+        """Pass on what was submitted, and wait up to `timeout` for a step's updates."""
+        if self.error:
+            raise self.error
+        return self._poll(timeout)
+
+    def close(self) -> None:
+        self.error = self.error or ClusterError("the engine has been shut down")
+        self._close()
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Pass on what was submitted or aborted, without waiting."""
+
+    @abstractmethod
+    def status(self) -> Status: ...
+
+    @abstractmethod
+    def wake(self) -> None:
+        """End the current or next wait in `poll`."""
+
+    @abstractmethod
+    def _first_profile(self) -> Profile:
+        """Wait for the replicas, and set up the router."""
+
+    @abstractmethod
+    def _poll(self, timeout: float | None) -> list[Update]: ...
+
+    @abstractmethod
+    def _close(self) -> None: ...

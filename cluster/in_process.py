@@ -1,0 +1,90 @@
+"""One rank and its driver in the caller's process. Each poll runs a step."""
+
+import math
+import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+
+from lockstep.cluster.deployment import Deployment
+from lockstep.cluster.devices import Device, own_gpu
+from lockstep.cluster.driver import Driver
+from lockstep.cluster.model import Model
+from lockstep.cluster.plan import Host, Profile, profile_of
+from lockstep.cluster.router import Router
+from lockstep.cluster.settings import Settings
+from lockstep.cluster.status import ReplicaStatus, Status
+from lockstep.cluster.wire import Load
+from lockstep.kernels import host
+from lockstep.scheduler.messages import Update
+from lockstep.workers.collectives import Alone
+from lockstep.workers.worker import Seat, Worker
+
+
+class InProcess(Deployment):
+    def __init__(self, settings: Settings, model: Model, device: Device) -> None:
+        super().__init__(settings, model, device)
+        cores, own = host.cores(), version("lockstep-serve")
+        self._host = Host("", socket.gethostname(), "in process", os.getpid(), cores, own)
+        self._load, self._woken = Load(), threading.Event()
+        seat = Seat(
+            math.ceil(settings.cpus_per_rank or cores), gpu=own_gpu() if device == "cuda" else None
+        )
+        loader = ThreadPoolExecutor(1)
+        self._worker = loader.submit(Worker, self.plan.setup, Alone(), seat)
+        loader.shutdown(wait=False)
+
+    def _first_profile(self) -> Profile:
+        worker = self._worker.result()
+        self.profile = profile_of([worker.readiness], self.plan)
+        worker.allocate(self.profile.limits.blocks)
+        self.router = Router(1, self.profile.limits)
+        self._start_driver()
+        return self.profile
+
+    def _start_driver(self) -> None:
+        worker = self._worker.result()
+        worker.forget_requests()
+        self._driver = Driver(self.profile.limits, lambda s: [worker.run(s)], [str(self._host)])
+        self.router.reclaim(0, None)
+        self.router.open(0)
+
+    def _poll(self, timeout: float | None) -> list[Update]:
+        try:
+            self.flush()
+            report = self._driver.step()
+        except BaseException:
+            # Ctrl-C may land anywhere in a step. Starting afresh keeps the engine usable.
+            self._start_driver()
+            raise
+        self._load = report.load
+        if not self.router and self._woken.wait(timeout):
+            self._woken.clear()
+        return self.router.deliver(report.updates)
+
+    def flush(self) -> None:
+        for _, command in () if self.error else self.router.commands():
+            self._driver.apply(command)
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def status(self) -> Status:
+        load = self._load
+        replica = ReplicaStatus(
+            "stopped" if self.error else "serving",
+            self._host,
+            [self._host],
+            self.router.requests_on(0),
+            load.running,
+            load.blocks_used / self.profile.limits.blocks,
+            0,
+        )
+        return Status(
+            self.plan.settings.model, 1, [replica], self.router.queued, load.preemptions, 0
+        )
+
+    def _close(self) -> None:
+        for holder_of_weights in ("_driver", "_worker"):
+            vars(self).pop(holder_of_weights, None)

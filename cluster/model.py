@@ -1,0 +1,48 @@
+"""Finds and checks the model that settings name, before any process starts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lockstep.cluster.declaration import SettingError
+from lockstep.cluster.settings import Settings
+from lockstep.workers.families import read_config
+from lockstep.workers.identity import Identity
+from lockstep.workers.sharding import check_ranks
+from lockstep.workers.sizing import Footprint, footprints, in_units
+from lockstep.workers.source import ModelSource, read_json
+from lockstep.workers.spec import ModelError, ModelSpec
+
+__all__ = ["Identity", "Model", "ModelError", "ModelSource", "find_model", "in_units", "read_json"]
+
+
+@dataclass(frozen=True)
+class Model:
+    source: ModelSource
+    config: dict[str, Any]
+    spec: ModelSpec
+    max_length: int
+
+    def footprints(self) -> list[Footprint]:
+        return footprints(self.spec)
+
+
+def find_model(settings: Settings) -> Model:
+    """Reads only the config."""
+    if not settings.model:
+        raise SettingError("model is not set: name a model on the Hub, or a folder")
+    source = ModelSource.find(settings.model, settings.revision, settings.download_dir)
+    config = source.json("config.json")
+    for name, value in (settings.hf_overrides or {}).items():
+        nested = name == "text_config" and isinstance(value, dict)
+        config[name] = (config.get(name) or {}) | value if nested else value
+    try:
+        spec, longest = read_config(config)
+    except ModelError as error:
+        raise ModelError(f"cannot run {settings.model!r}: {error}") from None
+    check_ranks(spec, settings.tensor_parallel_size)
+    if settings.max_model_len and settings.max_model_len > longest:
+        raise SettingError(
+            f"max_model_len is {settings.max_model_len}, but the model's context is {longest}; "
+            "to go past it, set max_position_embeddings or a rotary scaling in hf_overrides"
+        )
+    return Model(source, config, spec, settings.max_model_len or longest)

@@ -1,0 +1,99 @@
+"""Finds room for a replica's ranks on a Ray cluster."""
+
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from lockstep.cluster.errors import NoCapacityError
+from lockstep.cluster.plan import Plan
+
+Node: TypeAlias = dict[str, Any]
+
+_PROBE_SECONDS = 2.0
+_SMALLER_SECONDS = 2.0
+
+
+def _bundle(plan: Plan) -> dict[str, float]:
+    gpu = {"GPU": 1.0} if plan.setup.device == "cuda" else {}
+    return {
+        "CPU": plan.settings.cpus_per_rank or 1.0,
+        **gpu,
+        **(plan.settings.resources_per_rank or {}),
+    }
+
+
+def _answers(node: Node) -> bool:
+    try:
+        address = node["NodeManagerAddress"], node["NodeManagerPort"]
+        socket.create_connection(address, _PROBE_SECONDS).close()
+    except OSError:
+        return False
+    return True
+
+
+def reachable(nodes: list[Node]) -> list[Node]:
+    """Ray lists a host that is cut off as alive for another minute, so ask each one."""
+    with ThreadPoolExecutor(32) as pool:
+        return [node for node, up in zip(nodes, pool.map(_answers, nodes), strict=True) if up]
+
+
+def _slots(node: Node, bundle: dict[str, float]) -> int:
+    return min(int(node["Resources"].get(name, 0) / need + 1e-9) for name, need in bundle.items())
+
+
+def _listing(resources: dict[str, float]) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in resources.items())
+
+
+class Placer:
+    """One look at the cluster."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._bundle = plan, _bundle(plan)
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        # A new deployment trusts Ray. One that has lost a replica has reason not to.
+        usable = reachable(nodes) if plan.pinned else nodes
+        self.nodes = [node for node in usable if node["NodeID"] not in plan.refused_nodes]
+        self._avoided = {n["NodeID"] for n in nodes} - {n["NodeID"] for n in self.nodes}
+        slots = [_slots(node, self._bundle) for node in self.nodes]
+        self.slots, self.hosts_with_room = sum(slots), len(slots) - slots.count(0)
+
+    def reserve(self, ranks: int, wait: float, closed: Callable[[], bool]) -> PlacementGroup | None:
+        """While this waits, the autoscaler sees the demand."""
+        selector = {"ray.io/node-id": f"!in({','.join(sorted(self._avoided))})"}
+        options: dict[str, Any] = {"strategy": self._plan.settings.placement.upper()}
+        if self._avoided:
+            options["bundle_label_selector"] = [selector] * ranks
+        group = placement_group([self._bundle] * ranks, **options)
+        ready, deadline = False, time.monotonic() + wait
+        try:
+            while not ready and not closed() and time.monotonic() < deadline:
+                ready = group.wait(1)
+        finally:
+            if not ready:
+                remove_placement_group(group)
+        return group if ready else None
+
+    def place(self, least: int, wait: float, closed: Callable[[], bool]) -> PlacementGroup:
+        """The configured number of ranks if there is room in time, or else the most that fit."""
+        wanted = self._plan.settings.tensor_parallel_size
+        most = min(wanted, self.slots) if self.slots >= least else wanted
+        for ranks in (most, *range(min(most - 1, self.slots), least - 1, -1)):
+            if group := self.reserve(ranks, wait if ranks == most else _SMALLER_SECONDS, closed):
+                return group
+        totals: Counter[str] = Counter()
+        for node in self.nodes:
+            totals.update({name: node["Resources"].get(name, 0) for name in self._bundle})
+        free = ray.available_resources()
+        raise NoCapacityError(
+            f"no room after {wait:g} s for {wanted} ranks of {_listing(self._bundle)} each: the "
+            f"cluster has {len(self.nodes)} usable hosts with "
+            f"{_listing({name: totals[name] for name in self._bundle})}, of which "
+            f"{_listing({name: free.get(name, 0) for name in self._bundle})} are free"
+        )

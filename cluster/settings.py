@@ -1,0 +1,108 @@
+"""Every setting of an engine."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from lockstep.cluster.declaration import setting
+from lockstep.scheduler.drafts import Speculation
+
+Count = Annotated[int, Meta(ge=1)]
+Positive = Annotated[float, Meta(gt=0, le=1e6)]
+Date = Annotated[str, Meta(pattern=r"^\d{4}-\d\d-\d\d$")]
+
+
+@dataclass
+class Settings:
+    model: str = setting("", "A model on the Hugging Face Hub, or a folder.")
+    tokenizer: str | None = setting(None, "A tokenizer other than the model's own.")
+    revision: str | None = setting(None, "A branch, tag or commit of the model.")
+    tokenizer_revision: str | None = setting(None, "The tokenizer's, if not the model's.")
+    download_dir: str | None = setting(None, "Where downloads go, if not to the Hub's cache.")
+    hf_overrides: dict[str, Any] | None = setting(None, "Fields that replace those of config.json.")
+    generation_config: str = setting(
+        "auto",
+        "Where default sampling parameters come from: auto (the model's generation_config.json), "
+        "vllm (nowhere) or a folder.",
+    )
+    override_generation_config: dict[str, Any] | None = setting(
+        None, "Fields that replace those of the generation config."
+    )
+    chat_template: str | None = setting(None, "A Jinja chat template, or a file that holds one.")
+    chat_template_date: Date | None = setting(
+        None, "The date, as YYYY-MM-DD, that a chat template sees in place of today's."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = setting(
+        "auto", "The arithmetic is always bf16; asking for another type gives a warning."
+    )
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", "What the ranks compute on. auto takes GPUs if the host or the cluster has any."
+    )
+    seed: int = setting(0, "Offline, the seeds of requests that have none derive from this.")
+
+    max_model_len: Count | None = setting(
+        None, "The most tokens in a prompt and its answer together. By default, the model's."
+    )
+    max_num_seqs: Count = setting(256, "The most requests that a replica runs in one step.")
+    max_num_batched_tokens: Count = setting(2048, "The most tokens that one step computes.")
+    max_logprobs: Annotated[int, Meta(ge=-1)] = setting(
+        20, "The most alternatives that a request may ask for; -1 for no limit."
+    )
+    enable_prefix_caching: bool = setting(True, "Reuse the keys and values of shared prefixes.")
+    enable_chunked_prefill: bool = setting(True, "Split a prompt over steps to keep the budget.")
+    kv_cache_memory_bytes: Count | None = setting(
+        None, "Each rank's KV cache. By default on CPUs, half the memory that the weights leave."
+    )
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = setting(
+        0.9, "The share of each GPU's memory that a rank may fill."
+    )
+    enforce_eager: bool = setting(False, "Do without CUDA graphs.")
+    speculative_config: Speculation | None = setting(
+        None,
+        "Drafts from n-grams of a request's own text, which change no bit. On by default on CPUs; "
+        '{"num_speculative_tokens": 0} turns it off.',
+    )
+
+    tensor_parallel_size: Count = setting(1, "Ranks in each replica.", "-tp")
+    data_parallel_size: Count = setting(1, "Replicas, each a driver with its ranks.", "-dp")
+    distributed_executor_backend: Literal["ray", "mp", "uni"] | None = setting(
+        None,
+        "ray makes even one rank an actor. mp and uni stay on this host even if a cluster is at "
+        "hand.",
+    )
+    ray_address: str | None = setting(
+        None,
+        "The cluster to join, such as auto. By default, the one in RAY_ADDRESS or that the program "
+        "has joined, or else a private one.",
+    )
+    placement: Literal["pack", "spread"] = setting(
+        "pack", "Put a replica's ranks on as few hosts as possible, or on as many."
+    )
+    cpus_per_rank: Positive | None = setting(
+        None,
+        "CPUs that a rank reserves, and threads that it runs. By default it reserves one, and a "
+        "host's ranks share out its cores.",
+    )
+    resources_per_rank: dict[str, Positive] | None = setting(
+        None, "Other Ray resources that each rank reserves."
+    )
+    network_interface: str | None = setting(
+        None, "The interface that ranks talk over. By default, the one with Ray's address."
+    )
+
+    placement_timeout: Positive = setting(
+        300.0, "Seconds to wait at start for room on the cluster."
+    )
+    heartbeat_timeout: Positive = setting(
+        10.0, "Seconds of silence after which a rank or driver counts as frozen or cut off."
+    )
+    step_timeout: Positive = setting(
+        60.0, "Seconds that a step may take, beyond an allowance for its size."
+    )
+    max_restarts: Annotated[int, Meta(ge=0)] = setting(
+        8, "Faults in a row, with no token between them, to recover from. 0 raises at the first."
+    )
+    capacity_timeout: Positive = setting(
+        600.0, "Seconds to wait, while no replica can serve, for hosts to come back."
+    )

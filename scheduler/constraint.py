@@ -1,0 +1,51 @@
+"""Structured output: what users ask for, and what the scheduler needs of a grammar."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Protocol, Self
+
+_KINDS = {"json": (str, dict), "regex": str, "choice": list, "grammar": str, "json_object": bool}
+
+
+@dataclass(frozen=True)
+class StructuredOutputsParams:
+    """Exactly one of the first five, named as in vLLM."""
+
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+
+    def __post_init__(self) -> None:
+        given = {k: v for k in _KINDS if (v := getattr(self, k)) is not None and v is not False}
+        if len(given) != 1:
+            raise ValueError(f"structured_outputs needs exactly one of {', '.join(_KINDS)}")
+        [(kind, value)] = given.items()
+        expected: Any = _KINDS[kind]
+        if not isinstance(value, expected):
+            raise ValueError(f"structured_outputs.{kind} cannot be a {type(value).__name__}")
+        if kind == "choice" and not (value and all(isinstance(item, str) for item in value)):
+            raise ValueError("structured_outputs.choice must be a list of at least one string")
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        known = {field.name for field in fields(cls)}
+        for name, value in values.items():
+            if name not in known and value:
+                raise ValueError(f"Lockstep does not support structured_outputs.{name!s:.60}")
+        return cls(**{name: value for name, value in values.items() if name in known})
+
+
+class Constraint(Protocol):
+    """A grammar, as far as a request's answer has come. Its masks follow from the tokens alone."""
+
+    @property
+    def error(self) -> str | None:
+        """Why its masks allow nothing, if it has failed."""
+
+    def masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """For the next token, and for the one after each draft until one is not allowed."""
+
+    def advance(self, token: int) -> None: ...

@@ -1,0 +1,5 @@
+"""vLLM's path for these names."""
+
+from lockstep.api.chat import resolve_chat_template
+
+__all__ = ["resolve_chat_template"]

@@ -1,0 +1,41 @@
+import functools
+import os
+
+import pytest
+
+from tests import models
+
+os.environ.pop("RAY_ADDRESS", None)  # No test may reach a cluster that it did not start.
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["LOCKSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def family_model(tmp_path_factory):
+    """Gives the folder of a family's small checkpoint. Tests must not change it."""
+    return functools.cache(lambda name: models.write_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def tiny(family_model):
+    return family_model("llama")
+
+
+@pytest.fixture(scope="session")
+def llm(tiny):
+    from lockstep import LLM
+
+    with LLM(tiny, device="cpu", cpus_per_rank=1) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from lockstep import LLM
+
+    with LLM(models.SMOL, device="cpu", kv_cache_memory_bytes=512 << 20) as engine:
+        yield engine

@@ -1,0 +1,116 @@
+"""Small random checkpoints, written by transformers, in which every feature matters."""
+
+import json
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+VOCABULARY = 261  # <pad>, <s>, </s>, 256 bytes, <|user|>, <|assistant|>
+BOS, EOS = 1, 2
+
+SHAPE = {
+    "vocab_size": 272,
+    "hidden_size": 48,
+    "intermediate_size": 300,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": 0,
+}
+_LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 500.0}
+_GEMMA = {"query_pre_attn_scalar": 9, "sliding_window": 20}
+
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama-biased": (
+        "llama",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "num_key_value_heads": 6,
+            "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4},
+        },
+    ),
+    "llama3": (
+        "llama",
+        {
+            "tie_word_embeddings": True,
+            "rope_parameters": {"rope_type": "llama3", **_LLAMA_3, **_ORIGINAL},
+        },
+    ),
+    "llama-yarn": (
+        "llama",
+        {"rope_parameters": {"rope_type": "yarn", "factor": 16.0, **_ORIGINAL}},
+    ),
+    "mistral": ("mistral", {"sliding_window": 20, "vocab_size": VOCABULARY}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {}),
+    "gemma": ("gemma", {"num_key_value_heads": 1, "head_dim": 256}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
+    "gemma3": ("gemma3_text", _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}),
+}
+
+
+def write_tokenizer(folder, chat_template=CHAT_TEMPLATE, add_bos=True):
+    """One token for each byte, so any text works and most characters span tokens."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<pad>", "<s>", "</s>", "<|user|>", "<|assistant|>"])
+    if add_bos:
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="<pad>",
+        unk_token="<pad>",
+        chat_template=chat_template,
+    ).save_pretrained(folder)
+
+
+def randomise(model, gemma=False):
+    """bf16 values that do not depend on torch's generator, so hashes of answers can be pinned."""
+    import hashlib
+
+    import numpy as np
+    import torch
+
+    for name, parameter in model.named_parameters():
+        raw = hashlib.shake_128(name.encode()).digest(parameter.numel())
+        values = torch.tensor(np.frombuffer(raw, np.int8).reshape(parameter.shape) / 128.0)
+        if "norm" in name:
+            values = values / 2 + (0 if gemma else 1)
+        elif name.endswith("bias"):
+            values = values / 2
+        else:
+            values = values * (0.5 if "embed" in name or "lm_head" in name else 0.25)
+        parameter.data = values.to(torch.bfloat16)
+    return model
+
+
+def write_model(folder, family="llama", save=None, **changes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    kind, fields = FAMILIES[family]
+    config = AutoConfig.for_model(kind, **json.loads(json.dumps(SHAPE | fields | changes)))
+    model = randomise(AutoModelForCausalLM.from_config(config), kind.startswith("gemma"))
+    model.save_pretrained(folder, **(save or {}))
+    write_tokenizer(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
