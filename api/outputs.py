@@ -1,8 +1,9 @@
 """Results, shaped like vLLM's."""
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from lockstep.api.receipts import write_receipt
 from lockstep.cluster.model import Identity
 from lockstep.scheduler.messages import Sampling
 from lockstep.scheduler.sampling_params import SamplingParams
@@ -60,6 +61,18 @@ class RequestOutput:
     origin: Origin | None = field(default=None, repr=False)
     metrics: None = None
     lora_request: None = None
+
+    def receipt(self, index: int = 0) -> dict[str, Any]:
+        """A record of the output with this `index`, ready for JSON, that `LLM.verify` can check.
+
+        It needs the whole answer. One that failed, was aborted or is unfinished has no receipt.
+        """
+        if self.origin is None:
+            raise ValueError(f"a request that was refused has no receipt: {self.error}")
+        for output in self.outputs:
+            if output.index == index:
+                return write_receipt(self.fingerprint, self.origin, self.prompt_token_ids, output)
+        raise ValueError(f"this result has no output with the index {index!r}")
 
 
 class FailedRequestsError(ValueError):
