@@ -1,6 +1,8 @@
 """Turns a conversation into a prompt."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -37,19 +39,52 @@ def _text_of(content: object) -> str:
         return content or ""
     if not isinstance(content, list | tuple):
         raise ValueError(f"a message's content must be text or parts, not {type(content).__name__}")
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+    texts = [
+        part.get("refusal" if part.get("type") == "refusal" else "text")
+        if isinstance(part, Mapping)
+        else part
+        for part in content
+    ]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("each part of a message must be text: Lockstep runs text models only")
     return "\n".join(map(str, texts))
 
 
-def _plain(messages: object) -> list[dict[str, Any]]:
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI sends a call's arguments as JSON text, and templates expect a mapping."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
+        return call
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        # A call that was cut short is sent back as it came, and stays text.
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _plain_message(message: Mapping[str, Any], template: str) -> dict[str, Any]:
+    # Templates ask whether a key is there, and clients send back every key that they know.
+    plain = {key: value for key, value in message.items() if value is not None}
+    plain["content"] = _text_of(message.get("content"))
+    if plain["role"] == "developer" and "developer" not in template:
+        plain["role"] = "system"
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])
+    if calls := plain.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise ValueError(f"a message's tool_calls must be a list, not {type(calls).__name__}")
+        plain["tool_calls"] = list(map(_with_parsed_arguments, calls))
+    return plain
+
+
+def _plain(messages: object, template: str) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError("messages must be a list of at least one message")
     for message in messages:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise ValueError("each message must be a mapping with a role and content")
-    return [{**message, "content": _text_of(message.get("content"))} for message in messages]
+    return [_plain_message(message, template) for message in messages]
 
 
 class ChatRenderer:
@@ -64,6 +99,7 @@ class ChatRenderer:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
+        date: datetime | None = None,
     ) -> str:
         """The text has every special token that it needs, so none may be added to it."""
         if add_generation_prompt and continue_final_message:
@@ -73,14 +109,15 @@ class ChatRenderer:
         template = resolve_chat_template(self._tokenizer, template or self._template, tools)
         if template is None:
             raise ValueError("this model has no chat template; give one as chat_template")
+        date = date or self._date
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
             **(variables or {}),
-            **({"strftime_now": self._date.strftime} if self._date else {}),
+            **({"strftime_now": date.strftime} if date else {}),
         }
-        plain = _plain(messages)
+        plain = _plain(messages, template)
         try:
             return str(
                 self._tokenizer.apply_chat_template(

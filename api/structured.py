@@ -34,3 +34,14 @@ def grammar_of(wanted: StructuredOutputsParams) -> str:
         return llguidance.LLMatcher.grammar_from_json_schema(text, defaults=spaces)
     except Exception as error:  # llguidance's GBNF reader raises plain exceptions.
         raise ValueError(f"structured_outputs is not usable: {error!s:.300}") from None
+
+
+def lark_of(wanted: StructuredOutputsParams) -> str:
+    """The same, as the body of a rule in a larger Lark grammar."""
+    grammar = grammar_of(wanted)
+    if grammar.lstrip().startswith("{"):
+        [only] = json.loads(grammar)["grammars"]
+        if only.get("json_schema") is not None:
+            return f"%json {json.dumps(only['json_schema'], ensure_ascii=False)}"
+        grammar = only["lark_grammar"]
+    return f"%lark {{\n{grammar}\n}}"

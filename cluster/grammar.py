@@ -60,7 +60,7 @@ class Grammars:
         self._tokenizer: Any = None
         self._lock = threading.Lock()
 
-    def start(self, grammar: str, output: Sequence[int] = ()) -> GrammarConstraint:
+    def _tokens(self) -> Any:
         import llguidance
 
         with self._lock:
@@ -68,7 +68,16 @@ class Grammars:
                 self._tokenizer = llguidance.LLTokenizer(
                     self.lexicon.tokenizer_json, eos_token=list(self.lexicon.eos_token_ids)
                 )
-        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
+        return self._tokenizer
+
+    def is_marker(self, token: int) -> bool:
+        """Whether a grammar can only name the token by its id, and never match it as text."""
+        return bool(self._tokens().is_special_token(token))
+
+    def start(self, grammar: str, output: Sequence[int] = ()) -> GrammarConstraint:
+        import llguidance
+
+        matcher = llguidance.LLMatcher(self._tokens(), grammar, log_level=0)
         constraint = GrammarConstraint(matcher, self.lexicon)
         for token in output:
             constraint.advance(token)

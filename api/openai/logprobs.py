@@ -1,0 +1,71 @@
+"""Logprobs in the forms that the two routes have."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lockstep.api.openai.call import Call
+from lockstep.api.outputs import Logprobs
+
+
+def _label(call: Call, token: int) -> str:
+    """A part of a character is written as OpenAI writes it, so no two such tokens look alike."""
+    if call.tokens_as_ids:
+        return f"token_id:{token}"
+    raw = call.tokenizer.token_bytes(token)
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def _best_first(entries: Logprobs) -> list[int]:
+    return sorted(entries, key=lambda token: (-entries[token].logprob, token))
+
+
+def chat_logprobs(
+    call: Call, tokens: Sequence[int], tables: Sequence[Logprobs], alternatives: int
+) -> dict[str, Any]:
+    def entry(token: int, table: Logprobs) -> dict[str, Any]:
+        raw = list(call.tokenizer.token_bytes(token))
+        return {"token": _label(call, token), "logprob": table[token].logprob, "bytes": raw}
+
+    return {
+        "content": [
+            entry(token, table)
+            | {"top_logprobs": [entry(top, table) for top in _best_first(table)[:alternatives]]}
+            for token, table in zip(tokens, tables, strict=True)
+        ]
+    }
+
+
+def completion_logprobs(
+    call: Call, tokens: Sequence[int], tables: Sequence[Logprobs | None], offsets: list[int]
+) -> dict[str, Any]:
+    def top(table: Logprobs) -> dict[str, float]:
+        labelled: dict[str, float] = {}
+        for token in _best_first(table):  # If two tokens are spelt alike, the likelier stays.
+            labelled.setdefault(_label(call, token), table[token].logprob)
+        return labelled
+
+    return {
+        "text_offset": offsets,
+        "tokens": [_label(call, token) for token in tokens],
+        "token_logprobs": [
+            table[token].logprob if table else None
+            for token, table in zip(tokens, tables, strict=True)
+        ],
+        "top_logprobs": [top(table) if table else None for table in tables],
+    }
+
+
+def prompt_logprobs(tables: Sequence[Logprobs | None]) -> list[dict[str, Any] | None]:
+    """vLLM's field."""
+    return [
+        {
+            str(token): {"logprob": e.logprob, "rank": e.rank, "decoded_token": e.decoded_token}
+            for token, e in table.items()
+        }
+        if table
+        else None
+        for table in tables
+    ]

@@ -1,0 +1,218 @@
+"""Turns a request's body into requests that the engine can take."""
+
+import dataclasses
+import re
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lockstep.api.engine import LLMEngine
+from lockstep.api.inputs import Prepared
+from lockstep.api.openai import constraints, reasoning
+from lockstep.api.openai.call import Call, Kind, Options
+from lockstep.api.openai.errors import ApiError
+from lockstep.api.openai.requests import (
+    Body,
+    ChatRequest,
+    CompletionRequest,
+    Conversation,
+    GenerationRequest,
+    SamplingFields,
+    parse,
+)
+from lockstep.api.tokenizer import TooLongError
+from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
+from lockstep.scheduler.seeds import SEED_LIMIT
+
+_SEED_ROOM = 1 << 32  # for the seeds that follow a drawn one
+_FIELD = re.compile(
+    r"\b({}|logprobs|structured.outputs?|chat_template_kwargs|continue_final_message)\b".format(
+        "|".join(SamplingFields.model_fields)
+    )
+)
+
+
+@contextmanager
+def blaming(default: str, **renamed: str) -> Iterator[None]:
+    """Makes an `ApiError` of the engine's refusal, whose message starts by naming the field."""
+    try:
+        yield
+    except ApiError:
+        raise
+    except TooLongError as error:
+        raise ApiError(str(error), default, code="context_length_exceeded") from None
+    except ValueError as error:
+        named = _FIELD.search(str(error).partition(":")[0])
+        field = named[1] if named else default
+        field = "structured_outputs" if field.startswith("structured") else field
+        raise ApiError(str(error), renamed.get(field, field)) from None
+
+
+def model_name(request: Body, engine: LLMEngine, options: Options) -> str:
+    names = options.model_names
+    if request.model and names and request.model not in names:
+        message = f"there is no model {request.model!r:.100} here, only {', '.join(names)}"
+        raise ApiError(message, "model", 404, "model_not_found")
+    return request.model or (names[0] if names else engine.model_config.model)
+
+
+def render(request: Conversation, body: Any, engine: LLMEngine, options: Options) -> str:
+    """The template gets the body's own messages and tools, with keys in the client's order."""
+    variables = dict(options.default_chat_template_kwargs or {})
+    if request.documents:
+        variables["documents"] = request.documents
+    if effort := request.reasoning_effort:
+        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    hidden = options.exclude_tools_when_tool_choice_none and body.get("tool_choice") == "none"
+    continuing, starting = bool(request.continue_final_message), request.add_generation_prompt
+    with blaming("messages"):
+        return engine.chat.render(
+            body["messages"],
+            add_generation_prompt=not continuing if starting is None else starting,
+            continue_final_message=continuing,
+            tools=body["tools"] if request.tools and not hidden else None,
+            variables=variables | (request.chat_template_kwargs or {}),
+            date=options.date,
+        )
+
+
+def _at_most(field: str, count: int, what: str, limit: str, options: Options) -> None:
+    if count > (most := getattr(options, limit)):
+        raise ApiError(f"{field} has {count} {what}, and {limit} is {most}", field)
+
+
+def _sampling_fields(
+    request: GenerationRequest, engine: LLMEngine, options: Options
+) -> dict[str, Any]:
+    given = {k: v for k in SamplingFields.model_fields if (v := getattr(request, k)) is not None}
+    if given.get("stop") == "":
+        given["stop"] = []
+    stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
+    _at_most("n", request.n or 1, "samples", "max_n", options)
+    _at_most("stop", len(stops), "strings", "max_stop_strings", options)
+    _at_most("bad_words", len(request.bad_words or ()), "words", "max_bad_words", options)
+    for field, strings in (("stop", stops), ("bad_words", request.bad_words or [])):
+        longest = max(map(len, strings), default=0)
+        _at_most(field, longest, "characters in one string", "max_stop_length", options)
+    if given.get("seed", -1) == -1:
+        drawn = options.seed is None
+        given["seed"] = secrets.randbelow(SEED_LIMIT - _SEED_ROOM) if drawn else options.seed
+    if request.stream and not options.streaming:
+        raise ApiError("stream must be false here", "stream")
+    kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
+    defaults = engine.model_config.get_diff_sampling_param() | dict(options.defaults)
+    return defaults | given | {"output_kind": kind}
+
+
+def _prepare_completion(
+    call: Call,
+    request: CompletionRequest,
+    fields: dict[str, Any],
+    engine: LLMEngine,
+    options: Options,
+) -> None:
+    prompt = request.prompt
+    one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+    prompts: list[Any] = [prompt] if one else list(prompt)
+    _at_most("prompt", len(prompts), "prompts", "max_prompts", options)
+    if request.max_tokens is None and "max_tokens" in request.model_fields_set:
+        fields.setdefault("max_tokens", None)  # As in vLLM, null is the rest of the context.
+    if request.logprobs is not None:
+        fields["logprobs"] = request.logprobs
+    if request.echo and fields.get("logprobs") is not None:
+        fields.setdefault("prompt_logprobs", fields["logprobs"])
+    if request.echo and request.max_tokens == 0:
+        fields["max_tokens"] = 1
+        if request.receipt:
+            raise ApiError("a receipt needs an answer, and max_tokens is 0", "receipt")
+    field, wanted = constraints.asked_format(request) or ("structured_outputs", None)
+    tokenization = {"add_special_tokens": request.add_special_tokens is not False}
+    repeats: Counter[tuple[int, ...]] = Counter()
+    with blaming("prompt", structured_outputs=field):
+        params = SamplingParams(**fields | ({"structured_outputs": wanted} if wanted else {}))
+        for each in prompts:
+            parts: Any = {"prompt" if isinstance(each, str) else "prompt_token_ids": each}
+            prepared = engine.prepare(
+                parts | {"cache_salt": request.cache_salt}, params, tokenization
+            )
+            if request.seed in (None, -1) and len(prompts) > 1:
+                # Equal prompts with no seed ask for different samples.
+                prepared.params.seed = call.seed + params.n * repeats[key := tuple(prepared.prompt)]
+                repeats[key] += 1
+            call.requests.append(prepared)
+    if request.echo:
+        call.echoes = [_echo(prepared, engine) for prepared in call.requests]
+
+
+def _echo(request: Prepared, engine: LLMEngine) -> str:
+    if request.text is not None and request.params.truncate_prompt_tokens is None:
+        return request.text
+    return str(engine.tokenizer.decode(request.prompt))
+
+
+def _prepare_chat(
+    call: Call,
+    request: ChatRequest,
+    text: str,
+    fields: dict[str, Any],
+    engine: LLMEngine,
+    options: Options,
+) -> None:
+    if request.echo:
+        raise ApiError("Lockstep does not support echo in a chat", "echo")
+    if request.top_logprobs and not request.logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+    if request.logprobs:
+        fields["logprobs"] = request.top_logprobs or 0
+    renamed = {"logprobs": "top_logprobs"}
+    fields.setdefault("max_tokens", None)
+    if request.max_completion_tokens is not None:
+        fields["max_tokens"] = request.max_completion_tokens
+        renamed["max_tokens"] = "max_completion_tokens"
+
+    field, wanted = constraints.asked_format(request) or ("structured_outputs", None)
+    call.tool_use, forced = constraints.tool_use(request, options)
+    if forced:
+        field, wanted = "tools", forced
+    call.thinking = reasoning.thinking_after(text) if options.reasoning_parser else None
+    markers = [reasoning.OPEN, reasoning.CLOSE] if call.thinking else []
+    markers += [call.tool_use.format.opener] if call.tool_use else []
+    if any(engine.text.special_ids.intersection(engine.text.encode(m)) for m in markers):
+        fields["skip_special_tokens"] = False  # The parsers must see them.
+
+    with blaming("messages", structured_outputs=field, **renamed):
+        if wanted and call.thinking:
+            wanted = constraints.after_reasoning(wanted, call.thinking, engine)
+        params = SamplingParams(**fields | ({"structured_outputs": wanted} if wanted else {}))
+        tokenization = {"add_special_tokens": bool(request.add_special_tokens)}
+        prepared = engine.prepare(text, params, tokenization)
+    call.requests.append(dataclasses.replace(prepared, cache_salt=request.cache_salt or ""))
+
+
+def prepare_call(kind: Kind, body: Any, engine: LLMEngine, options: Options) -> Call:
+    """Raises an `ApiError` that names the field at fault. Any thread may call it."""
+    request: ChatRequest | CompletionRequest
+    if kind == "chat":
+        request = parse(ChatRequest, body, options.max_nesting)
+    else:
+        request = parse(CompletionRequest, body, options.max_nesting)
+    fields = _sampling_fields(request, engine, options)
+    as_ids = request.return_tokens_as_token_ids
+    call = Call(
+        request=request,
+        requests=[],
+        model=model_name(request, engine, options),
+        seed=fields["seed"],
+        fingerprint=engine.fingerprint,
+        tokenizer=engine.text,
+        receipts=options.receipts or bool(request.receipt),
+        tokens_as_ids=options.return_tokens_as_token_ids if as_ids is None else as_ids,
+    )
+    if isinstance(request, ChatRequest):
+        text = render(request, body, engine, options)
+        _prepare_chat(call, request, text, fields, engine, options)
+    else:
+        _prepare_completion(call, request, fields, engine, options)
+    return call
