@@ -4,54 +4,21 @@ import asyncio
 import atexit
 import queue
 import threading
-from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
 from lockstep.api.engine import LLMEngine, refuse_lacking
 from lockstep.api.engine_args import EngineArgs
-from lockstep.api.inputs import Prepared, PromptType
+from lockstep.api.inputs import PromptType
 from lockstep.api.outputs import RequestOutput
+from lockstep.api.streams import Stream, wake
 from lockstep.cluster.errors import ClusterError
 from lockstep.cluster.status import Status
-from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
+from lockstep.scheduler.sampling_params import SamplingParams
 
 _WATCH_SECONDS = 0.5
-
-
-@dataclass(eq=False)
-class _Stream:
-    """Only its event loop touches `items`."""
-
-    loop: asyncio.AbstractEventLoop
-    cumulative: bool
-    items: asyncio.Queue[RequestOutput | Exception] = field(default_factory=asyncio.Queue)
-
-    def put(self, item: RequestOutput | Exception) -> None:
-        if self.cumulative and isinstance(item, RequestOutput) and not self.items.empty():
-            self.items.get_nowait()  # The new one holds all that a slow reader missed.
-        self.items.put_nowait(item)
-
-
-_Delivery = tuple[_Stream, RequestOutput | Exception]
-
-
-def _put_all(deliveries: list[_Delivery]) -> None:
-    for stream, item in deliveries:
-        stream.put(item)
-
-
-def _deliver(deliveries: Iterable[_Delivery]) -> None:
-    """Wakes each event loop once, however many streams advanced."""
-    by_loop: defaultdict[asyncio.AbstractEventLoop, list[_Delivery]] = defaultdict(list)
-    for delivery in deliveries:
-        by_loop[delivery[0].loop].append(delivery)
-    for loop, own in by_loop.items():
-        with suppress(RuntimeError):  # That loop has closed.
-            loop.call_soon_threadsafe(_put_all, own)
 
 
 class AsyncLLM:
@@ -61,7 +28,7 @@ class AsyncLLM:
         self.tokenizer = self.engine.tokenizer
         self.dead_error: Exception | None = None
         self._status = self.engine.status()
-        self._streams: dict[str, _Stream] = {}  # the engine's thread's own
+        self._streams: dict[str, Stream] = {}  # the engine's thread's own
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock, self._stopping = threading.Lock(), False
         self._thread = threading.Thread(target=self._run, name="lockstep-engine", daemon=True)
@@ -87,31 +54,21 @@ class AsyncLLM:
         request = await asyncio.to_thread(
             self.engine.prepare, prompt, sampling_params, tokenization_kwargs
         )
-        outputs = self.stream(request, request_id)
-        try:
-            async for output in outputs:
-                yield output
-        finally:
-            await outputs.aclose()
+        with self.submit(Stream({request_id: request})) as stream:
+            while not stream.ended:
+                for output in await stream.take():
+                    yield output
 
-    async def stream(
-        self, request: Prepared, request_id: str
-    ) -> AsyncGenerator[RequestOutput, None]:
-        """As `generate`, for what `engine.prepare` has returned."""
-        cumulative = request.params.output_kind is RequestOutputKind.CUMULATIVE
-        stream = _Stream(asyncio.get_running_loop(), cumulative)
-        self._call(partial(self._add, request_id, request, stream))
-        finished = False
+    @contextmanager
+    def submit(self, stream: Stream) -> Iterator[Stream]:
+        """Runs what `engine.prepare` has returned. Leaving aborts whatever is unfinished."""
+        self._call(partial(self._add, stream))
         try:
-            while not finished:
-                if isinstance(item := await stream.items.get(), Exception):
-                    raise item
-                finished = item.finished
-                yield item
+            yield stream
         finally:
-            if not finished:
+            if not stream.ended:
                 with suppress(Exception):  # A dead engine has nothing to abort.
-                    self._call(partial(self._abandon, request_id, stream))
+                    self._call(partial(self._abandon, stream))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each request's stream ends with an output whose `finish_reason` is "abort"."""
@@ -152,23 +109,30 @@ class AsyncLLM:
             self._calls.put(call)
         self.engine.wake()
 
-    def _add(self, name: str, request: Prepared, stream: _Stream) -> None:
+    def _add(self, stream: Stream) -> None:
         try:
-            self.engine.add_prepared(name, request)
-            self._streams[name] = stream
+            for name, request in stream.requests.items():
+                self.engine.add_prepared(name, request)
+                self._streams[name] = stream
         except Exception as error:
-            _deliver([(stream, error)])
+            stream.fail(error)
 
-    def _abandon(self, name: str, stream: _Stream) -> None:
-        if self._streams.get(name) is stream:  # The id may belong to another request.
+    def _abandon(self, stream: Stream) -> None:
+        # A name may belong to another stream.
+        names = [name for name in stream.requests if self._streams.get(name) is stream]
+        for name in names:
             del self._streams[name]
-            self.engine.abort_request(name)
+        self.engine.abort_request(names)
 
     def _forward(self, outputs: list[RequestOutput]) -> None:
-        streams = self._streams
-        _deliver(
-            (streams.pop(o.request_id) if o.finished else streams[o.request_id], o) for o in outputs
-        )
+        ready = []
+        for output in outputs:
+            stream = self._streams[output.request_id]
+            if output.finished:
+                del self._streams[output.request_id]
+            if stream.put(output):
+                ready.append(stream)
+        wake(ready)
 
     def _run_calls(self) -> None:
         while not self._calls.empty():
@@ -189,7 +153,8 @@ class AsyncLLM:
         self.engine.shutdown()
         self._status = self.engine.status()
         self._run_calls()  # Each request that was still to be added gets the engine's error.
-        _deliver((stream, error) for stream in self._streams.values())
+        for stream in self._streams.values():
+            stream.fail(error)
         self._streams.clear()
 
 

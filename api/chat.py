@@ -89,7 +89,7 @@ def _plain(messages: object, template: str) -> list[dict[str, Any]]:
 
 class ChatRenderer:
     def __init__(self, tokenizer: Any, template: str | None, date: datetime | None) -> None:
-        self._tokenizer, self._template, self._date = tokenizer, template, date
+        self._tokenizer, self.template, self._date = tokenizer, template, date
 
     def render(
         self,
@@ -106,7 +106,7 @@ class ChatRenderer:
             raise ValueError("continue_final_message needs add_generation_prompt=False")
         if reserved := _RESERVED & (variables or {}).keys():
             raise ValueError(f"chat_template_kwargs may not set {min(reserved)}")
-        template = resolve_chat_template(self._tokenizer, template or self._template, tools)
+        template = resolve_chat_template(self._tokenizer, template or self.template, tools)
         if template is None:
             raise ValueError("this model has no chat template; give one as chat_template")
         date = date or self._date

@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 
+from lockstep.api.cli.bench_serve import add_serve
 from lockstep.api.cli.common import Commands, add_command, engine_args, positive
 from lockstep.api.engine_args import EngineArgs
 from lockstep.api.llm import LLM
@@ -22,6 +23,7 @@ def register(commands: Commands) -> None:
         )
     parser.add_argument("--json", action="store_true", help="Print the figures as JSON.")
     EngineArgs.add_cli_args(parser)
+    add_serve(kinds)
 
 
 def throughput(args: argparse.Namespace) -> int:

@@ -9,34 +9,20 @@ from lockstep.api.inputs import Prepared
 from lockstep.api.openai.reasoning import Thinking
 from lockstep.api.openai.requests import ChatRequest, CompletionRequest
 from lockstep.api.openai.tool_calls import ToolUse
+from lockstep.api.server.settings import RequestSettings
 from lockstep.api.tokenizer import Tokenizer
 
 Kind: TypeAlias = Literal["completion", "chat"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """Those without a comment are settings of the server, and mean the same."""
-
+class Options(RequestSettings):
     seed: int | None = None  # for a body that has none; by default one is drawn afresh
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of SamplingParams' fields
     date: datetime | None = None  # the chat template's, in place of the engine's
     receipts: bool = False  # as if every body asked for them
     streaming: bool = True  # whether a body may ask for it
     model_names: Sequence[str] = ()  # the only ones that a body may name; by default, any
-
-    enable_auto_tool_choice: bool = False
-    tool_call_parser: str | None = None
-    exclude_tools_when_tool_choice_none: bool = False
-    reasoning_parser: str | None = None
-    default_chat_template_kwargs: Mapping[str, Any] | None = None
-    return_tokens_as_token_ids: bool = False
-    max_nesting: int = 64
-    max_n: int = 128
-    max_prompts: int = 2048
-    max_stop_strings: int = 64
-    max_stop_length: int = 1024
-    max_bad_words: int = 1024
 
 
 @dataclass(slots=True, kw_only=True)

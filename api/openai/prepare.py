@@ -131,7 +131,7 @@ def _prepare_completion(
     tokenization = {"add_special_tokens": request.add_special_tokens is not False}
     repeats: Counter[tuple[int, ...]] = Counter()
     with blaming("prompt", structured_outputs=field):
-        params = SamplingParams(**fields | ({"structured_outputs": wanted} if wanted else {}))
+        params = SamplingParams(**fields, structured_outputs=wanted)
         for each in prompts:
             parts: Any = {"prompt" if isinstance(each, str) else "prompt_token_ids": each}
             prepared = engine.prepare(
@@ -185,7 +185,7 @@ def _prepare_chat(
     with blaming("messages", structured_outputs=field, **renamed):
         if wanted and call.thinking:
             wanted = constraints.after_reasoning(wanted, call.thinking, engine)
-        params = SamplingParams(**fields | ({"structured_outputs": wanted} if wanted else {}))
+        params = SamplingParams(**fields, structured_outputs=wanted)
         tokenization = {"add_special_tokens": bool(request.add_special_tokens)}
         prepared = engine.prepare(text, params, tokenization)
     call.requests.append(dataclasses.replace(prepared, cache_salt=request.cache_salt or ""))

@@ -3,7 +3,6 @@
 from typing import Literal, TypeAlias
 
 OPEN, CLOSE = "<think>", "</think>"
-PARSERS = ("qwen3", "deepseek_r1")
 
 Thinking: TypeAlias = Literal["may start", "started"]
 

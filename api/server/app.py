@@ -1,0 +1,142 @@
+"""The routes."""
+
+import time
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from lockstep.api.openai import ApiError, ChatRequest, CompletionRequest, tokens
+from lockstep.api.server.guards import Guard, json_response
+from lockstep.api.server.service import Service
+
+_REFERENCE = "#/components/schemas/{model}"
+_BODIES = (
+    CompletionRequest,
+    ChatRequest,
+    tokens.TokenizeText,
+    tokens.TokenizeChat,
+    tokens.DetokenizeRequest,
+)
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: Error
+
+
+def _takes(*shapes: type[BaseModel]) -> dict[str, Any]:
+    """Describes a body that the route reads itself, within limits and off the event loop."""
+    schemas = [{"$ref": _REFERENCE.format(model=shape.__name__)} for shape in shapes]
+    schema = {"anyOf": schemas} if schemas[1:] else schemas[0]
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+async def _no_route(request: Request, error: Any) -> Response:
+    message = f"{error.detail}: {request.method} {request.scope['path']!r:.200}"
+    body = ApiError(message, status=error.status_code).body()
+    return json_response(body, error.status_code, error.headers)
+
+
+def create_app(service: Service, keys: Sequence[str]) -> FastAPI:
+    llm, settings, started = service.llm, service.settings, int(time.time())
+    app = FastAPI(
+        title="Lockstep",
+        version=version("lockstep-serve"),
+        docs_url=None,  # Those pages load scripts from other sites.
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={status: {"model": ErrorBody} for status in ("4XX", "5XX")},
+        exception_handlers={HTTPException: _no_route},
+    )
+    open_paths = {"/live", "/health", *(["/metrics"] if settings.public_metrics else [])}
+    app.add_middleware(Guard, keys, open_paths, service.metrics.error)
+    if origins := settings.allowed_origins:
+        app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
+
+    def card(name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "lockstep",
+            "root": llm.model_config.model,
+            "max_model_len": llm.model_config.max_model_len,
+            "system_fingerprint": llm.fingerprint,
+        }
+
+    events: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+    @app.post("/v1/completions", openapi_extra=_takes(CompletionRequest), responses=events)
+    async def completions(request: Request) -> Response:
+        return await service.generate("completion", request)
+
+    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest), responses=events)
+    async def chat_completions(request: Request) -> Response:
+        return await service.generate("chat", request)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        cards = [card(name) for name in service.options.model_names]
+        return json_response({"object": "list", "data": cards})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name not in service.options.model_names:
+            raise ApiError(f"there is no model {name!r:.100} here", "model", 404, "model_not_found")
+        return json_response(card(name))
+
+    @app.post("/tokenize", openapi_extra=_takes(tokens.TokenizeText, tokens.TokenizeChat))
+    async def tokenize(request: Request) -> Response:
+        return json_response(await service.read(request, tokens.tokenize))
+
+    @app.post("/detokenize", openapi_extra=_takes(tokens.DetokenizeRequest))
+    async def detokenize(request: Request) -> Response:
+        return json_response(await service.read(request, tokens.detokenize))
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return json_response(tokens.tokenizer_info(llm.engine))
+
+    @app.get("/version")
+    async def server_version() -> Response:
+        return json_response({"version": app.version, "system_fingerprint": llm.fingerprint})
+
+    @app.get("/live")
+    async def live() -> Response:
+        return json_response({"status": "live"})
+
+    @app.get("/health")
+    async def health() -> Response:
+        if llm.errored or not llm.status().healthy:
+            raise ApiError("no replica can serve at the moment", status=503, code="unhealthy")
+        return json_response({"status": "serving"})
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    describe_routes = app.openapi
+
+    def describe() -> dict[str, Any]:
+        _, bodies = models_json_schema(
+            [(b, "validation") for b in _BODIES], ref_template=_REFERENCE
+        )
+        description = describe_routes()
+        description["components"]["schemas"] |= bodies["$defs"]
+        return description
+
+    app.openapi = describe  # type: ignore[method-assign]
+    return app

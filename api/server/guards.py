@@ -1,0 +1,95 @@
+"""What every request passes before a route sees it, and how failures reach the client."""
+
+import hmac
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from lockstep.api.openai import ApiError
+from lockstep.cluster.errors import ClusterError
+
+logger = logging.getLogger("lockstep")
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def json_response(
+    body: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """Hosts, paths and tracebacks are for the log, not for clients."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ClusterError):
+        return ApiError("the engine has stopped; the server's log says why", status=503)
+    logger.error("a request failed", exc_info=error)
+    return ApiError("the server failed on this request; its log says why", status=500)
+
+
+class Guard:
+    """Asks for the key, and answers any exception in OpenAI's shape."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        keys: Sequence[str],
+        open_paths: Collection[str],
+        count_error: Callable[[int], None],
+    ) -> None:
+        self._app, self._open_paths, self._count_error = app, open_paths, count_error
+        self._keys = [key.encode() for key in keys]
+
+    def _admits(self, scope: Scope) -> bool:
+        if not self._keys or scope["path"].removeprefix(scope["root_path"]) in self._open_paths:
+            return True
+        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        matches = [hmac.compare_digest(given.strip().encode("latin-1"), key) for key in self._keys]
+        return scheme.lower() == "bearer" and any(matches)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def noting(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            if not self._admits(scope):
+                message = "the API key is missing or wrong; send Authorization: Bearer KEY"
+                raise ApiError(message, status=401, code="invalid_api_key")
+            await self._app(scope, receive, noting)
+        except ClientDisconnect:
+            pass
+        except Exception as cause:
+            if started:
+                raise
+            error = as_api_error(cause)
+            self._count_error(error.status)
+            response = json_response(error.body(), error.status, _HEADERS.get(error.status))
+            await response(scope, receive, send)
+
+
+async def read_body(request: Request, most: int) -> bytes:
+    # A web page can post other types to another origin without asking it first.
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if kind != "application/json":
+        raise ApiError("the body must be JSON, with Content-Type: application/json", status=415)
+    too_large = f"the body has more than max_body_bytes, which is {most}"
+    if int(request.headers.get("content-length", 0)) > most:
+        raise ApiError(too_large, status=413)
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > most:
+            raise ApiError(too_large, status=413)
+    return bytes(body)
