@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from os import PathLike
-from typing import Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from tqdm.auto import tqdm
 
@@ -16,6 +16,9 @@ from lockstep.api.engine_args import EngineArgs
 from lockstep.api.inputs import Prepared, PromptType
 from lockstep.api.outputs import CompletionOutput, FailedRequestsError, RequestOutput
 from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
+
+if TYPE_CHECKING:
+    from lockstep.api.verify import Verdict
 
 logger = logging.getLogger("lockstep")
 
@@ -177,6 +180,17 @@ class LLM:
             fingerprint=self.fingerprint,
             error=error,
         )
+
+    def verify(self, saved: object) -> "list[Verdict]":
+        """A verdict for each answer, in order, by one prefill each.
+
+        `saved` is a receipt, a response, a row of a batch's output or a `RequestOutput`; a list of
+        them; or the path or URL of a file of them.
+        """
+        from lockstep.api.verify import numbered, verify
+
+        with self._lock:
+            return list(verify(self.llm_engine, numbered(saved)))
 
     def get_tokenizer(self) -> Any:
         return self.llm_engine.tokenizer

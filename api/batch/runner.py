@@ -1,0 +1,97 @@
+"""Keeps an engine fed with the rows that are not done yet."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from lockstep.api.batch.faults import is_clusters_fault
+from lockstep.api.batch.parts import Parts
+from lockstep.api.batch.progress import Progress
+from lockstep.api.batch.rows import Row, Translator
+from lockstep.api.engine import LLMEngine
+from lockstep.api.openai import ApiError, Call
+from lockstep.api.outputs import RequestOutput
+from lockstep.cluster.errors import ClusterError
+
+logger = logging.getLogger("lockstep")
+
+_POLL_SECONDS = 0.25
+_MOST_LOGGED = 10
+
+
+@dataclass(slots=True)
+class _Running:
+    row: Row
+    call: Call
+    outputs: dict[int, RequestOutput] = field(default_factory=dict)
+
+
+class Runner:
+    def __init__(
+        self, engine: LLMEngine, translator: Translator, parts: Parts, fail_unrunnable: bool
+    ) -> None:
+        self._engine, self._translator, self._parts = engine, translator, parts
+        self._fail_unrunnable = fail_unrunnable
+        self._running: dict[str, tuple[_Running, int]] = {}
+        self._samples = self._logged = self._unrunnable = self.tokens = 0
+        self._first_unrunnable = ""
+
+    def run(self, rows: Iterable[Row], progress: Progress) -> None:
+        # A step's worth running, one waiting at each driver, and one for whichever is first free.
+        window = 3 * self._engine.args.max_num_seqs * self._engine.args.data_parallel_size
+        try:
+            for row in rows:
+                if row.number not in self._parts:
+                    self._start(row)
+                while self._samples >= window:
+                    self._step(progress)
+            while self._running:
+                self._step(progress)
+        finally:
+            if self._running:
+                self._engine.abort_request(self._running)
+        if self._unrunnable:
+            raise ClusterError(
+                f"this cluster could not run {self._unrunnable} of the rows, and the rest are "
+                f"saved. Resume on one that can, or make them error rows with "
+                f"--fail-unrunnable-rows. The first is on {self._first_unrunnable}"
+            )
+
+    def _start(self, row: Row) -> None:
+        try:
+            running = _Running(row, self._translator.call(row))
+        except ApiError as error:
+            self._fail(row, error)
+            return
+        for index, request in enumerate(running.call.requests):
+            self._running[name := f"line {row.line}, row {row.number}.{index}"] = running, index
+            self._engine.add_prepared(name, request)
+            self._samples += request.params.n
+
+    def _step(self, progress: Progress) -> None:
+        for output in self._engine.poll(_POLL_SECONDS):
+            running, index = self._running.pop(output.request_id)
+            running.outputs[index] = output
+            self._samples -= len(output.outputs)
+            self.tokens += sum(len(each.token_ids) for each in output.outputs)
+            if len(running.outputs) == len(running.call.requests):
+                outputs = [running.outputs[at] for at in range(len(running.outputs))]
+                try:
+                    self._parts.add(self._translator.answered(running.row, running.call, outputs))
+                except ApiError as error:
+                    self._fail(running.row, error)
+        self._parts.save_if_due()
+        progress.show(self._parts.done, self._parts.failed, self.tokens)
+
+    def _fail(self, row: Row, error: ApiError) -> None:
+        if self._logged < _MOST_LOGGED:
+            self._logged += 1
+            logger.warning("line %d failed: %.300s", row.line, repr(str(error))[1:-1])
+        if is_clusters_fault(str(error)):
+            if not self._fail_unrunnable:
+                self._unrunnable += 1
+                self._first_unrunnable = self._first_unrunnable or f"line {row.line}: {error}"
+                return
+            # Without the cause, which tells of hosts and their memory.
+            error = ApiError("the cluster could not run it", code="unrunnable")
+        self._parts.add(self._translator.failed(row, error))

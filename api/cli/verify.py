@@ -1,0 +1,74 @@
+"""`lockstep verify`"""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import sys
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from lockstep.api.cli.common import Commands, add_command, engine_args
+from lockstep.api.engine_args import EngineArgs
+from lockstep.api.llm import LLM
+
+if TYPE_CHECKING:
+    from lockstep.api.verify import Verdict
+
+_SOME_WRONG, _SOME_UNCHECKED = 3, 4
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "verify",
+        run,
+        "Check saved answers against their receipts. Exits 0 if all verify, 3 if one is wrong, "
+        "and 4 if one cannot be checked here or there are none.",
+        "FILE --model MODEL [options]",
+    )
+    parser.add_argument(
+        "file", metavar="FILE", help="Responses, a job's output or receipts: a path, a URL or -."
+    )
+    parser.add_argument("--json", action="store_true", help="Print each verdict as JSON.")
+    parser.add_argument("--quiet", action="store_true", help="Leave out the answers that verify.")
+    EngineArgs.add_cli_args(parser)
+
+
+def _describe(verdict: "Verdict") -> str:
+    where = f"line {verdict.record}"
+    where += f", choice {verdict.choice}" if verdict.choice else ""
+    where += f" ({verdict.id!r:.80})" if verdict.id is not None else ""
+    status = verdict.status.replace("not_checkable", "not checkable here")
+    status += f" at position {verdict.position}" if verdict.position is not None else ""
+    text = ": ".join(filter(None, [where, status, verdict.reason]))
+    return text if text.isprintable() else ascii(text)
+
+
+def run(args: argparse.Namespace) -> int:
+    from lockstep.api.batch.records import FileError
+    from lockstep.api.batch.storage import StorageError
+    from lockstep.api.verify import numbered, verify
+
+    counts: Counter[str] = Counter()
+    try:
+        records = numbered("/dev/stdin" if args.file == "-" else args.file)
+        if (first := next(records, None)) is None:  # Before the model loads.
+            raise FileError("the file is empty")
+        with LLM.from_engine_args(engine_args(args)) as llm:
+            for verdict in verify(llm.llm_engine, itertools.chain([first], records)):
+                counts[verdict.status] += 1
+                if not (verdict and args.quiet):
+                    fields = dataclasses.asdict(verdict)
+                    print(json.dumps(fields) if args.json else _describe(verdict), flush=True)
+    except StorageError as error:
+        print(f"lockstep: {error}", file=sys.stderr)
+        return 1
+    print(
+        f"{counts['verified']} verified, {counts['wrong']} wrong, "
+        f"{counts['not_checkable']} not checkable here, {counts['skipped']} error rows skipped",
+        file=sys.stderr if args.json else sys.stdout,
+    )
+    if counts["wrong"]:
+        return _SOME_WRONG
+    return _SOME_UNCHECKED if counts["not_checkable"] or not counts["verified"] else 0

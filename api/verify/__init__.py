@@ -1,0 +1,7 @@
+"""Checks saved answers against their receipts, by one prefill each."""
+
+from lockstep.api.verify.claims import numbered
+from lockstep.api.verify.run import verify
+from lockstep.api.verify.verdict import Verdict
+
+__all__ = ["Verdict", "numbered", "verify"]

@@ -1,0 +1,91 @@
+"""Finds the answers in whatever was saved: responses, rows of a batch, results or receipts."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any
+
+from lockstep.api.batch.records import Record, RecordError
+from lockstep.api.batch.storage import Location
+from lockstep.api.outputs import RequestOutput
+from lockstep.api.receipts import VERSION_KEY
+from lockstep.api.verify.verdict import Finding
+
+
+@dataclass
+class Claim:
+    """One answer, unchecked. `finding` is set if there is nothing to compute."""
+
+    receipt: object = None
+    index: int = 0
+    id: str | None = None
+    choice: Mapping[str, Any] = field(default_factory=dict)  # empty for a bare receipt
+    response: Mapping[str, Any] = field(default_factory=dict)
+    finding: Finding | None = None
+
+
+def _unusable(reason: str, name: str | None = None, index: int = 0) -> Claim:
+    return Claim(id=name, index=index, finding=Finding("not_checkable", reason))
+
+
+def _error(name: str | None) -> Claim:
+    return Claim(id=name, finding=Finding("skipped", "it is an error, not an answer"))
+
+
+def _of_result(result: RequestOutput) -> Iterator[Claim]:
+    if result.error:
+        yield _error(result.request_id)
+        return
+    for output in result.outputs:
+        try:
+            yield Claim(result.receipt(output.index), output.index, result.request_id)
+        except ValueError as error:
+            yield _unusable(str(error), result.request_id, output.index)
+
+
+def _of_response(response: Mapping[str, Any], name: str | None) -> Iterator[Claim]:
+    for index, choice in enumerate(response["choices"]):
+        if not isinstance(choice, Mapping) or choice.get("receipt") is None:
+            reason = 'it has no receipt; ask for one with "receipt": true or --receipts'
+            yield _unusable(reason, name, index)
+        elif "delta" in choice:
+            yield _unusable("it is a piece of a stream; give its receipt alone", name, index)
+        else:
+            yield Claim(choice["receipt"], index, name, choice, response)
+
+
+def claims_in(saved: Any) -> Iterator[Claim]:
+    """At least one, so that nothing passes unseen."""
+    if isinstance(saved, RequestOutput):
+        yield from _of_result(saved)
+        return
+    try:
+        saved = saved.value() if isinstance(saved, Record) else saved
+    except RecordError as error:
+        yield _unusable(str(error))
+        return
+    if hasattr(saved, "model_dump"):  # The openai client's responses.
+        saved = saved.model_dump()
+    fields = saved if isinstance(saved, Mapping) else {}
+    name = next((str(n) for k in ("custom_id", "id") if (n := fields.get(k)) is not None), None)
+    wrapped = fields.get("response")
+    body = wrapped.get("body") if isinstance(wrapped, Mapping) else fields
+    body = body if isinstance(body, Mapping) else {}
+    if VERSION_KEY in fields:
+        yield Claim(fields)
+    elif isinstance(body.get("choices"), list) and body["choices"]:
+        yield from _of_response(body, name)
+    elif fields.get("receipt") is not None:  # One choice.
+        yield from _of_response({"choices": [fields]}, name)
+    elif fields.get("error") or body.get("error"):
+        yield _error(name)
+    else:
+        yield _unusable("it is not a response, a row of a batch's output or a receipt", name)
+
+
+def numbered(saved: object) -> Iterator[tuple[int, Any]]:
+    """A file's records by their lines, a list's by their indices, or the one that is given."""
+    if isinstance(saved, str | PathLike):
+        return ((record.line, record) for record in Location.of(saved).records())
+    one = isinstance(saved, Mapping | bytes) or hasattr(saved, "model_dump")
+    return enumerate(saved if isinstance(saved, Iterable) and not one else [saved])

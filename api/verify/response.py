@@ -1,0 +1,237 @@
+"""Checks that a response says what its receipt, by now found right, says."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from lockstep.api.inputs import Prepared
+from lockstep.api.openai import Call, CompletionRequest, logprobs
+from lockstep.api.openai.reasoning import ReasoningParser, thinking_after
+from lockstep.api.openai.tool_calls import FORCED, FORMATS, CallPiece, ToolCallParser
+from lockstep.api.outputs import CompletionOutput, Logprobs, RequestOutput
+from lockstep.api.tokenizer import Tokenizer
+from lockstep.api.verify.claims import Claim
+from lockstep.api.verify.replay import text_finding
+from lockstep.api.verify.verdict import Finding, first_difference
+
+
+class _Function(Struct, frozen=True):
+    name: str
+    arguments: str
+
+
+class _ToolCall(Struct):
+    function: _Function
+
+
+class _Message(Struct):
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+
+class _Scored(Struct):
+    token: str | None
+    logprob: float | None
+    top_logprobs: "list[_Scored] | None" = None
+
+
+class _Logprobs(Struct):
+    """A chat has `content`, and a completion the others."""
+
+    content: list[_Scored] | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float] | None] | None = None
+
+    def positions(self) -> list[_Scored]:
+        tops = self.top_logprobs or [None] * len(self.tokens or ())
+        return (self.content or []) + [
+            _Scored(token, logprob, [_Scored(*pair) for pair in (top or {}).items()])
+            for token, logprob, top in zip(
+                self.tokens or (), self.token_logprobs or (), tops, strict=True
+            )
+        ]
+
+
+class _Ranked(Struct):
+    logprob: float
+
+
+class _Choice(Struct):
+    index: int | None = None
+    text: str | None = None
+    message: _Message | None = None
+    finish_reason: str | None = None
+    seed: int | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    prompt_logprobs: list[dict[int, _Ranked] | None] | None = None
+
+
+class Shown:
+    """What a response shows of one answer. A field that it leaves out is not held against it."""
+
+    def __init__(self, claim: Claim, answer_length: int) -> None:
+        self._response = claim.response
+        beside = {
+            name: claim.response.get(name) for name in ("prompt_token_ids", "prompt_logprobs")
+        }
+        try:
+            self._choice = choice = msgspec.convert(
+                beside | {**claim.choice}, _Choice, str_keys=True
+            )
+            self._scored = choice.logprobs.positions() if choice.logprobs else []
+        except (ValueError, RecursionError) as error:
+            raise Finding("wrong", f"the choice is malformed: {str(error)!r:.200}") from None
+        # How many alternatives the prefill must give.
+        self.logprobs = max((len(s.top_logprobs or ()) for s in self._scored), default=None)
+        counts = [len(table or ()) for table in choice.prompt_logprobs or ()]
+        self._echoes_logprobs = len(self._scored) > answer_length
+        counts += [self.logprobs or 0] if self._echoes_logprobs else []
+        self.prompt_logprobs = max(counts, default=None)
+
+    def judge(self, request: Prepared, result: RequestOutput, tokenizer: Tokenizer) -> None:
+        choice, [drawn] = self._choice, result.outputs
+        if choice.token_ids is not None and choice.token_ids != drawn.token_ids:
+            at = first_difference(choice.token_ids, drawn.token_ids)
+            raise Finding("wrong", "the response's token_ids are not its receipt's", at)
+        called = False
+        if choice.message is not None:
+            called = self._judge_message(choice.message, request, drawn, tokenizer)
+        if choice.text is not None or choice.message is None:
+            self._judge_text(choice.text or "", request, drawn, tokenizer)
+        stopped = drawn.finish_reason == "stop"
+        for name, shown, true in (
+            *self._totals(len(request.prompt)),
+            ("prompt_token_ids", choice.prompt_token_ids, request.prompt),
+            ("system_fingerprint", self._response.get("system_fingerprint"), result.fingerprint),
+            ("seed", _unsigned(choice.seed), drawn.seed),
+            (
+                "seed",
+                _unsigned(self._response.get("seed")) if not choice.index else None,
+                drawn.seed,
+            ),
+            (
+                "finish_reason",
+                choice.finish_reason,
+                "tool_calls" if called and stopped else drawn.finish_reason,
+            ),
+        ):
+            if shown is not None and shown != true:
+                raise Finding("wrong", f"the response's {name} does not agree with its receipt")
+        self._judge_logprobs(result, tokenizer)
+
+    def _totals(self, prompt_length: int) -> Iterator[tuple[str, Any, Any]]:
+        usage, choices = self._response.get("usage"), self._response["choices"]
+        if not isinstance(usage, Mapping):
+            return
+        if len(choices) == 1 or self._choice.message is not None:
+            yield "usage", usage.get("prompt_tokens"), prompt_length
+        try:
+            generated = sum(len(choice["receipt"]["token_ids"]) for choice in choices)
+        except (KeyError, TypeError):
+            return  # That choice gets a verdict of its own.
+        yield "usage", usage.get("completion_tokens"), generated
+
+    def _judge_text(
+        self, text: str, request: Prepared, drawn: CompletionOutput, tokenizer: Tokenizer
+    ) -> None:
+        if text == drawn.text:
+            return
+        if text.endswith(drawn.text) and _is_prompt(
+            text.removesuffix(drawn.text), request.prompt, tokenizer
+        ):
+            return
+        raise text_finding(text, drawn.text, request, drawn.token_ids, tokenizer)
+
+    def _judge_message(
+        self, message: _Message, request: Prepared, drawn: CompletionOutput, tokenizer: Tokenizer
+    ) -> bool:
+        """The server's parsers are not on record, so any of them will do. True if it has calls."""
+        content, calls = message.content or "", [call.function for call in message.tool_calls or ()]
+        end = b"".join(map(tokenizer.token_bytes, request.prompt[-32:])).decode(errors="replace")
+        for thinking in dict.fromkeys([None, thinking_after(end)]):
+            reasoning, text = ReasoningParser(thinking).push(drawn.text, last=True)
+            if message.reasoning in (None, reasoning) and (content, calls) in _readings(text):
+                return bool(calls)
+        if calls or message.reasoning:
+            raise Finding("wrong", "its content, reasoning and tool calls are not its tokens' text")
+        raise text_finding(content, drawn.text, request, drawn.token_ids, tokenizer)
+
+    def _judge_logprobs(self, result: RequestOutput, tokenizer: Tokenizer) -> None:
+        [drawn], of_prompt = result.outputs, result.prompt_logprobs or []
+        if (claimed := self._choice.prompt_logprobs) is not None:
+            agrees = len(claimed) == len(of_prompt) and all(
+                true and token in true and true[token].logprob == entry.logprob
+                for shown, true in zip(claimed, of_prompt, strict=True)
+                for token, entry in (shown or {}).items()
+            )
+            if not agrees:
+                raise Finding("wrong", "the response's prompt_logprobs are not the model's")
+        if not self._scored:
+            return
+        tokens, echoed = drawn.token_ids, len(of_prompt) if self._echoes_logprobs else 0
+        tables = [*of_prompt[:echoed], *(drawn.logprobs or ())]
+        tokens = result.prompt_token_ids[:echoed] + tokens
+        if len(self._scored) != len(tokens):
+            raise Finding("wrong", "the response's logprobs are not one for each token")
+        call = _labeller(tokenizer, (self._scored[-1].token or "").startswith("token_id:"))
+        for at, (shown, token, table) in enumerate(zip(self._scored, tokens, tables, strict=True)):
+            if not _agrees(shown, token, table, call):
+                position = at - echoed if at >= echoed else None
+                raise Finding("wrong", "the response's logprobs are not the model's", position)
+
+
+def _unsigned(seed: object) -> object:
+    return seed % (1 << 64) if isinstance(seed, int) else seed
+
+
+def _is_prompt(echo: str, prompt: list[int], tokenizer: Tokenizer) -> bool:
+    try:
+        encodings = (tokenizer.encode(echo, special, len(prompt) + 1) for special in (True, False))
+        return echo == tokenizer.hf.decode(prompt) or prompt in encodings
+    except ValueError:
+        return False
+
+
+def _readings(text: str) -> Iterator[tuple[str, list[_Function]]]:
+    """The content and the calls that each parser finds."""
+    yield text, []
+    for format in (FORCED, *FORMATS.values()):
+        events = ToolCallParser(format).push(text, last=True)
+        calls: list[_Function] = []
+        for piece in events:
+            if isinstance(piece, CallPiece) and piece.name is not None:
+                calls.append(_Function(piece.name, piece.arguments))
+            elif isinstance(piece, CallPiece):
+                calls[-1] = _Function(calls[-1].name, calls[-1].arguments + piece.arguments)
+        content = "".join(event for event in events if isinstance(event, str))
+        yield content, calls
+        yield content, calls[:1]  # parallel_tool_calls was false
+
+
+def _labeller(tokenizer: Tokenizer, as_ids: bool) -> Call:
+    return Call(
+        request=CompletionRequest(prompt=""),
+        requests=[],
+        model="",
+        seed=0,
+        fingerprint="",
+        tokenizer=tokenizer,
+        receipts=False,
+        tokens_as_ids=as_ids,
+    )
+
+
+def _agrees(shown: _Scored, token: int, table: Logprobs | None, call: Call) -> bool:
+    if table is None:  # A prompt's first token.
+        return shown.logprob is None and not shown.top_logprobs
+    [true] = logprobs.chat_logprobs(call, [token], [table], len(table))["content"]
+    alternatives = {(entry["token"], entry["logprob"]) for entry in true["top_logprobs"]}
+    return (shown.token, shown.logprob) == (true["token"], true["logprob"]) and all(
+        (entry.token, entry.logprob) in alternatives for entry in shown.top_logprobs or ()
+    )
