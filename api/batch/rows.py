@@ -57,6 +57,8 @@ def _identify(row: Row, record: Record, seen: dict[bytes, int]) -> None:
     name = "id" if fields.get("custom_id") is None else "custom_id"
     if (given := fields.get(name)) is None:
         return
+    if type(given) is float and given.is_integer() and abs(given) < 2**53:
+        given = int(given)  # as pandas writes a column of integers that has a gap
     if type(given) not in (str, int):
         raise _fault("invalid_request", f"{name} must be a string or an integer", name)
     row.id = given
@@ -86,8 +88,8 @@ def _request(fields: dict[str, Any]) -> tuple[Kind, Any]:
         if (ids := body.pop("prompt_token_ids", None)) is not None:
             body["prompt"] = ids
     else:
-        if fields.get("method") not in (None, "POST", "post"):
-            raise _fault("invalid_request", "method must be POST", "method")
+        if (method := fields.get("method")) not in (None, "POST", "post"):
+            raise _fault("invalid_request", f"method must be POST, not {method!a:.80}", "method")
         if not isinstance(body, dict):
             raise _fault("invalid_request", "body must be a JSON object", "body")
         if url is not None:

@@ -4,14 +4,15 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from lockstep.api.batch.faults import is_clusters_fault
 from lockstep.api.batch.parts import Parts
 from lockstep.api.batch.progress import Progress
 from lockstep.api.batch.rows import Row, Translator
 from lockstep.api.engine import LLMEngine
+from lockstep.api.inputs import CacheTooSmallError
 from lockstep.api.openai import ApiError, Call
 from lockstep.api.outputs import RequestOutput
 from lockstep.cluster.errors import ClusterError
+from lockstep.cluster.router import BROUGHT_DOWN
 
 logger = logging.getLogger("lockstep")
 
@@ -87,7 +88,8 @@ class Runner:
         if self._logged < _MOST_LOGGED:
             self._logged += 1
             logger.warning("line %d failed: %.300s", row.line, repr(str(error))[1:-1])
-        if is_clusters_fault(str(error)):
+        # Another cluster might answer these, and an error row is for good.
+        if isinstance(error.__context__, CacheTooSmallError) or str(error).startswith(BROUGHT_DOWN):
             if not self._fail_unrunnable:
                 self._unrunnable += 1
                 self._first_unrunnable = self._first_unrunnable or f"line {row.line}: {error}"

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import itertools
 import json
 import sys
 from collections import Counter
@@ -46,17 +45,14 @@ def _describe(verdict: "Verdict") -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lockstep.api.batch.records import FileError
     from lockstep.api.batch.storage import StorageError
     from lockstep.api.verify import numbered, verify
 
     counts: Counter[str] = Counter()
     try:
         records = numbered("/dev/stdin" if args.file == "-" else args.file)
-        if (first := next(records, None)) is None:  # Before the model loads.
-            raise FileError("the file is empty")
         with LLM.from_engine_args(engine_args(args)) as llm:
-            for verdict in verify(llm.llm_engine, itertools.chain([first], records)):
+            for verdict in verify(llm.llm_engine, records):
                 counts[verdict.status] += 1
                 if not (verdict and args.quiet):
                     fields = dataclasses.asdict(verdict)

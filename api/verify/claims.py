@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from os import PathLike
 from typing import Any
 
-from lockstep.api.batch.records import Record, RecordError
+from lockstep.api.batch.records import FileError, Record, RecordError
 from lockstep.api.batch.storage import Location
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.receipts import VERSION_KEY
@@ -86,6 +87,10 @@ def claims_in(saved: Any) -> Iterator[Claim]:
 def numbered(saved: object) -> Iterator[tuple[int, Any]]:
     """A file's records by their lines, a list's by their indices, or the one that is given."""
     if isinstance(saved, str | PathLike):
-        return ((record.line, record) for record in Location.of(saved).records())
+        file = Location.of(saved)
+        records = file.records()
+        if (first := next(records, None)) is None:  # No verdict must not pass for all true.
+            raise FileError(f"{file} has nothing to verify")
+        return ((record.line, record) for record in chain([first], records))
     one = isinstance(saved, Mapping | bytes) or hasattr(saved, "model_dump")
     return enumerate(saved if isinstance(saved, Iterable) and not one else [saved])

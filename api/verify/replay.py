@@ -4,15 +4,15 @@ import dataclasses
 
 from msgspec.structs import replace
 
-from lockstep.api.batch.faults import is_clusters_fault
 from lockstep.api.detokenizer import Detokenizer
 from lockstep.api.engine import LLMEngine
-from lockstep.api.inputs import Prepared
+from lockstep.api.inputs import CacheTooSmallError, Prepared
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.receipts import Receipt, logprob_digest, logprob_marks
 from lockstep.api.structured import LARGEST_GRAMMAR
 from lockstep.api.tokenizer import Tokenizer
 from lockstep.api.verify.verdict import Finding, first_difference
+from lockstep.cluster.router import BROUGHT_DOWN
 from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
 
 _LARGEST_COMPILED_GRAMMAR = 8 * LARGEST_GRAMMAR  # It has been quoted on the way.
@@ -75,9 +75,9 @@ def request_for(
     asked, width = receipt.sampling, engine.model_config.get_vocab_size()
     try:
         request = engine.prepare(receipt.prompt_token_ids, _params(receipt))
+    except CacheTooSmallError as error:
+        raise Finding("not_checkable", str(error)) from None
     except ValueError as error:
-        if is_clusters_fault(str(error)):
-            raise Finding("not_checkable", str(error)) from None
         raise Finding("wrong", f"no request can have its parameters: {error}") from None
     if any(token >= width for word in (asked.eos_token_ids, *asked.bad_words) for token in word):
         raise Finding("wrong", f"its parameters have a token id past this model's {width}")
@@ -117,7 +117,7 @@ def text_finding(
 
 def judge(receipt: Receipt, request: Prepared, result: RequestOutput, tokenizer: Tokenizer) -> None:
     """Raises a `Finding` for the first thing that is not as the receipt has it."""
-    if result.error and is_clusters_fault(result.error):
+    if result.error and result.error.startswith(BROUGHT_DOWN):
         raise Finding("not_checkable", result.error)
     [drawn], claimed = result.outputs, receipt.token_ids
     parted = first_difference(claimed, drawn.token_ids)
