@@ -1,5 +1,6 @@
 """Turns a conversation into a prompt."""
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 
+_DIRECTIVES = "aAbBcCdDefFgGhHIjklmMpPrRSTuUVwWxXyYzZ"  # of strftime
 # These are arguments of transformers, not variables of a template.
 _RESERVED = frozenset(
     ["chat_template", "conversation", "messages", "tokenize", "return_assistant_tokens_mask"]
@@ -87,6 +89,20 @@ def _plain(messages: object, template: str) -> list[dict[str, Any]]:
     return [_plain_message(message, template) for message in messages]
 
 
+@functools.lru_cache(8)
+def _clock_at(date: datetime) -> str:
+    """A macro that hides transformers' clock, since a template can be passed only plain data."""
+    directives = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DIRECTIVES]
+    meanings = json.dumps([(directive, date.strftime(directive)) for directive in directives])
+    return (
+        "{% macro strftime_now(format) %}{% for part in format.split('%%') %}"
+        "{% set date = namespace(text=part) %}"
+        f"{{% for directive, meaning in {meanings} %}}"
+        "{% set date.text = date.text.replace(directive, meaning) %}{% endfor %}"
+        "{{ date.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+    )
+
+
 class ChatRenderer:
     def __init__(self, tokenizer: Any, template: str | None, date: datetime | None) -> None:
         self._tokenizer, self.template, self._date = tokenizer, template, date
@@ -109,13 +125,13 @@ class ChatRenderer:
         template = resolve_chat_template(self._tokenizer, template or self.template, tools)
         if template is None:
             raise ValueError("this model has no chat template; give one as chat_template")
-        date = date or self._date
+        if (date := date or self._date) and "strftime_now" in template:
+            template = _clock_at(date) + template
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
             **(variables or {}),
-            **({"strftime_now": date.strftime} if date else {}),
         }
         plain = _plain(messages, template)
         try:

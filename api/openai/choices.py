@@ -11,6 +11,7 @@ from lockstep.api.openai.call import Call
 from lockstep.api.openai.reasoning import ReasoningParser
 from lockstep.api.openai.tool_calls import CallPiece, ToolCallParser
 from lockstep.api.outputs import CompletionOutput, Logprobs, RequestOutput
+from lockstep.api.receipts import write_receipt
 from lockstep.scheduler.seeds import token_bytes
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
@@ -52,13 +53,13 @@ class Choice:
         parts = self._parts
         whole = dataclasses.replace(
             parts[-1],
-            index=0,
             text="".join(part.text for part in parts),
             token_ids=[token for part in parts for token in part.token_ids],
             token_logprobs=[score for part in parts for score in part.token_logprobs],
             logprobs=None,
         )
-        return dataclasses.replace(result, outputs=[whole], finished=True).receipt()
+        assert result.origin
+        return write_receipt(result.fingerprint, result.origin, result.prompt_token_ids, whole)
 
 
 class TextChoice(Choice):

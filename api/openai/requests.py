@@ -85,7 +85,7 @@ class SamplingFields(BaseModel):
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[str, Any] | None = None
+    logit_bias: dict[Annotated[str, Field(max_length=20)], float] | None = None
     allowed_token_ids: TokenIds | None = None
     bad_words: Items[str] | None = None
     stop: str | Items[str] | None = None

@@ -108,7 +108,8 @@ class ToolCallParser:
     def push(self, piece: str, last: bool) -> list[Event]:
         for character in piece:
             self._read(character)
-        if last and (self._held or not self.calls):
+        only_markup = self._format.closer.startswith(self._held) if self._after_call else False
+        if last and not only_markup and (self._held or not self.calls):
             self._give_up()
         events, self._events = self._events, []
         return events
