@@ -18,6 +18,10 @@ from lockstep.scheduler.scheduler import Limits
 MOST_SAMPLES = 16384
 
 
+class CacheTooSmallError(ValueError):
+    """The request is sound, and an engine with a larger KV cache would answer it."""
+
+
 class TextPrompt(TypedDict):
     prompt: str
     cache_salt: NotRequired[str]
@@ -108,7 +112,7 @@ class Preparer:
         ids = self._prompt_ids(text, ids, special_tokens, params.truncate_prompt_tokens)
         sampling = self._sampling(params, len(ids))
         if refusal := self._limits.refusal(len(ids), sampling.max_tokens):
-            raise ValueError(refusal)
+            raise CacheTooSmallError(refusal)
         return Prepared(text, ids, params, sampling, salt)
 
     def _prompt_ids(

@@ -14,6 +14,8 @@ from lockstep.cluster.wire import Command
 from lockstep.scheduler.messages import Request, Update
 from lockstep.scheduler.scheduler import Limits
 
+BROUGHT_DOWN = "this request brought down a group of ranks while running alone"
+
 _STRIKES_TO_ISOLATE = 2
 _REMEMBERED_PREFIXES = 1 << 16
 _REQUEST_WEIGHT = 64  # A request on a replica weighs as much as this many prompt tokens.
@@ -119,7 +121,7 @@ class Router:
             ticket.replica = None
             if cause and ticket is lane.isolated and ticket.suspect:
                 self._forget(ticket)
-                error = f"this request brought down a group of ranks while running alone: {cause}"
+                error = f"{BROUGHT_DOWN}: {cause}"
                 failures.append(Update(request, finish_reason="error", error=error))
                 continue
             ticket.strikes += cause is not None

@@ -17,7 +17,7 @@ _TURN = Decimal("6.2831853071795864769252867665590057683943387987502")
 _GROWTH = 1024  # positions computed at a time
 
 
-class Rope(msgspec.Struct, frozen=True, omit_defaults=True):
+class Rope(msgspec.Struct, frozen=True):
     theta: float
     kind: Literal["default", "linear", "llama3", "yarn"] = "default"
     factor: float = 1.0

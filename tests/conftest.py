@@ -1,5 +1,6 @@
 import functools
 import os
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,8 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def family_model(tmp_path_factory):
     """Gives the folder of a family's small checkpoint. Tests must not change it."""
+    if written := os.environ.get("LOCKSTEP_TEST_MODELS"):  # where transformers cannot run
+        return lambda name: Path(written, name)
     return functools.cache(lambda name: models.write_model(tmp_path_factory.mktemp(name), name))
 
 

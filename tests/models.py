@@ -114,3 +114,25 @@ def write_model(folder, family="llama", save=None, **changes):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def write_wide_model(folder, layers):
+    """Mistral-7B's width. Each tensor is a stretch of one random pool, so it is quick to make."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import AutoModelForCausalLM, MistralConfig
+
+    config = MistralConfig(num_hidden_layers=layers, vocab_size=32002, max_position_embeddings=8192)
+    with torch.device("meta"):
+        shapes = AutoModelForCausalLM.from_config(config).state_dict()
+    pool = (torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)) / 50).bfloat16()
+    tensors = {
+        name: pool.roll(at * 1009).repeat(t.numel() // len(pool) + 1)[: t.numel()].view(t.shape)
+        for at, (name, t) in enumerate(shapes.items())
+    }
+    config.save_pretrained(folder)
+    save_file(
+        {n: t + 1 if "norm" in n else t for n, t in tensors.items()}, folder / "model.safetensors"
+    )
+    write_tokenizer(folder)
+    return folder

@@ -27,11 +27,23 @@ class Identity(msgspec.Struct, frozen=True):
 
     def fingerprint(self, vocabulary: int) -> str:
         """`vocabulary` is how many ids the tokenizer has, since no other is ever drawn."""
-        return f"ls{self.arithmetic}-{self.device_class}-{_digest([self, vocabulary])[:24]}"
+        parts = self.arithmetic, self.device_class, self.config, self.weights
+        return f"ls{self.arithmetic}-{self.device_class}-{_digest([*parts, vocabulary])[:24]}"
+
+
+def _without_defaults(value: object) -> object:
+    """So that a field added later leaves an old model's fingerprint as it was."""
+    if isinstance(value, msgspec.Struct):
+        return {
+            field.name: _without_defaults(own)
+            for field in msgspec.structs.fields(value)
+            if (own := getattr(value, field.name)) != field.default
+        }
+    return list(map(_without_defaults, value)) if isinstance(value, tuple) else value
 
 
 def config_digest(spec: ModelSpec) -> str:
-    return _digest(spec)
+    return _digest(_without_defaults(spec))
 
 
 def cache_folder() -> Path:

@@ -10,13 +10,13 @@ class ModelError(ValueError):
     """The model cannot be found, read or run. The message says why."""
 
 
-class LayerSpec(Struct, frozen=True, omit_defaults=True):
+class LayerSpec(Struct, frozen=True):
     rope: Rope
     window: int = 0  # how many positions a token sees, itself included; 0 for all
 
 
-class ModelSpec(Struct, frozen=True, omit_defaults=True):
-    """The fingerprint hashes this without its defaults, so a new field changes no old model's."""
+class ModelSpec(Struct, frozen=True):
+    """Field names and defaults are part of the fingerprint: add to them, and never change one."""
 
     vocab_size: int
     hidden_size: int

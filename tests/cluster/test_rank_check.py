@@ -1,0 +1,72 @@
+"""One wrong bit on one rank is caught at that step."""
+
+import numpy as np
+import pytest
+
+from lockstep.cluster.wire import Command, Faulted
+from lockstep.scheduler.messages import Request, Sampling
+from tests.threaded import ThreadedRanks
+
+
+def spoil(owner, method, nth_call, flip):
+    original, calls = getattr(owner, method), iter(range(1, 10**9))
+
+    def spoilt(*arguments):
+        result = original(*arguments)
+        if next(calls) == nth_call:
+            flip(result, *arguments)
+        return result
+
+    setattr(owner, method, spoilt)
+
+
+def lowest_bit(row):
+    row.view(np.uint32)[3] ^= 1
+
+
+def mismatch_of(group, budget=512):
+    driver = group.driver(budget)
+    driver.apply(
+        Command([Request(7 + i, [5, 6, 7], Sampling(i, 9, 261, ignore_eos=True)) for i in (0, 1)])
+    )
+    with pytest.raises(Faulted) as raised:
+        while driver.busy:
+            driver.step()
+    return raised.value.fault.mismatch
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_logits(tiny, rank):
+    group = ThreadedRanks(tiny, 3)
+    spoil(group.workers[rank].decoder, "logits", 4, lambda logits, _: lowest_bit(logits[1]))
+    mismatch = mismatch_of(group)
+    assert (mismatch.step, mismatch.request) == (3, 8)
+    assert [answer.host for answer in mismatch.answers] == ["host-0", "host-1", "host-2"]
+    assert [a.digest != mismatch.answers[1].digest for a in mismatch.answers] == [
+        r == rank for r in range(3)
+    ]
+
+
+# Each step has five norms. After all but the last, the residual is still to be added to.
+@pytest.mark.parametrize("norm", [1, 2, 3, 4])
+@pytest.mark.parametrize("budget", [512, 1], ids=["decode", "prefill"])
+def test_the_residual_after_an_all_reduce(tiny, norm, budget):
+    group = ThreadedRanks(tiny, 2)
+    backend = group.workers[1].decoder.backend
+    spoil(backend, "add_norm", 5 + norm, lambda _, stream, *rest: lowest_bit(stream.residual[0]))
+    mismatch = mismatch_of(group, budget)
+    assert (mismatch.step, mismatch.request) == (1, 7)
+    assert (mismatch.answers[0].token is None) == (budget == 1)
+
+
+def test_kernels_that_give_other_bits_are_refused_at_start(tiny, monkeypatch):
+    monkeypatch.setattr("lockstep.kernels.cpu.CpuBackend.embed", _embed_scaled_wrongly())
+    with pytest.raises(RuntimeError, match="known-answer test"):
+        ThreadedRanks(tiny)
+
+
+def _embed_scaled_wrongly():
+    from lockstep.kernels.cpu import CpuBackend
+
+    embed = CpuBackend.embed
+    return lambda self, table, rows, scale: embed(self, table, rows, scale * (1 + 2**-22))

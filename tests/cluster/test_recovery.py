@@ -1,0 +1,133 @@
+"""Faults on a private Ray. The caller sees a pause, and the same bits."""
+
+import os
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from lockstep import RankLostError, RankMismatchError, SamplingParams
+from tests.cluster.workload import Workload, undisturbed
+
+POISON = 271
+
+
+@pytest.fixture(scope="module")
+def sabotage(tmp_path_factory):
+    orders = tmp_path_factory.mktemp("sabotage")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("sabotage")), prepend=os.pathsep)
+        patch.setenv("SABOTAGE", str(orders))
+        yield lambda pid, how: (orders / str(pid)).write_text(how)
+
+
+@contextmanager
+def opened(model, **settings):
+    workload = Workload()
+    workload.open(model=model, **settings)
+    try:
+        yield workload
+    finally:
+        workload.close()
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    return undisturbed(tiny)
+
+
+@pytest.fixture(scope="module")
+def pair(tiny, sabotage):
+    with opened(tiny, tensor_parallel_size=2, heartbeat_timeout=3, step_timeout=6) as workload:
+        yield workload
+
+
+@pytest.mark.parametrize(
+    ("victim", "how", "cause"),
+    [
+        (1, signal.SIGKILL, "rank 1 on"),
+        (0, signal.SIGKILL, "rank 0 on"),
+        ("driver", signal.SIGKILL, "the driver on"),
+        (1, signal.SIGSTOP, "rank 1 on"),
+        (1, "flip a bit", "the ranks disagree at step"),
+        (0, "raise", "MemoryError: as ordered"),
+        (1, "hang", "did not finish step"),
+    ],
+)
+def test_a_fault_mid_generation(pair, expected, sabotage, caplog, victim, how, cause):
+    [before] = pair.begin()["replicas"]
+    pid = (before["driver"] if victim == "driver" else before["ranks"][victim])["pid"]
+    sabotage(pid, how) if isinstance(how, str) else os.kill(pid, how)
+    assert pair.finish() == expected
+    assert pair.status()["replicas"][0]["restarts"] == before["restarts"] + 1
+    assert cause in caplog.messages[0]
+
+
+def test_a_frozen_driver_is_noticed_while_idle(pair, expected):
+    pair.streams = {}
+    os.kill(pair.until("serving")["driver"]["pid"], signal.SIGSTOP)
+    pair.until("recovering")
+    assert not pair.engine.status().healthy
+    pair.begin()
+    assert pair.finish() == expected
+
+
+def test_a_request_that_kills_groups_fails_alone(pair, llm):
+    params, engine, results = SamplingParams(seed=1, max_tokens=30), pair.engine, {}
+    for name, prompt in {"before": [5], "poison": [5, POISON], "after": [6]}.items():
+        engine.add_request(name, prompt, params)
+    while engine.has_unfinished_requests():
+        results |= {result.request_id: result for result in engine.step()}
+    assert "while running alone" in results["poison"].error
+    for name in ("before", "after"):
+        assert (
+            results[name].outputs == llm.generate(results[name].prompt_token_ids, params)[0].outputs
+        )
+
+
+def test_another_replica_takes_over(tiny, expected):
+    with opened(tiny, data_parallel_size=2) as workload:
+        replicas = workload.begin()["replicas"]
+        assert sorted(replica["requests"] for replica in replicas) == [2, 3]
+        os.kill(replicas[0]["ranks"][0]["pid"], signal.SIGKILL)
+        workload.until("recovering")
+        assert workload.engine.status().healthy
+        assert workload.finish() == expected
+        assert workload.until("serving")["restarts"] == 1
+
+
+def test_without_restarts_a_disagreement_raises(tiny, sabotage):
+    with opened(tiny, tensor_parallel_size=4, max_restarts=0) as workload:
+        params = SamplingParams(temperature=0.1, top_p=0.95, max_tokens=400, ignore_eos=True)
+        engine, outputs = workload.engine, []
+        engine.add_request("fine", "Hello", params)
+        while engine.has_unfinished_requests():
+            outputs += engine.step()
+        assert len(outputs[-1].outputs[0].token_ids) == 400
+
+        ranks = engine.status().replicas[0].ranks
+        sabotage(ranks[2].pid, "flip a bit")
+        engine.add_request("spoilt", "Hello", params)
+        with pytest.raises(RankMismatchError) as raised:
+            while True:
+                assert engine.step() == []
+    error = raised.value
+    assert (error.request, error.step) == ("spoilt", len(outputs))
+    assert [rank.digest == error.ranks[0].digest for rank in error.ranks] == [
+        True,
+        True,
+        False,
+        True,
+    ]
+    assert f"rank 2 on {ranks[2]} has token {error.ranks[2].token} and digest" in str(error)
+
+
+def test_without_restarts_a_dead_rank_raises(tiny):
+    with opened(tiny, distributed_executor_backend="ray", max_restarts=0) as workload:
+        pid = workload.begin()["replicas"][0]["ranks"][0]["pid"]
+        assert pid != os.getpid()
+        os.kill(pid, signal.SIGKILL)
+        for _ in range(2):  # And goes on saying so.
+            with pytest.raises(RankLostError, match=r"rank 0 on .* died"):
+                workload.finish()

@@ -1,0 +1,75 @@
+"""A load that is long enough to be interrupted, run step by step.
+
+As a program, it does what each line of its input says, so a test can drive it on another host.
+"""
+
+import json
+import logging
+import sys
+
+import msgspec
+
+from lockstep import EngineArgs, LLMEngine, SamplingParams
+from lockstep.sampling_params import RequestOutputKind
+from tests.bits import digest
+
+
+class Workload:
+    def open(self, **settings):
+        self.engine = LLMEngine(EngineArgs(**{"device": "cpu", "max_num_seqs": 2} | settings))
+
+    def close(self):
+        self.engine.shutdown()
+
+    def begin(self, tokens=600):
+        """Returns the status once answers are under way."""
+        self.streams = {str(seed): ([], []) for seed in range(5)}
+        for name in self.streams:
+            params = SamplingParams(seed=int(name), max_tokens=tokens, ignore_eos=True, top_p=0.9)
+            params.frequency_penalty, params.output_kind = 0.1, RequestOutputKind.DELTA
+            self.engine.add_request(name, f"request {name} " * 9, params)
+        while not self.streams["0"][0]:
+            self.step()
+        return self.status()
+
+    def step(self):
+        for result in self.engine.poll(0.1):
+            assert result.error is None, result.error
+            tokens, logprobs = self.streams[result.request_id]
+            tokens += result.outputs[0].token_ids
+            logprobs += result.outputs[0].token_logprobs
+
+    def finish(self):
+        """The hash of each stream, which a token that was repeated or lost would change."""
+        while self.engine.has_unfinished_requests():
+            self.step()
+        return [digest(*stream) for stream in self.streams.values()]
+
+    def until(self, state, ranks=None):
+        while (now := self.status()["replicas"][0])["state"] != state or (
+            ranks and len(now["ranks"]) != ranks
+        ):
+            self.step()
+        return now
+
+    def status(self):
+        return msgspec.to_builtins(self.engine.status())
+
+
+def undisturbed(model, **options):
+    workload = Workload()
+    workload.open(model=model)
+    workload.begin(**options)
+    return workload.finish()
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    workload = Workload()
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        try:
+            answer = {"value": getattr(workload, method)(**arguments)}
+        except Exception as error:
+            answer = {"error": f"{type(error).__name__}: {error}"}
+        print("ANSWER", json.dumps(answer), flush=True)

@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+from lockstep.kernels import cpu
+
+
+@pytest.fixture(scope="module")
+def backends():
+    return [cpu.CpuBackend(threads, isa) for isa in cpu.instruction_sets() for threads in (1, 3)]
+
+
+class _PoisonedNumpy:
+    """Each new result starts as NaN, so an element that a kernel leaves unwritten shows."""
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+    def empty(self, shape, dtype):
+        values = np.empty(shape, dtype)
+        values.view(np.uint8)[...] = 0xFF
+        return values
+
+
+@pytest.fixture(autouse=True)
+def _poisoned(monkeypatch):
+    monkeypatch.setattr(cpu, "np", _PoisonedNumpy())
+    with np.errstate(all="ignore"):
+        yield
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(request.param)

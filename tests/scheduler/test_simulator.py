@@ -1,0 +1,84 @@
+import pytest
+
+from lockstep.scheduler import progress
+from lockstep.scheduler.block_pool import BlockPool, block_hash
+from lockstep.scheduler.progress import Progress
+from lockstep.scheduler.scheduler import Scheduler
+from tests.scheduler.simulator import simulate
+
+
+def test_every_request_ends_as_it_would_alone():
+    seen = []
+    for seed in range(4000):
+        try:
+            seen.append(simulate(seed))
+        except Exception as error:
+            raise AssertionError(f"replay with simulate({seed})") from error
+    for occurrences in zip(*seen, strict=True):  # The runs must reach what they are meant to test.
+        assert sum(map(bool, occurrences)) > 200
+
+
+def hash_forgets_its_parent(patch):
+    patch.setattr(progress, "block_hash", lambda parent, tokens: block_hash(b"", tokens))
+
+
+def last_block_is_not_released(patch):
+    release = BlockPool.release
+    patch.setattr(BlockPool, "release", lambda self, blocks: release(self, blocks[:-1]))
+
+
+def hits_are_not_held(patch):
+    patch.setattr(BlockPool, "cost_of_sharing", lambda self, blocks: 0)
+
+
+def wrong_drafts_count_as_computed(patch):
+    advance = Progress.advance
+
+    def wrong(self, chunk, outcome):
+        update = advance(self, chunk, outcome)
+        self.computed = chunk.start + chunk.count
+        return update
+
+    patch.setattr(Progress, "advance", wrong)
+
+
+def failed_chunks_enter_the_cache(patch):
+    stop = Scheduler._stop_running
+
+    def wrong(self, stopped):
+        size = self.limits.block_size
+        for index, name in enumerate(stopped.block_hashes(0, stopped.computed // size, size)):
+            self.pool.publish(stopped.blocks[index], name)
+        stop(self, stopped)
+
+    patch.setattr(Scheduler, "_stop_running", wrong)
+
+
+def the_preempted_go_to_the_back(patch):
+    make_room = Scheduler._make_room
+
+    def wrong(self, *arguments):
+        before, made = self.preemptions, make_room(self, *arguments)
+        if self.preemptions > before:
+            self._waiting.move_to_end(next(iter(self._waiting)))
+        return made
+
+    patch.setattr(Scheduler, "_make_room", wrong)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        hash_forgets_its_parent,
+        last_block_is_not_released,
+        hits_are_not_held,
+        wrong_drafts_count_as_computed,
+        failed_chunks_enter_the_cache,
+        the_preempted_go_to_the_back,
+    ],
+)
+def test_it_catches_a_planted_bug(monkeypatch, plant):
+    plant(monkeypatch)
+    with pytest.raises((AssertionError, KeyError)):
+        for seed in range(1000):
+            simulate(seed)

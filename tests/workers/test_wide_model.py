@@ -1,0 +1,57 @@
+"""Mistral-7B's width, where slices, shards and memory have their real sizes."""
+
+import subprocess
+import sys
+
+import pytest
+
+from lockstep.scheduler.messages import Sampling
+from tests.models import write_wide_model
+from tests.threaded import ThreadedRanks
+
+# Anonymous pages are the private ones: the mapped checkpoint is the host's page cache.
+LOAD = """
+import re, sys, threading, time
+from pathlib import Path
+
+peak = 0
+def watch():
+    global peak
+    while True:
+        status = Path("/proc/self/status").read_text()
+        peak = max(peak, 1024 * int(re.search(r"RssAnon:\\s*(\\d+)", status)[1]))
+        time.sleep(0.001)
+threading.Thread(target=watch, daemon=True).start()
+
+from lockstep.workers import collectives, families, sharding, source, worker
+found = source.ModelSource.find(sys.argv[1])
+spec, length = families.read_config(found.json("config.json"))
+group = collectives.Alone()
+group.size = int(sys.argv[2])
+rank = worker.Worker(worker.WorkerSetup(found, spec, length), group, worker.Seat(2))
+rank.allocate(rank.readiness.blocks)
+time.sleep(0.02)
+print(peak, sharding.Shard(spec, 0, group.size).weight_bytes)
+"""
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    folder = write_wide_model(tmp_path_factory.mktemp("wide"), layers=3)
+    yield folder
+    (folder / "model.safetensors").unlink()
+
+
+def test_the_same_bits_at_tp_1_and_4(wide):
+    jobs = [(list(range(5, 25)), Sampling(1, 4, 32002)), ([32001], Sampling(2, 4, 32002))]
+    assert ThreadedRanks(wide, 4).digests(jobs) == ThreadedRanks(wide, threads=2).digests(
+        jobs, budget=7
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_loading_takes_little_more_than_the_shard(wide, ranks):
+    output = subprocess.check_output([sys.executable, "-c", LOAD, wide, str(ranks)], text=True)
+    peak, shard = map(int, output.split())
+    print(f"peak {peak >> 20} MiB, shard {shard >> 20} MiB")
+    assert shard < peak < 1.1 * shard + (100 << 20)
