@@ -44,7 +44,7 @@ class Layout:
 
     starts: Array  # [sequences + 1]: sequence i is rows starts[i]:starts[i + 1]
     positions: Array  # [rows]
-    slots: Array  # [rows]: block * block_size + offset
+    slots: Array  # [rows]: block * block_size + offset. On a GPU, -1 marks a row of padding
     tables: Array  # [sequences, blocks]
 
 

@@ -10,13 +10,16 @@ from lockstep.kernels.rotary import Angles, Rope
 from lockstep.kernels.sampling import EDIT, ROW, SampleBatch
 
 CPU_ANSWER = "0001b06ad0fe993ede4c776187b69fab"
+SAMPLER_ANSWER = "6fe3ca77186c53a6c3325576871723ea"
+"""On every device, since the sampler has no tensor-core arithmetic."""
 
 _HIDDEN, _HEADS, _HEAD_DIM, _INNER, _VOCABULARY = 40, 3, 24, 70, 203
 # Every height of tile, and a context of two segments.
 _CHUNKS = (505, 1, 2, 3, 4, 5, 6)
 
 
-def _values(name: str, *shape: int) -> NDArray[np.float32]:
+def made_up(name: str, *shape: int) -> NDArray[np.float32]:
+    """Numbers in [-1/2, 1/2) that depend on the name alone."""
     raw = hashlib.shake_128(name.encode()).digest(2 * int(np.prod(shape)))
     return (np.frombuffer(raw, "<i2").astype(np.float32) / np.float32(1 << 16)).reshape(shape)
 
@@ -33,15 +36,36 @@ def _sample_batch(rows: int) -> SampleBatch:
     return SampleBatch(settings, np.array([(5, 9.0, 1, 2)], EDIT), np.zeros(0, np.int32), masks)
 
 
+def sampler_answer(backend: Backend) -> str:
+    """A digest of what is drawn from made-up logits, many of them tied."""
+    rows, width = 6, 4500
+    batch = _sample_batch(rows)
+    batch.rows["vocabulary"], batch.rows["top_k"][3:], batch.rows["top_p"][4:] = width - 2, 0, 0
+    batch.rows["mask"][2], batch.rows["bans_end"][1], batch.rows["target"][5] = 0, 1, 77
+    batch.bans = np.array([5], np.int32)
+    batch.masks = made_up("mask", 1, -(-width // 32)).view(np.uint32)
+    samples = backend.sample(
+        backend.upload(np.rint(made_up("logits", rows, width) * 64) / 8), batch
+    )
+    drawn = (
+        samples.tokens,
+        samples.logprobs,
+        samples.ranks,
+        samples.top_tokens,
+        samples.top_logprobs,
+    )
+    return hashlib.sha256(b"".join(part.tobytes() for part in drawn)).hexdigest()[:32]
+
+
 def answer(backend: Backend) -> str:
     """A digest of what a small made-up layer gives on this backend."""
     up = backend.upload
-    table = backend.matrix([_values("table", _VOCABULARY, _HIDDEN)])
+    table = backend.matrix([made_up("table", _VOCABULARY, _HIDDEN)])
     width = (_HEADS + 2) * _HEAD_DIM
-    qkv = backend.matrix([_values("qkv", width, _HIDDEN)], _values("bias", width))
-    out = backend.matrix([_values("out", _HIDDEN, _HEADS * _HEAD_DIM)])
-    gated = backend.gated_matrix(_values("gate", _INNER, _HIDDEN), _values("up", _INNER, _HIDDEN))
-    norm, head_norm = up(_values("norm", _HIDDEN) + 1), up(_values("head", _HEAD_DIM) + 1)
+    qkv = backend.matrix([made_up("qkv", width, _HIDDEN)], made_up("bias", width))
+    out = backend.matrix([made_up("out", _HIDDEN, _HEADS * _HEAD_DIM)])
+    gated = backend.gated_matrix(made_up("gate", _INNER, _HIDDEN), made_up("up", _INNER, _HIDDEN))
+    norm, head_norm = up(made_up("norm", _HIDDEN) + 1), up(made_up("head", _HEAD_DIM) + 1)
     borders = up(np.arange(_HEADS + 1, dtype=np.int32) * _HEAD_DIM)
     shape = AttentionShape(up(np.zeros(_HEADS, np.int32)), _HEAD_DIM, 0.25, 20.0, 300)
     blocks = -(-sum(_CHUNKS) // backend.block_size)

@@ -86,7 +86,10 @@ class StoreAddress(Struct, frozen=True):
 
 
 class TorchGroup:
-    """Ranks on any hosts, through torch.distributed. It keeps no state outside itself."""
+    """Ranks on any hosts, through NCCL if they have GPUs and Gloo if not.
+
+    It takes numpy's arrays or torch's, and keeps no state outside itself.
+    """
 
     @staticmethod
     def open(host: str) -> StoreAddress:
@@ -112,16 +115,66 @@ class TorchGroup:
             wait_for_workers=False,
             master_listen_fd=address.descriptor if rank == 0 else None,
         )
-        gloo = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=own_host)]
-        self._group = gloo(store, rank, size, options)
+        if gpu is None:
+            gloo = dist.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname=own_host)]
+            self._group = gloo(store, rank, size, options)
+        else:
+            torch.cuda.set_device(gpu)
+            options = dist.ProcessGroupNCCL.Options()
+            # The driver finds a lost rank. This must outlast the slowest rank's load.
+            options._timeout = timedelta(hours=1)
+            self._group = dist.ProcessGroupNCCL(store, rank, size, options)
+        kinds = dist.distributed_c10d
+        self._reduce, self._gather = kinds.AllreduceOptions(), kinds.AllgatherOptions()
+        self._scatter = kinds.ReduceScatterOptions()
+        # NCCL then runs on the kernels' own stream, with no events between the two.
+        self._reduce.asyncOp = self._gather.asyncOp = self._scatter.asyncOp = False
 
     def all_reduce(self, values: Array) -> None:
-        self._group.allreduce([self._torch.as_tensor(values)]).wait()
+        _finish(self._group.allreduce([self._torch.as_tensor(values)], self._reduce))
 
     def all_gather(self, values: Array) -> Array:
-        gathered = np.empty((self.size, *values.shape), values.dtype)
-        parts = list(self._torch.as_tensor(gathered))
-        self._group.allgather([parts], [self._torch.as_tensor(values)]).wait()
+        gathered = _empty(values, self.size, *values.shape)
+        _finish(self._group._allgather_base(*map(self._bytes, (gathered, values)), self._gather))
         return gathered
+
+    def own_rows(self, rows: int) -> slice:
+        """The rows that `reduce_scatter` leaves with this rank. The last ranks' may be fewer."""
+        share = -(-rows // self.size)
+        return slice(min(self.rank * share, rows), min((self.rank + 1) * share, rows))
+
+    def reduce_scatter(self, values: Array) -> Array:
+        """This rank's rows of the sum of int64 `values`."""
+        share, own = -(-len(values) // self.size), self.own_rows(len(values))
+        sums = _empty(values, share, *values.shape[1:])
+        tensors = map(self._torch.as_tensor, (sums, _padded(values, share * self.size)))
+        _finish(self._group._reduce_scatter_base(*tensors, self._scatter))
+        return sums[: own.stop - own.start]
+
+    def gather_rows(self, own: Array, rows: int) -> Array:
+        """All `rows`, from each rank's own."""
+        gathered = self.all_gather(_padded(own, -(-rows // self.size)))
+        return gathered.reshape(-1, *own.shape[1:])[:rows]
+
+    def _bytes(self, values: Array) -> Array:
+        """Neither library has every type, and a gather needs none."""
+        return self._torch.as_tensor(values).view(-1).view(self._torch.uint8)
+
+
+def _finish(work: Any) -> None:
+    if work is not None:
+        work.wait()
+
+
+def _empty(like: Array, *shape: int) -> Array:
+    return np.empty(shape, like.dtype) if isinstance(like, np.ndarray) else like.new_empty(shape)
+
+
+def _padded(values: Array, rows: int) -> Array:
+    if len(values) == rows:
+        return values
+    padded = _empty(values, rows, *values.shape[1:])
+    padded[: len(values)], padded[len(values) :] = values, 0
+    return padded

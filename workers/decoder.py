@@ -1,13 +1,14 @@
 """The forward pass of every family, on one rank."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels.interface import Array, AttentionShape, Backend, Layout, Stream
 from lockstep.kernels.rotary import Angles
-from lockstep.workers.collectives import Group
+from lockstep.workers.collectives import Group, TorchGroup
 from lockstep.workers.sharding import Shard
 from lockstep.workers.weights import Projection, Weights
 
@@ -19,6 +20,32 @@ class Inputs:
     table_rows: Array  # token ids, counted from the start of this rank's vocabulary
     angles: list[Array]  # one for each of the model's rotary tables
     layout: Layout
+
+    @staticmethod
+    def of(arrays: list[Array]) -> "Inputs":
+        """From `Decoder.host_inputs`, once they are on the device."""
+        return Inputs(arrays[0], arrays[1:-4], Layout(*arrays[-4:]))
+
+
+class _Scattered:
+    """The reduce-scatter form: a rank adds to and normalises only its own rows of the stream."""
+
+    def __init__(self, group: TorchGroup, stream: Stream) -> None:
+        self._group, self._stream, self._rows = group, stream, len(stream.flags)
+        own = group.own_rows(self._rows)
+        self._own = Stream(stream.residual[own], stream.flags[own], stream.checksums[own])
+
+    def add_norm(
+        self, backend: Backend, sums: Array, by: Projection, norm: Array, eps: float
+    ) -> Array:
+        sums = self._group.reduce_scatter(sums)
+        x = backend.add_norm(self._own, norm, eps, sums, by.bias, by.post_norm)
+        return self._group.gather_rows(x, self._rows)
+
+    def gathered(self) -> Stream:
+        """With every row's flag and checksum. Only this rank's rows of the residual are current."""
+        gather, own, rows = self._group.gather_rows, self._own, self._rows
+        return Stream(self._stream.residual, gather(own.flags, rows), gather(own.checksums, rows))
 
 
 class Decoder:
@@ -37,6 +64,8 @@ class Decoder:
             for layer in spec.layers
         ]
         self.caches: list[Array] = []
+        self.scatter_rows: int | None = None
+        """Steps of at least this many rows take the reduce-scatter form, in a `TorchGroup`."""
 
     def allocate(self, blocks: int) -> None:
         heads, size = len(self._shard.kv_heads), self.spec.head_dim
@@ -44,12 +73,14 @@ class Decoder:
 
     def inputs(self, tokens: NDArray[np.int32], layout: Layout) -> Inputs:
         """Move a step's rows from the host to the device."""
-        up = self.backend.upload
-        return Inputs(
-            up(tokens - np.int32(self._shard.vocab_start)),
-            [up(angles.at(layout.positions)) for angles in self._angles],
-            Layout(up(layout.starts), up(layout.positions), up(layout.slots), up(layout.tables)),
-        )
+        return Inputs.of(list(map(self.backend.upload, self.host_inputs(tokens, layout))))
+
+    def host_inputs(self, tokens: NDArray[np.int32], layout: Layout) -> list[NDArray[Any]]:
+        return [
+            tokens - np.int32(self._shard.vocab_start),
+            *[angles.at(layout.positions) for angles in self._angles],
+            *(layout.starts, layout.positions, layout.slots, layout.tables),
+        ]
 
     def forward(self, inputs: Inputs) -> tuple[Array, Stream]:
         """The final hidden rows, normalised, and the stream that they came from."""
@@ -58,9 +89,12 @@ class Decoder:
         stream = backend.embed(self._weights.embedding, inputs.table_rows, spec.embedding_scale)
         # One rank holds each token and the others give zeros, so summing the bits is exact.
         self.group.all_reduce(backend.as_int64(stream.residual))
+        scattered = self._scattered(stream) if self.scatter_rows else None
 
         def project(x: Array, by: Projection, next_norm: Array) -> Array:
             sums = backend.exact_matmul(x, by.matrix, by.borders, stream)
+            if scattered:
+                return scattered.add_norm(backend, sums, by, next_norm, eps)
             self.group.all_reduce(sums)
             return backend.add_norm(stream, next_norm, eps, sums, by.bias, by.post_norm)
 
@@ -79,7 +113,14 @@ class Decoder:
             x = project(
                 backend.gated_matmul(x, layer.gate_up, spec.activation), layer.down, next_norm
             )
-        return x, stream
+        return x, scattered.gathered() if scattered else stream
+
+    def _scattered(self, stream: Stream) -> "_Scattered | None":
+        group, rows = self.group, len(stream.flags)
+        # From size^2 rows on, every rank has some.
+        if isinstance(group, TorchGroup) and rows >= max(self.scatter_rows or 0, group.size**2):
+            return _Scattered(group, stream) if group.size > 1 else None
+        return None
 
     def logits(self, hidden: Array) -> Array:
         """Every token's logit for each row, on every rank."""

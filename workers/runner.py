@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
@@ -12,9 +13,6 @@ from lockstep.kernels.sampling import NOT_FINITE, Samples
 from lockstep.scheduler.messages import Chunk, Failure, Outcome, Reply, Score, Step
 from lockstep.workers.decoder import Decoder
 from lockstep.workers.sequence import Sequence, sample_batch
-
-_LOGITS_BYTES = 24 << 20
-"""Logits are made in pieces of about this size, so scoring a long prompt takes no more memory."""
 
 
 @dataclass(slots=True)
@@ -43,13 +41,29 @@ class _Work:
                 self.astray, outcome.failure = True, None
 
 
+Wanted: TypeAlias = list[tuple[int, _Work, int]]
+"""The rows that need logits, each with its chunk and its position."""
+
+Results: TypeAlias = tuple[list[NDArray[Any]], list[tuple[Wanted, Samples, NDArray[Any] | None]]]
+"""The rows' flags, with what the rank check needs, and each piece's samples and digests."""
+
+
 class Runner:
+    logits_bytes = 24 << 20
+    """Logits are made in pieces of about this size, so a long prompt's take no more memory."""
+
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._backend = decoder, decoder.backend
         self._width = decoder.spec.vocab_size
-        self._piece = max(32, _LOGITS_BYTES // (4 * self._width))
+        self.piece = max(32, self.logits_bytes // (4 * self._width))
         self._checked = decoder.group.size > 1
         self._sequences: dict[int, Sequence] = {}
+
+    def allocate(self, blocks: int) -> None:
+        self._decoder.allocate(blocks)
+
+    def forget_requests(self) -> None:
+        self._sequences = {}
 
     def run(self, step: Step) -> Reply:
         for request in step.dropped:
@@ -63,18 +77,18 @@ class Runner:
             return Reply(step.number, [])
 
         starts = [0, *accumulate(chunk.count for chunk in step.chunks)]
-        inputs = self._decoder.inputs(*self._lay_out(step.chunks, sequences, starts))
-        hidden, stream = self._decoder.forward(inputs)
-        outcomes = self._inspect(step.chunks, starts, hidden, stream)
-
+        tokens, layout = self._lay_out(step.chunks, sequences, starts)
+        outcomes = [Outcome([]) for _ in sequences]
         works = list(map(_Work, sequences, step.chunks, outcomes))
         wanted = [
             (starts[at] + offset, work, work.chunk.start + offset)
             for at, work in enumerate(works)
             for offset in range(work.chunk.count - work.chunk.scored, work.chunk.count)
         ]
-        for begin in range(0, len(wanted), self._piece):
-            self._score(hidden, wanted[begin : begin + self._piece])
+        per_row, pieces = self._compute(tokens, layout, wanted)
+        _inspect(works, starts, *per_row)
+        for piece in pieces:
+            _score(*piece)
         for work in works:
             work.sequence.settle(work.drawn)
         return Reply(step.number, outcomes)
@@ -94,41 +108,53 @@ class Runner:
         ids, *arrays = (np.array(v, np.int32) for v in (tokens, starts, positions, slots))
         return ids, Layout(arrays[0], arrays[1], arrays[2], tables)
 
-    def _inspect(
-        self, chunks: list[Chunk], starts: list[int], hidden: Array, stream: Stream
-    ) -> list[Outcome]:
-        """Each chunk's first flagged position, and a digest of what this rank alone made of it."""
-        outcomes = [Outcome([]) for _ in chunks]
-        flags = self._backend.download(stream.flags)
-        if flags.any():
-            for at, chunk in enumerate(chunks):
-                if len(flagged := np.flatnonzero(flags[starts[at] : starts[at + 1]])):
-                    outcomes[at].failure = Failure(chunk.start + int(flagged[0]), "overflow")
-        if self._checked:
-            checksums = self._backend.download(stream.checksums).astype(np.uint64)
-            rows = np.stack([self._backend.digests(hidden), checksums], axis=1)
-            for at, outcome in enumerate(outcomes):
-                own = rows[starts[at] : starts[at + 1]]
-                outcome.hidden_digest = xxhash.xxh3_64_intdigest(own.tobytes())
-        return outcomes
+    def forward(self, tokens: NDArray[np.int32], layout: Layout) -> tuple[Array, Stream]:
+        return self._decoder.forward(self._decoder.inputs(tokens, layout))
 
-    def _score(self, hidden: Array, wanted: list[tuple[int, _Work, int]]) -> None:
+    def _compute(self, tokens: NDArray[np.int32], layout: Layout, wanted: Wanted) -> Results:
+        """All of a step's work on the device. It reads no result, so they may arrive at its end."""
+        backend, pieces = self._backend, []
+        hidden, stream = self.forward(tokens, layout)
+        per_row = [backend.download(stream.flags)]
+        if self._checked:
+            per_row += [backend.digests(hidden), backend.download(stream.checksums)]
         # Flagged rows go through as well: ranks that disagree on a flag must still make the same
         # collective calls, or they would hang instead of being caught.
-        rows = self._backend.upload(np.array([row for row, _, _ in wanted], np.int32))
-        logits = self._decoder.logits(hidden[rows])
-        batch = sample_batch(((w.sequence, w.chunk, at) for _, w, at in wanted), self._width)
-        samples = self._backend.sample(logits, batch)
-        digests = self._backend.digests(logits) if self._checked else None
-        tokens, logprobs = samples.tokens.tolist(), samples.logprobs.tolist()
-        for at, (_, work, position) in enumerate(wanted):
-            if digests is not None:
-                before = work.outcome.logits_digest
-                work.outcome.logits_digest = xxhash.xxh3_64_intdigest(digests[at].tobytes(), before)
-            score = Score(tokens[at], logprobs[at])
-            if (count := work.sequence.alternatives(position)) >= 0:
-                score.rank, score.alternatives = _ranking(samples, at, count)
-            work.take(position, score)
+        for begin in range(0, len(wanted), self.piece):
+            piece = wanted[begin : begin + self.piece]
+            rows = backend.upload(np.array([row for row, _, _ in piece], np.int32))
+            logits = self._decoder.logits(hidden[rows])
+            batch = sample_batch(((w.sequence, w.chunk, at) for _, w, at in piece), self._width)
+            samples = backend.sample(logits, batch)
+            pieces.append((piece, samples, backend.digests(logits) if self._checked else None))
+        return per_row, pieces
+
+
+def _inspect(
+    works: list[_Work], starts: list[int], flags: NDArray[Any], *checks: NDArray[Any]
+) -> None:
+    """Each chunk's first flagged position, and a digest of what this rank alone made of it."""
+    if flags.any():
+        for at, work in enumerate(works):
+            if len(flagged := np.flatnonzero(flags[starts[at] : starts[at + 1]])):
+                work.outcome.failure = Failure(work.chunk.start + int(flagged[0]), "overflow")
+    if checks:
+        rows = np.stack(checks, axis=1, dtype=np.uint64, casting="unsafe")
+        for at, work in enumerate(works):
+            own = rows[starts[at] : starts[at + 1]]
+            work.outcome.hidden_digest = xxhash.xxh3_64_intdigest(own.tobytes())
+
+
+def _score(wanted: Wanted, samples: Samples, digests: NDArray[Any] | None) -> None:
+    tokens, logprobs = samples.tokens.tolist(), samples.logprobs.tolist()
+    for at, (_, work, position) in enumerate(wanted):
+        if digests is not None:
+            before = work.outcome.logits_digest
+            work.outcome.logits_digest = xxhash.xxh3_64_intdigest(digests[at].tobytes(), before)
+        score = Score(tokens[at], logprobs[at])
+        if (count := work.sequence.alternatives(position)) >= 0:
+            score.rank, score.alternatives = _ranking(samples, at, count)
+        work.take(position, score)
 
 
 def _ranking(samples: Samples, row: int, count: int) -> tuple[int, tuple[tuple[int, float], ...]]:

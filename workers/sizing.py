@@ -50,7 +50,13 @@ def footprints(spec: ModelSpec) -> list[Footprint]:
 
 
 def cache_blocks(
-    needs: Footprint, block_size: int, free: int, asked_bytes: int | None, share: float, least: int
+    needs: Footprint,
+    block_size: int,
+    free: int,
+    asked_bytes: int | None,
+    share: float,
+    least: int,
+    working: int = WORKING_MEMORY,
 ) -> int:
     """How many blocks a rank with `free` bytes holds: as asked, or a share of what is left."""
     block_bytes = needs.kv_bytes_per_token * block_size
@@ -59,12 +65,12 @@ def cache_blocks(
             f"kv_cache_memory_bytes is {asked_bytes}, less than one block of {block_size} tokens, "
             f"which takes {block_bytes}"
         )
-    left = free - needs.weight_bytes - WORKING_MEMORY
+    left = free - needs.weight_bytes - working
     blocks = max(least, int(asked_bytes or left * share) // block_bytes)
     if blocks * block_bytes > left:
         raise DoesNotFitError(
             f"the model does not fit: at tensor_parallel_size={needs.ranks} a rank needs "
-            f"{in_units(needs.weight_bytes)} of weights, {in_units(WORKING_MEMORY)} to work in and "
+            f"{in_units(needs.weight_bytes)} of weights, {in_units(working)} to work in and "
             f"a KV cache of {blocks * block_size} tokens at {in_units(needs.kv_bytes_per_token)} "
             f"each, and it has {in_units(free)} free. `lockstep plan` lists other sizes"
         )

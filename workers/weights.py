@@ -1,14 +1,20 @@
 """Loads one rank's part of a checkpoint onto its device."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16
 from lockstep.kernels.interface import Array, Backend, Matrix, Stored
-from lockstep.workers.checkpoint import Checkpoint
 from lockstep.workers.sharding import Shard
+
+
+class Tensors(Protocol):
+    """A checkpoint, or made-up weights."""
+
+    tensors: dict[str, Stored]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +48,7 @@ class Weights:
 
 
 class _Loader:
-    def __init__(self, checkpoint: Checkpoint, shard: Shard, backend: Backend) -> None:
+    def __init__(self, checkpoint: Tensors, shard: Shard, backend: Backend) -> None:
         self._tensors, self._parts = checkpoint.tensors, shard.parts()
         self._shard, self._backend = shard, backend
 
@@ -91,7 +97,7 @@ class _Loader:
         )
 
 
-def load_weights(checkpoint: Checkpoint, shard: Shard, backend: Backend) -> Weights:
+def load_weights(checkpoint: Tensors, shard: Shard, backend: Backend) -> Weights:
     load = _Loader(checkpoint, shard, backend)
     layers = [load.layer(f"model.layers.{index}") for index in range(len(shard.spec.layers))]
     embedding = load.table("model.embed_tokens")

@@ -1,6 +1,6 @@
 """One rank: checks its kernels, loads its shard and runs steps."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
@@ -56,6 +56,12 @@ class Readiness(Struct, frozen=True):
 
 
 def open_backend(seat: Seat) -> Backend:
+    """The seat's kernels, once they have passed their test."""
+    if seat.gpu is not None:
+        from lockstep.workers.gpu_start import open_gpu
+
+        return open_gpu(seat.gpu)
+
     from lockstep.kernels.cpu import CpuBackend
 
     backend = CpuBackend(seat.threads, ranks_on_host=seat.ranks_on_host)
@@ -70,12 +76,20 @@ def open_backend(seat: Seat) -> Backend:
 
 class Worker:
     def __init__(self, setup: WorkerSetup, group: Group, seat: Seat) -> None:
-        backend = open_backend(seat)
+        if (setup.device == "cuda") != (seat.gpu is not None):
+            raise ValueError(f"the device is {setup.device}, and the rank's GPU is {seat.gpu}")
+        backend: Any = open_backend(seat)
         shard = Shard(setup.spec, group.rank, group.size)
         needs = footprint(setup.spec, group.size)
-        free, size = backend.free_memory(), backend.block_size
+        free, size, on_gpu = backend.free_memory(), backend.block_size, None
+        if setup.device == "cuda":
+            from lockstep.workers.gpu_start import GpuStart
+
+            on_gpu = GpuStart(setup, backend)
+            free = on_gpu.allowed
         # No rank loads until all have measured, or each would count its neighbours' weights twice.
         group.all_reduce(backend.upload(np.zeros(1, np.int64)))
+        # On a GPU this only refuses early: the number comes from a measured peak, below.
         blocks = cache_blocks(
             needs, size, free, setup.kv_cache_bytes, _CPU_CACHE_SHARE, setup.least_blocks
         )
@@ -84,15 +98,18 @@ class Worker:
         weights = load_weights(checkpoint, shard, backend)
         digests = config_digest(setup.spec), weights_digest(checkpoint)
         identity = Identity(ARITHMETIC_VERSION, backend.device_class, *digests)
-        self.readiness = Readiness(identity, blocks, size, checkpoint.rounded_types)
         self.decoder = Decoder(shard, weights, backend, group, setup.max_length)
-        self._runner = Runner(self.decoder)
+        self.runner = Runner(self.decoder)
+        if on_gpu:
+            self.runner, blocks = on_gpu.finish(self.decoder)
+        self.readiness = Readiness(identity, blocks, size, checkpoint.rounded_types)
 
     def allocate(self, blocks: int) -> None:
-        self.decoder.allocate(blocks)
+        """On GPUs, all ranks must call this at the same time."""
+        self.runner.allocate(blocks)
 
     def forget_requests(self) -> None:
-        self._runner = Runner(self.decoder)
+        self.runner.forget_requests()
 
     def run(self, step: Step) -> Reply:
-        return self._runner.run(step)
+        return self.runner.run(step)

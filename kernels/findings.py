@@ -1,0 +1,41 @@
+"""The result of checking a device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    passed: bool
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.detail}"
+
+
+def same_bits(name: str, *pairs: tuple[NDArray[Any], NDArray[Any]]) -> Finding:
+    different = compared = 0
+    for got, wanted in pairs:
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            shapes = [f"{values.dtype}{list(values.shape)}" for values in (got, wanted)]
+            return Finding(name, False, " in place of ".join(shapes))
+        words = f"u{got.itemsize}"
+        different += int(np.count_nonzero(got.view(words) != wanted.view(words)))
+        compared += got.size
+    if different or not compared:
+        return Finding(name, False, f"{different} of {compared} values have other bits")
+    return Finding(name, True, f"{compared} values have the same bits")
+
+
+def near(name: str, tolerance: float, *pairs: tuple[NDArray[Any], NDArray[Any]]) -> Finding:
+    """Errors count as a share of the largest wanted value. A NaN fails."""
+    error = np.max([np.abs(got - wanted).max() / np.abs(wanted).max() for got, wanted in pairs])
+    return Finding(name, bool(error <= tolerance), f"error {error:.1e}, of {tolerance:.0e} allowed")
+
+
+def failures(findings: list[Finding]) -> str:
+    return "; ".join(str(finding) for finding in findings if not finding.passed)

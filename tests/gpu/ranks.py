@@ -1,0 +1,50 @@
+"""Real workers on the stand-in GPU, for use within an interpreted test."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+from msgspec.structs import replace
+
+from lockstep.workers.collectives import TorchGroup
+from lockstep.workers.worker import Worker
+from tests import threaded
+
+
+@contextmanager
+def quick_start():
+    """Without the checks and the trial step, which are slow here and have tests of their own."""
+    from lockstep.workers import gpu_start
+
+    with (
+        mock.patch.object(gpu_start, "check_accuracy", return_value=[]),
+        mock.patch.object(gpu_start.GpuStart, "_keep_promise"),
+        mock.patch.object(gpu_start.GpuStart, "_peak", return_value=0),
+    ):
+        yield
+
+
+class _OnGpus(TorchGroup):
+    def __init__(self, address, rank, size, host):
+        super().__init__(address, rank, size, host, gpu=rank)
+
+
+def gpu_ranks(model, ranks=1, **changes):
+    changes = {"device": "cuda", "enforce_eager": True, "max_length": 64} | changes
+
+    def worker(setup, group, seat):
+        return Worker(replace(setup, **changes), group, replace(seat, gpu=group.rank))
+
+    with mock.patch.object(threaded, "TorchGroup", _OnGpus):
+        return threaded.ThreadedRanks(model, ranks, gloo=True, blocks=12, worker=worker)
+
+
+def scores(ranks, jobs, **options):
+    """Each job's prompt scores and then its answer's."""
+    results = ranks.updates(jobs, **options)
+    assert all(updates[-1].error is None for updates in results), results
+    return [[s for u in updates for s in u.prompt_scores + u.scores] for updates in results]
+
+
+def bits(results):
+    assert all(results)
+    return [[(s.token, s.logprob.hex(), s.rank, repr(s.alternatives)) for s in r] for r in results]

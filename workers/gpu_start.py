@@ -1,0 +1,130 @@
+"""What a rank does on a GPU before it serves: it checks the promise and measures its memory."""
+
+import logging
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from lockstep.kernels.accuracy import check_accuracy
+from lockstep.kernels.findings import Finding, failures
+from lockstep.kernels.gpu.backend import GpuBackend
+from lockstep.kernels.gpu.device import Gpu
+from lockstep.kernels.invariance import check_invariance
+from lockstep.workers.decoder import Decoder
+from lockstep.workers.gpu_runner import GpuRunner
+from lockstep.workers.graphs import graph_sizes, padding
+from lockstep.workers.probe import Probe, Trace
+from lockstep.workers.sizing import (
+    WORKING_MEMORY,
+    DoesNotFitError,
+    cache_blocks,
+    footprint,
+    in_units,
+)
+
+if TYPE_CHECKING:
+    from lockstep.workers.worker import WorkerSetup
+
+logger = logging.getLogger("lockstep")
+
+_PROBE_LENGTH = 300  # two segments, the largest tile and the reduce-scatter form
+
+
+class UnfitGpuError(RuntimeError):
+    """The kernels are wrong on this GPU, or would break the promise."""
+
+
+def check_model(decoder: Decoder, runner: GpuRunner, probe: Probe) -> tuple[Trace, list[Finding]]:
+    """Every way to run a step, against the plainest: one tile, all-reduce and no graph."""
+    backend = runner.backend
+    before = backend.one_tile, decoder.scatter_rows
+    backend.one_tile, decoder.scatter_rows = True, None
+    try:
+        wanted = probe.trace(runner.eager)
+    finally:
+        backend.one_tile, decoder.scatter_rows = before
+    return wanted, probe.compare(
+        wanted, runner.eager, runner.forward if runner.graph_sizes else None
+    )
+
+
+class GpuStart:
+    def __init__(self, setup: "WorkerSetup", backend: GpuBackend) -> None:
+        self._setup, self._backend = setup, backend
+        self._free, total = backend.gpu.memory()
+        share = 1 if setup.kv_cache_bytes else setup.gpu_memory_utilization
+        self.allowed = min(self._free, int(total * share))
+        """The bytes that this rank may fill."""
+
+    def finish(self, decoder: Decoder) -> tuple[GpuRunner, int]:
+        """The runner, and the most blocks that fit beside the weights and the largest step."""
+        setup = self._setup
+        sizes = (
+            [] if setup.enforce_eager else graph_sizes(min(setup.max_requests, setup.token_budget))
+        )
+        runner = GpuRunner(decoder, self._backend, sizes, setup.max_length)
+        probe = Probe(decoder, min(_PROBE_LENGTH, setup.max_length))
+        try:
+            self._keep_promise(decoder, runner, probe)
+            taken = self._peak(decoder, runner)
+        except torch.OutOfMemoryError:
+            raise DoesNotFitError(
+                f"the GPU had {in_units(self._free)} free, and ran out in a trial step of "
+                f"{setup.token_budget} tokens; lower max_num_batched_tokens or max_num_seqs, or "
+                "raise tensor_parallel_size"
+            ) from None
+        finally:
+            runner.release()
+        needs, size = footprint(setup.spec, decoder.group.size), self._backend.block_size
+        held = needs.weight_bytes + probe.blocks * size * needs.kv_bytes_per_token
+        # The margin is for the sampler's arguments and split attention, which the trial lacks.
+        working = max(0, taken - held) + WORKING_MEMORY
+        return runner, cache_blocks(
+            needs, size, self.allowed, setup.kv_cache_bytes, 1, setup.least_blocks, working
+        )
+
+    def _keep_promise(self, decoder: Decoder, runner: GpuRunner, probe: Probe) -> None:
+        backend, head_dim = self._backend, decoder.spec.head_dim
+        for backend.one_tile in (False, True):
+            runner.allocate(probe.blocks)
+            findings = check_invariance(backend, backend.plain(), head_dim)
+            failed = failures(findings + check_model(decoder, runner, probe)[1])
+            # Ranks decide as one, or some would go on to other collectives than the rest.
+            votes = backend.upload(np.array([bool(failed)], np.int64))
+            decoder.group.all_reduce(votes)
+            if not backend.download(votes)[0]:
+                return
+            failed = failed or "another rank failed the check"
+            if not backend.one_tile:
+                logger.warning(
+                    "on the %s, bits depend on the tile (%s); trying one tile for every step, "
+                    "which is slower",
+                    *(backend.gpu.name, failed),
+                )
+        raise UnfitGpuError(
+            f"on the {backend.gpu.name} ({backend.device_class}), answers would depend on how a "
+            f"step is run: {failed}. Please report this, with the output of `lockstep doctor`"
+        )
+
+    def _peak(self, decoder: Decoder, runner: GpuRunner) -> int:
+        """Everything taken since the start, by graphs, NCCL, code and PyTorch's allocator too."""
+        gpu, rows = self._backend.gpu, self._setup.token_budget
+        gpu.release_unused()
+        hidden, _ = runner.eager(*padding(rows, 1, 1))
+        logits = decoder.logits(hidden[: runner.piece])
+        # The sampler's scratch, and the piece before, which lives until this one is made.
+        others = logits.new_empty((2, *logits.shape)), torch.empty_like(logits)
+        gpu.synchronize()
+        del others
+        return self._free - gpu.memory()[0]
+
+
+def open_gpu(index: int) -> GpuBackend:
+    backend = GpuBackend(Gpu(index))
+    if failed := failures(check_accuracy(backend)):
+        raise UnfitGpuError(
+            f"on the {backend.gpu.name} ({backend.device_class}), kernels disagree with their "
+            f"reference: {failed}. Please report this, with the output of `lockstep doctor`"
+        )
+    return backend
