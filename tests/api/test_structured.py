@@ -1,0 +1,135 @@
+"""Structured output, offline. tests/server/test_faults.py takes it through a failover."""
+
+import json
+import re
+
+import jsonschema
+import psutil
+import pytest
+
+from lockstep import LLM, SamplingParams
+from lockstep.api.structured import grammar_of
+from lockstep.scheduler.constraint import StructuredOutputsParams
+from tests.bits import bits
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "marks": {"type": "array", "items": {"enum": [1, 2]}, "minItems": 9, "maxItems": 12},
+    },
+    "required": ["name", "marks"],
+    "additionalProperties": False,
+}
+VALID = jsonschema.Draft202012Validator(SCHEMA).is_valid
+KINDS = [
+    ({"json": SCHEMA}, lambda text: VALID(json.loads(text))),
+    (
+        {"json": json.dumps(SCHEMA), "disable_any_whitespace": True},
+        lambda text: VALID(json.loads(text)) and '","marks":[' in text,
+    ),
+    ({"regex": r"(ab/[0-9]你){12}"}, re.compile(r"(ab/[0-9]你){12}").fullmatch),
+    ({"choice": ['say "a"', "a\\b\n", "🙂"]}, {'say "a"', "a\\b\n", "🙂"}.__contains__),
+    ({"grammar": 'start: "(" start ")" | "x"'}, re.compile(r"\(*x\)*").fullmatch),
+    ({"grammar": 'root ::= word "!"\nword ::= [a-c]{3}'}, re.compile("[a-c]{3}!").fullmatch),
+]
+
+
+def answer(llm, wanted, prompt="go", **fields):
+    params = SamplingParams(structured_outputs=wanted, **{"seed": 1, "max_tokens": 400} | fields)
+    return llm.generate(prompt, params, use_tqdm=False)[0]
+
+
+@pytest.mark.parametrize(("wanted", "fits"), KINDS)
+def test_every_sample_fits(llm, wanted, fits):
+    outputs = answer(llm, wanted, n=6).outputs
+    assert [output.finish_reason for output in outputs] == ["stop"] * 6
+    assert all(fits(output.text) for output in outputs)
+
+
+def test_a_real_tokenizer_and_model_fill_a_schema(smol):
+    schema = {"properties": {"city": {"type": "string"}}, "required": ["city"], "type": "object"}
+    params = SamplingParams(
+        structured_outputs={"json": schema | {"additionalProperties": False}}, temperature=0
+    )
+    question = [{"role": "user", "content": "What is the capital of France? Answer in JSON."}]
+    [result] = smol.chat(question, params, use_tqdm=False)
+    assert json.loads(result.outputs[0].text) == {"city": "Paris"}
+
+
+def test_batching_preemption_and_drafts_change_no_bit(tiny, llm):
+    each = [
+        SamplingParams(structured_outputs=wanted, seed=seed, max_tokens=120, logprobs=1)
+        for seed, wanted in enumerate([None, *(wanted for wanted, _ in KINDS)] * 2)
+    ]
+    options = {"device": "cpu", "cpus_per_rank": 1}
+    with LLM(tiny, speculative_config={"num_speculative_tokens": 0}, **options) as plain:
+        alone = [bits(*plain.generate("go", params, use_tqdm=False)) for params in each]
+    with LLM(tiny, kv_cache_memory_bytes=64 << 10, max_num_batched_tokens=24, **options) as tight:
+        assert list(map(bits, tight.generate(["go"] * len(each), each, use_tqdm=False))) == alone
+        assert tight.llm_engine.status().preemptions > 0
+
+    llm.llm_engine.add_request("drafted", "go", each[3])
+    steps = []
+    while llm.llm_engine.has_unfinished_requests():
+        steps += llm.llm_engine.step()
+    assert bits(steps[-1]) == alone[3]
+    assert len(steps) < len(steps[-1].outputs[0].token_ids)
+
+
+def test_a_grammar_taken_over_at_any_token_gives_the_same_masks(llm):
+    grammars = llm.llm_engine.preparer.grammars
+    grammar = grammar_of(StructuredOutputsParams(json=SCHEMA))
+    tokens = answer(llm, {"json": SCHEMA}).outputs[0].token_ids[:-1]
+    masks = grammars.start(grammar).masks(tokens)
+    assert [grammars.start(grammar, tokens[:n]).masks([])[0] for n in range(len(masks))] == masks
+    assert len(masks) == len(tokens) + 1
+
+
+def chain(links):
+    references = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(links)}
+    return {"$defs": references | {f"d{links}": {}}, "$ref": "#/$defs/d0"}
+
+
+SLOW_GBNF = "root ::= r0\n" + "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(9000))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "words"),
+    [
+        ({"json": "{"}, "Expecting"),
+        ({"json": "[]"}, "must be an object"),
+        ({"json": {"type": "whole number"}}, "whole number"),
+        ({"json": {"$ref": "other.json"}}, "other.json"),
+        ({"json": {"enum": ["a" * 300_000]}}, "the limit is 262144"),
+        ({"json": {"const": "\ud800"}}, "lone surrogate"),
+        ({"json": chain(6000)}, "chained too deeply"),  # This overflows llguidance's stack.
+        ({"regex": "(?<=a)b"}, "invalid regex"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": SLOW_GBNF + 'r9000 ::= "a"'}, "more than 2 s"),
+    ],
+)
+def test_a_bad_or_huge_grammar_fails_only_its_own_request(llm, wanted, words):
+    good = SamplingParams(structured_outputs={"regex": "[a-z]{9}"}, seed=1)
+    each = [good, SamplingParams(structured_outputs=wanted), good]
+    first, bad, last = llm.generate(["go"] * 3, each, use_tqdm=False)
+    assert words in bad.error
+    assert bits(first) == bits(last)
+
+
+def test_a_grammar_that_forces_a_billion_bytes_is_followed_a_token_at_a_time(llm):
+    result = answer(llm, {"regex": "[xy]((a{1000}){1000}){1000}"}, max_tokens=9)
+    assert result.outputs[0].text[1:] == "a" * 8
+
+
+def test_a_helper_that_was_killed_is_replaced(llm):
+    answer(llm, {"regex": "before"})
+    helpers = [
+        child
+        for child in psutil.Process().children()
+        if child.status() != psutil.STATUS_ZOMBIE and "grammar_trial" in " ".join(child.cmdline())
+    ]
+    assert helpers
+    for helper in helpers:
+        helper.kill()
+    assert answer(llm, {"regex": "after"}).outputs[0].text == "after"
