@@ -6,9 +6,14 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
+import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
 
+from lockstep.kernels.gpu import device
 from lockstep.kernels.speed import wall_seconds
+from lockstep.workers import collectives
 
 _capturing = threading.local()
 
@@ -95,16 +100,8 @@ def chain(a, b, total):
     return total
 
 
-def install():
-    """Mend what the interpreter gets wrong or lacks, and put the stand-in in the GPU's place."""
-    import triton.language as tl
-    from triton.language.extra import libdevice
-    from triton.runtime import interpreter
-
-    from lockstep.kernels.gpu import device
-    from lockstep.workers import collectives
-
-    np.seterr(all="ignore")
+def _mend_interpreter():
+    """What it gets wrong or lacks."""
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     builder.create_dot = lambda _, a, b, c, *__: handle(chain(a.data, b.data, c.data), tl.float32)
 
@@ -129,8 +126,26 @@ def install():
         handle(np.rint(x.handle.data).astype(np.int64), tl.int64), tl.block_type(tl.int64, x.shape)
     )
 
-    # The interpreter patches the language anew for every call of a helper, which takes most of its
-    # time, and checks each integer operation for an overflow that it then ignores.
+
+def _hurry_interpreter():
+    """Most of its time goes on patching the language for each call, and on building types."""
+    types, make_type = {}, tl.block_type.__init__
+    tensors, make_tensor = {}, tl.tensor.__init__
+
+    def known_type(self, element, shape):
+        key = element.name, *map(int, shape)
+        if key not in types:
+            make_type(self, element, shape)
+            types[key] = dict(vars(self))
+        vars(self).update(types[key])
+
+    def known_tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = known_type, known_tensor
     scopes, patch = {}, interpreter._patch_lang
 
     def patch_once(function):
@@ -143,7 +158,11 @@ def install():
         sanitize_overflow=False
     )
 
-    # It has one program counter for all threads.
+
+def install():
+    _mend_interpreter()
+    _hurry_interpreter()
+    # The interpreter has one program counter for all threads.
     lock, run = threading.Lock(), interpreter.InterpretedFunction.run
 
     def run_alone(*args, **kwargs):
@@ -177,6 +196,6 @@ def install():
     torch.cuda.set_device, torch.cuda.device_count = lambda _: None, lambda: 8
     device.Gpu = StandInGpu
 
-    # What a kernel must not read is not finite, or far out of range.
+    # With this, `torch.empty` is NaN or the largest integer, so that a stray read shows.
     torch.use_deterministic_algorithms(True)
     torch.set_num_threads(1)
