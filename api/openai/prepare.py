@@ -1,12 +1,14 @@
 """Turns a request's body into requests that the engine can take."""
 
-import dataclasses
+import copy
 import re
 import secrets
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from msgspec.structs import replace
 
 from lockstep.api.engine import LLMEngine
 from lockstep.api.inputs import Prepared
@@ -106,6 +108,25 @@ def _sampling_fields(
     return defaults | given | {"output_kind": kind}
 
 
+def _prepare_all(
+    prompts: list[Any], params: SamplingParams, tokenization: dict[str, bool], engine: LLMEngine
+) -> list[Prepared]:
+    """Long lists and grammars are worked through once, and not for every prompt."""
+    requests = [first := engine.prepare(prompts[0], params, tokenization)]
+    lengths = SamplingParams(
+        max_tokens=params.max_tokens,
+        min_tokens=params.min_tokens,
+        truncate_prompt_tokens=params.truncate_prompt_tokens,
+    )
+    for prompt in prompts[1:]:
+        requests.append(own := engine.prepare(prompt, lengths, tokenization))
+        own.params = copy.copy(first.params)
+        own.sampling = replace(
+            first.sampling, max_tokens=own.sampling.max_tokens, min_tokens=own.sampling.min_tokens
+        )
+    return requests
+
+
 def _prepare_completion(
     call: Call,
     request: CompletionRequest,
@@ -129,19 +150,21 @@ def _prepare_completion(
             raise ApiError("a receipt needs an answer, and max_tokens is 0", "receipt")
     field, wanted = constraints.asked_format(request) or ("structured_outputs", None)
     tokenization = {"add_special_tokens": request.add_special_tokens is not False}
-    repeats: Counter[tuple[int, ...]] = Counter()
+    salted: list[Any] = [
+        {
+            "prompt" if isinstance(p, str) else "prompt_token_ids": p,
+            "cache_salt": request.cache_salt,
+        }
+        for p in prompts
+    ]
     with blaming("prompt", structured_outputs=field):
         params = SamplingParams(**fields, structured_outputs=wanted)
-        for each in prompts:
-            parts: Any = {"prompt" if isinstance(each, str) else "prompt_token_ids": each}
-            prepared = engine.prepare(
-                parts | {"cache_salt": request.cache_salt}, params, tokenization
-            )
-            if request.seed in (None, -1) and len(prompts) > 1:
-                # Equal prompts with no seed ask for different samples.
-                prepared.params.seed = call.seed + params.n * repeats[key := tuple(prepared.prompt)]
-                repeats[key] += 1
-            call.requests.append(prepared)
+        call.requests = _prepare_all(salted, params, tokenization, engine)
+    if request.seed in (None, -1):  # Equal prompts with no seed ask for different samples.
+        repeats: Counter[tuple[int, ...]] = Counter()
+        for prepared in call.requests:
+            prepared.params.seed = call.seed + params.n * repeats[key := tuple(prepared.prompt)]
+            repeats[key] += 1
     if request.echo:
         call.echoes = [_echo(prepared, engine) for prepared in call.requests]
 
@@ -187,8 +210,8 @@ def _prepare_chat(
             wanted = constraints.after_reasoning(wanted, call.thinking, engine)
         params = SamplingParams(**fields, structured_outputs=wanted)
         tokenization = {"add_special_tokens": bool(request.add_special_tokens)}
-        prepared = engine.prepare(text, params, tokenization)
-    call.requests.append(dataclasses.replace(prepared, cache_salt=request.cache_salt or ""))
+        prompt: Any = {"prompt": text, "cache_salt": request.cache_salt}
+        call.requests = [engine.prepare(prompt, params, tokenization)]
 
 
 def prepare_call(kind: Kind, body: Any, engine: LLMEngine, options: Options) -> Call:

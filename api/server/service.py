@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import json
 import logging
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -31,7 +32,7 @@ logger = logging.getLogger("lockstep")
 
 _T = TypeVar("_T")
 _LARGE_BODY = 32 << 10
-_GRAMMAR_FIELDS = (b'"json_schema"', b'"structured_outputs"', b'"tool_choice"', b'"guided_')
+_GRAMMAR = re.compile(rb'"(json_schema|structured_outputs|guided_|tool_choice"\s*:\s*(\{|"req))')
 _REMEMBERED_FIELDS = 256
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -106,7 +107,7 @@ class Service:
             return use(body, self.llm.engine, self.options)
 
         with self._places(1):
-            slow = len(raw) > _LARGE_BODY or any(field in raw for field in _GRAMMAR_FIELDS)
+            slow = len(raw) > _LARGE_BODY or _GRAMMAR.search(raw) is not None
             return await self._off_loop(work, slow)
 
     async def generate(self, kind: Kind, request: Request) -> Response:

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 
 from tests import models
@@ -12,6 +14,11 @@ TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|assistant|>"
     "{% if not enable_thinking %}<think></think>{% elif opened %}<think>{% endif %}{% endif %}"
 )
+
+
+@pytest.fixture(autouse=True)
+def _completions_are_not_deprecated_here():
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning, "tests.server")
 
 
 @pytest.fixture(scope="session")

@@ -109,3 +109,15 @@ def test_sigterm_lets_requests_finish_until_the_timeout(agent, tmp_path, referen
     assert served(finished) == offline(result.outputs[0])
     assert cut[-1]["error"]["code"] == "shutdown"
     assert "Traceback" not in server.log
+
+
+def test_when_the_engine_gives_up_streams_get_an_error_and_the_server_exits(agent, tmp_path):
+    flags = "--distributed-executor-backend ray --max-restarts 0 --kv-cache-memory-bytes 32M"
+    with serve(tmp_path, agent, *flags.split()) as server:
+        with server.stream(**ENDLESS) as reply:
+            ranks(server)[0].kill()
+            error = events(reply.iter_lines())[-1]["error"]
+        assert server.process.wait() == 1
+    assert (error["type"], error["message"][:22]) == ("server_error", "the engine has stopped")
+    assert "lockstep: the engine has stopped: " in server.log
+    assert "Traceback" not in server.log
