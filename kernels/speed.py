@@ -127,6 +127,15 @@ def _attention(backend: Backend, sizes: Sizes) -> Iterator[Case]:
         )
 
 
+def nucleus_batch(rows: int, width: int) -> SampleBatch:
+    settings = np.zeros(rows, ROW)
+    for field in ("target", "alternatives", "mask"):
+        settings[field] = -1
+    settings["vocabulary"], settings["temperature"], settings["top_p"] = width, 0.8, 7 << 61
+    masks = np.zeros((0, -(-width // 32)), np.uint32)
+    return SampleBatch(settings, np.zeros(0, EDIT), np.zeros(0, np.int32), masks)
+
+
 def _rows(backend: Backend, sizes: Sizes) -> Iterator[Case]:
     up, rows, hidden = backend.upload, sizes.rows, sizes.hidden
     embed = partial(
@@ -141,12 +150,7 @@ def _rows(backend: Backend, sizes: Sizes) -> Iterator[Case]:
     yield Case("residual and norm", f"batch {rows}", add, 18 * rows * hidden)
 
     rows, width = sizes.requests, sizes.vocabulary
-    logits, settings = up(_floats(rows, width) * 20), np.zeros(rows, ROW)
-    for field in ("target", "alternatives", "mask"):
-        settings[field] = -1
-    settings["vocabulary"], settings["temperature"], settings["top_p"] = width, 0.8, 7 << 61
-    masks = np.zeros((0, -(-width // 32)), np.uint32)
-    batch = SampleBatch(settings, np.zeros(0, EDIT), np.zeros(0, np.int32), masks)
+    logits, batch = up(_floats(rows, width) * 20), nucleus_batch(rows, width)
     for name, run in (
         ("sampler, top_p", partial(backend.sample, logits, batch)),
         ("digest", partial(backend.digests, logits)),

@@ -11,6 +11,7 @@ from lockstep.kernels.findings import Finding, failures
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.invariance import check_invariance
+from lockstep.kernels.speed import nucleus_batch
 from lockstep.workers.decoder import Decoder
 from lockstep.workers.gpu_runner import GpuRunner
 from lockstep.workers.graphs import graph_sizes, padding
@@ -52,6 +53,7 @@ def check_model(decoder: Decoder, runner: GpuRunner, probe: Probe) -> tuple[Trac
 class GpuStart:
     def __init__(self, setup: "WorkerSetup", backend: GpuBackend) -> None:
         self._setup, self._backend = setup, backend
+        backend.gpu.release_unused()  # An earlier engine in this process may have left much.
         self._free, total = backend.gpu.memory()
         share = 1 if setup.kv_cache_bytes else setup.gpu_memory_utilization
         self.allowed = min(self._free, int(total * share))
@@ -112,11 +114,10 @@ class GpuStart:
         gpu, rows = self._backend.gpu, self._setup.token_budget
         gpu.release_unused()
         hidden, _ = runner.eager(*padding(rows, 1, 1))
-        logits = decoder.logits(hidden[: runner.piece])
-        # The sampler's scratch, and the piece before, which lives until this one is made.
-        others = logits.new_empty((2, *logits.shape)), torch.empty_like(logits)
-        gpu.synchronize()
-        del others
+        # Two full pieces, since one lives until the next is made. Small ones compile their tiles.
+        for count in (17, 1, runner.piece, runner.piece):
+            logits = decoder.logits(hidden[:count])
+            self._backend.sample(logits, nucleus_batch(*logits.shape))
         return self._free - gpu.memory()[0]
 
 

@@ -15,8 +15,13 @@ _8B = replace(LLAMA_8B, layers=LLAMA_8B.layers[:1])
 _70B = replace(_8B, hidden_size=8192, intermediate_size=28672, heads=64)
 _GEMMA_7B = replace(
     _8B,
-    vocab_size=256000, hidden_size=3072, intermediate_size=24576,
-    heads=16, kv_heads=16, head_dim=256, activation="gelu_tanh",
+    vocab_size=256000,
+    hidden_size=3072,
+    intermediate_size=24576,
+    heads=16,
+    kv_heads=16,
+    head_dim=256,
+    activation="gelu_tanh",
 )
 _FEATURES = replace(
     _8B, qkv_bias=True, mlp_bias=True, qk_norm=True, post_norms=True, score_cap=50.0, logit_cap=30.0

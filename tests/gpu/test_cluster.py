@@ -1,0 +1,97 @@
+"""The cluster's side of GPUs, with fakes."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from lockstep.workers.identity import Identity
+
+pytest.importorskip("ray")
+
+from lockstep.cluster import devices
+from lockstep.cluster.consistency import check_identities
+from lockstep.cluster.declaration import SettingError
+from lockstep.cluster.errors import HostRefusedError
+from lockstep.cluster.plan import Host, Plan, profile_of
+from lockstep.cluster.settings import Settings
+from lockstep.workers.source import ModelSource
+from lockstep.workers.synthetic import SMALL
+from lockstep.workers.worker import Readiness, WorkerSetup
+
+
+def test_ray_gives_each_rank_a_gpu_with_its_peers_visible(tiny, tmp_path, monkeypatch):
+    from lockstep import LLM, SamplingParams
+
+    here = Path(__file__).parent
+    monkeypatch.setenv("PYTHONPATH", f"{here / 'fake_host'}{os.pathsep}{here.parents[1]}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    monkeypatch.setenv("SEATS", str(tmp_path))
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    before, params = set(sys.modules), SamplingParams(temperature=0, max_tokens=2)
+    options = {"max_model_len": 64, "max_num_seqs": 1}
+    with LLM(tiny, tensor_parallel_size=2, **options) as llm:
+        [result] = llm.generate("Hi", params, use_tqdm=False)
+        assert "cuda-sm90" in llm.fingerprint
+    seats = sorted(json.loads(path.read_text()) for path in tmp_path.iterdir())
+    assert seats == [[0, "5,3", "=lo"], [1, "5,3", "=lo"]]
+    assert "lockstep.kernels.gpu" not in set(sys.modules) - before
+    with LLM(tiny, device="cpu", **options) as llm:
+        [on_cpu] = llm.generate("Hi", params, use_tqdm=False)
+    assert result.outputs[0].token_ids == on_cpu.outputs[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "wanted"),
+    [("auto", 0, "cpu"), ("auto", 2, "cuda"), ("cpu", 2, "cpu"), ("cuda", 4, "cuda")],
+)
+def test_a_host_uses_the_gpus_that_it_has(monkeypatch, device, gpus, wanted):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    assert devices.local_device(Settings(device=device, tensor_parallel_size=2)) == wanted
+
+
+@pytest.mark.parametrize(("device", "gpus"), [("cuda", 0), ("auto", 3)])
+def test_too_few_gpus_on_a_host_is_an_error(monkeypatch, device, gpus):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    with pytest.raises(SettingError, match=f"4 ranks need a GPU each, and PyTorch sees {gpus}"):
+        devices.local_device(Settings(device=device, tensor_parallel_size=2, data_parallel_size=2))
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "wanted", "warns"),
+    [("auto", 8, "cuda", False), ("auto", 0, "cpu", True), ("cuda", 0, "cuda", False)],
+)
+def test_a_cluster_is_asked_for_its_gpus(monkeypatch, caplog, device, gpus, wanted, warns):
+    monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 4, "GPU": gpus})
+    assert devices.cluster_device(Settings(device=device)) == wanted
+    assert ("no GPUs" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("visible", "own", "index"), [(None, "3", 3), ("6, 2", "2", 1), ("GPU-a,GPU-b", "GPU-b", 1)]
+)
+def test_a_rank_finds_its_gpu_among_the_visible(monkeypatch, visible, own, index):
+    context = SimpleNamespace(get_accelerator_ids=lambda: {"GPU": [own]})
+    monkeypatch.setattr("ray.get_runtime_context", lambda: context)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert devices.assigned_gpu() == index
+
+
+@pytest.mark.parametrize("other", ["cuda-sm80-t3.6.0-k1", "cuda-sm90-t3.9.0-k1", "cpu"])
+def test_ranks_of_two_device_classes_are_refused(other):
+    classes = ["cuda-sm90-t3.6.0-k1", other, "cuda-sm90-t3.6.0-k1"]
+    hosts = [Host(f"node-{n}", f"host-{n}", "127.0.0.1", n, 1, "0") for n in range(3)]
+    with pytest.raises(HostRefusedError, match=f"rank 1 on host-1.*device class is {other[:16]}"):
+        check_identities([Identity(1, name, "c", "w") for name in classes], hosts, None)
+
+
+def test_the_smallest_rank_decides_the_size_of_the_cache():
+    plan = Plan(Settings(), WorkerSetup(ModelSource("m"), SMALL, 4096, device="cuda"))
+    ranks = [Readiness(Identity(1, "cuda-sm90", "c", "w"), n, 64, []) for n in (900, 700, 800)]
+    assert profile_of(ranks, plan).limits.blocks == 700

@@ -1,0 +1,203 @@
+"""`lockstep doctor` and scripts/bench-gpu, on the CPU and on the stand-in GPU."""
+
+import contextlib
+import io
+import os
+import re
+import runpy
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from lockstep.cluster import doctor, doctor_rank
+from lockstep.cluster.settings import Settings
+from lockstep.kernels.accuracy import check_accuracy
+from lockstep.kernels.invariance import check_invariance
+from lockstep.kernels.speed import Sizes
+from lockstep.workers.synthetic import SMALL, MadeUpWeights
+from lockstep.workers.worker import WorkerSetup
+from tests.gpu.apart import interpreted
+from tests.gpu.ranks import quick_start
+
+ROOT = Path(__file__).parents[2]
+TINY_SIZES = Sizes(2, 2, 4, 64, 128, 2, 1, 16, 50)
+TINY_SPEC = replace(
+    SMALL,
+    vocab_size=50,
+    hidden_size=64,
+    intermediate_size=64,
+    head_dim=16,
+    heads=2,
+    kv_heads=1,
+    layers=SMALL.layers[:1],
+)
+
+
+def run_doctor(capsys, *arguments):
+    from lockstep.api.cli.main import main
+
+    code = main(["doctor", "--device", "cpu", "--skip-speed", *arguments])
+    return code, "".join(capsys.readouterr())
+
+
+def test_a_sound_host_passes(capsys):
+    code, text = run_doctor(capsys, "-tp", "3")
+    assert code == 0 and "FAILED" not in text, text
+    for check in ("attention", "slices by TP", "all-reduce", "model: chunk", "TP 3 against 1"):
+        assert re.search(f"ok .*{check}", text), text
+
+
+def test_a_model_of_the_users_is_checked(capsys, family_model):
+    code, text = run_doctor(capsys, "--model", str(model := family_model("gemma2")))
+    assert code == 0 and f"{model} at TP 1" in text, text
+    assert re.search("ok +model: prefill against decode", text)
+
+
+def test_too_many_ranks_are_refused(capsys):
+    code, text = run_doctor(capsys, "-tp", "17")
+    assert code == 2 and "allows 1 to 16" in text
+
+
+def test_a_failure_gives_a_failing_exit_code(capsys, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_ISA", "none-such")
+    code, text = run_doctor(capsys)
+    assert code == 1 and "2 of 2 checks FAILED" in text and "none-such" in text, text
+
+
+def _one_rank_ends(place):
+    if place.rank == 1:
+        os._exit(7)
+    yield time.sleep(600)
+
+
+def _one_rank_hangs(place):
+    yield time.sleep(600 * place.rank)
+
+
+@pytest.mark.parametrize(
+    ("work", "wait", "message"),
+    [
+        (_one_rank_ends, 300, "rank 1 of 2: it ended with code 7"),
+        (_one_rank_hangs, 0.5, "1] gave no sign"),
+    ],
+)
+def test_a_rank_that_ends_or_hangs_is_named(work, wait, message):
+    with pytest.raises(Exception, match=message):
+        doctor.in_processes(Settings(device="cpu", placement_timeout=wait), 2, work)
+
+
+def _spoil(method, when=lambda *_: True, change=lambda out: np.bitwise_xor(out, 1, out=out)):
+    from lockstep.kernels.cpu import CpuBackend
+
+    def spoilt(self, *arguments):
+        out = getattr(CpuBackend, method)(self, *arguments)
+        if when(*arguments):
+            change(out.view(f"u{out.itemsize}"))
+        return out
+
+    return type("Spoilt", (CpuBackend,), {method: spoilt})()
+
+
+def failing(findings):
+    return {finding.name.removeprefix("kernels: ") for finding in findings if not finding.passed}
+
+
+@pytest.mark.parametrize(
+    ("method", "check"),
+    [
+        *((name.replace(" ", "_"), name) for name in ("matmul", "gated matmul", "exact matmul")),
+        *(("add_norm", "norm"), ("rotate_and_cache", "rotary"), ("attention", "attention")),
+        ("digests", "digest"),
+    ],
+)
+def test_a_wrong_kernel_fails_its_check(method, check):
+    assert check in failing(check_accuracy(_spoil(method, change=lambda out: out[-1:].fill(0))))
+
+
+@pytest.mark.parametrize(
+    ("method", "when", "checks"),
+    [
+        ("matmul", lambda x, *_: len(x) == 17, {"batch"}),
+        ("gated_matmul", lambda _, matrix, __: matrix.outputs < 96, {"slices by TP"}),
+        ("exact_matmul", lambda _, __, borders, ___: len(borders) == 2, {"slices by TP"}),
+        ("attention", lambda x, *_: len(x) == 5, {"chunk", "batch"}),
+        ("attention", lambda x, *_: len(x) == 1, {"prefill against decode", "slices by TP"}),
+    ],
+)
+def test_a_last_bit_that_depends_on_the_step_fails_its_check(method, when, checks):
+    backend = _spoil(method, when)
+    assert failing(check_invariance(backend, backend)) == checks
+
+
+def _check_timings(place):
+    ceiling, *timings = doctor_rank.time_kernels(place, TINY_SIZES)
+    assert "GB/s" in ceiling and len({timing.kernel for timing in timings}) == 9, timings
+    assert all(0 < timing.share < np.inf for timing in timings), timings
+
+
+def test_every_cpu_kernel_gets_a_share_of_the_ceiling():
+    _check_timings(doctor_rank.Place(0, 1, False, None))
+
+
+@interpreted
+def test_the_doctors_gpu_checks_run_on_the_stand_in(tmp_path):
+    place = doctor_rank.Place(0, 1, True, None)
+    source = MadeUpWeights(TINY_SPEC).write(tmp_path)
+    with quick_start():
+        setup = WorkerSetup(source, TINY_SPEC, 2, device="cuda", max_requests=1)
+        collectives, (_, findings) = doctor_rank.examine_model(place, setup)
+    assert [f.passed for f in collectives + findings] == [True] * 7, collectives + findings
+    _check_timings(place)
+
+
+@interpreted
+def test_the_benchmark_runs_on_the_stand_in():
+    main = runpy.run_path(str(ROOT / "scripts/bench-gpu"))["main"]
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        mock.patch.dict(main.__globals__, COLD_BYTES=1),
+    ):
+        main(["--batches", "2", "--context", "3", "--steps", "2"], TINY_SPEC)
+    for row in ("down, batch 2", "all four", "1 x 3 of 3", "decode, batch 2"):
+        assert re.search(rf"{row}.* \d+%", out.getvalue()), out.getvalue()
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+
+
+def test_the_benchmark_and_gpu_tests_import_no_ray_zmq_or_extension():
+    absent = ["ray", "zmq", "lockstep._cpu", "llguidance", "transformers"]
+    ran = python(
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}))\n"
+        "import tests.conftest, tests.gpu.test_on_gpu, lockstep.workers.gpu_start\n"
+        "runpy.run_path('scripts/bench-gpu')['main'](['--gpu', '99'])"
+    )
+    assert ran.returncode == 2 and "GPU 99 is needed" in ran.stderr, ran.stderr
+
+
+@interpreted
+def test_the_scenarios_for_real_gpus_run_on_the_stand_in(tmp_path):
+    from concurrent.futures import ThreadPoolExecutor
+    from queue import SimpleQueue
+
+    from tests.gpu import scenarios
+
+    addresses = SimpleQueue()
+    places = [doctor_rank.Place(rank, 3, True, addresses) for rank in range(3)]
+    for findings in ThreadPoolExecutor(3).map(list, map(scenarios.collectives_in_a_graph, places)):
+        assert [finding.passed for finding in findings] == [True] * 3, findings
+
+    source = MadeUpWeights(TINY_SPEC).write(tmp_path)
+    setup = WorkerSetup(source, TINY_SPEC, 8, device="cuda", max_requests=1)
+    with quick_start():
+        _, together, singly = scenarios.answers(
+            doctor_rank.Place(0, 1, True, None), setup, [3, 1], 2
+        )
+    assert together == singly
