@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from lockstep.api.receipts import write_receipt
 from lockstep.cluster.model import Identity
 from lockstep.scheduler.messages import Sampling
-from lockstep.scheduler.sampling_params import SamplingParams
+from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
 
 
 @dataclass(slots=True)
@@ -69,6 +69,8 @@ class RequestOutput:
         """
         if self.origin is None:
             raise ValueError(f"a request that was refused has no receipt: {self.error}")
+        if self.origin.params.output_kind is RequestOutputKind.DELTA:
+            raise ValueError("a receipt needs the whole answer, and output_kind DELTA gives pieces")
         for output in self.outputs:
             if output.index == index:
                 return write_receipt(self.fingerprint, self.origin, self.prompt_token_ids, output)

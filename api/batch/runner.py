@@ -1,7 +1,10 @@
 """Keeps an engine fed with the rows that are not done yet."""
 
+import gc
 import logging
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from lockstep.api.batch.parts import Parts
@@ -16,7 +19,7 @@ from lockstep.cluster.router import BROUGHT_DOWN
 
 logger = logging.getLogger("lockstep")
 
-_POLL_SECONDS = 0.25
+_BURST_SECONDS = 0.25
 _MOST_LOGGED = 10
 
 
@@ -27,6 +30,17 @@ class _Running:
     outputs: dict[int, RequestOutput] = field(default_factory=dict)
 
 
+@contextmanager
+def _less_collecting() -> Iterator[None]:
+    """Rows in flight outlive young collections, and so bring on full ones that find nothing."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000, *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
 class Runner:
     def __init__(
         self, engine: LLMEngine, translator: Translator, parts: Parts, fail_unrunnable: bool
@@ -34,23 +48,26 @@ class Runner:
         self._engine, self._translator, self._parts = engine, translator, parts
         self._fail_unrunnable = fail_unrunnable
         self._running: dict[str, tuple[_Running, int]] = {}
+        self._finished: list[_Running] = []
         self._samples = self._logged = self._unrunnable = self.tokens = 0
         self._first_unrunnable = ""
 
     def run(self, rows: Iterable[Row], progress: Progress) -> None:
-        # A step's worth running, one waiting at each driver, and one for whichever is first free.
-        window = 3 * self._engine.args.max_num_seqs * self._engine.args.data_parallel_size
+        # A step's worth runs, one waits at the drivers, and up to two for whichever is first free.
+        # Rows are read and written in bursts, which costs less than a few between any two steps.
+        burst = self._engine.args.max_num_seqs * self._engine.args.data_parallel_size
         try:
-            for row in rows:
-                if row.number not in self._parts:
-                    self._start(row)
-                while self._samples >= window:
-                    self._step(progress)
-            while self._running:
-                self._step(progress)
+            with _less_collecting():
+                for row in rows:
+                    if row.number not in self._parts:
+                        self._start(row)
+                    if self._samples >= 4 * burst:
+                        self._run_down_to(3 * burst, progress)
+                self._run_down_to(0, progress)
         finally:
             if self._running:
                 self._engine.abort_request(self._running)
+            self._record_finished()
         if self._unrunnable:
             raise ClusterError(
                 f"this cluster could not run {self._unrunnable} of the rows, and the rest are "
@@ -69,20 +86,32 @@ class Runner:
             self._engine.add_prepared(name, request)
             self._samples += request.params.n
 
-    def _step(self, progress: Progress) -> None:
-        for output in self._engine.poll(_POLL_SECONDS):
-            running, index = self._running.pop(output.request_id)
-            running.outputs[index] = output
-            self._samples -= len(output.outputs)
-            self.tokens += sum(len(each.token_ids) for each in output.outputs)
-            if len(running.outputs) == len(running.call.requests):
-                outputs = [running.outputs[at] for at in range(len(running.outputs))]
-                try:
-                    self._parts.add(self._translator.answered(running.row, running.call, outputs))
-                except ApiError as error:
-                    self._fail(running.row, error)
-        self._parts.save_if_due()
-        progress.show(self._parts.done, self._parts.failed, self.tokens)
+    def _run_down_to(self, samples: int, progress: Progress) -> None:
+        while self._samples > samples:
+            deadline = time.monotonic() + _BURST_SECONDS
+            while self._samples > samples and time.monotonic() < deadline:
+                for output in self._engine.poll(_BURST_SECONDS):
+                    self._take(output)
+            self._record_finished()
+            self._parts.save_if_due()
+            progress.show(self._parts.done, self._parts.failed, self.tokens)
+
+    def _take(self, output: RequestOutput) -> None:
+        running, index = self._running.pop(output.request_id)
+        running.outputs[index] = output
+        self._samples -= len(output.outputs)
+        self.tokens += sum(len(each.token_ids) for each in output.outputs)
+        if len(running.outputs) == len(running.call.requests):
+            self._finished.append(running)
+
+    def _record_finished(self) -> None:
+        finished, self._finished = self._finished, []
+        for running in finished:
+            outputs = [running.outputs[at] for at in range(len(running.outputs))]
+            try:
+                self._parts.add(self._translator.answered(running.row, running.call, outputs))
+            except ApiError as error:
+                self._fail(running.row, error)
 
     def _fail(self, row: Row, error: ApiError) -> None:
         if self._logged < _MOST_LOGGED:

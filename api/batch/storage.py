@@ -100,6 +100,8 @@ class Location:
                 yield piece
 
     def _open(self) -> io.BufferedIOBase:
+        if self.local:  # It may be a pipe, which fsspec cannot open.
+            return Path(self.path).open("rb")
         # In one request, since not every web server gives ranges.
         options = {"block_size": 0} if "http" in self.fs.protocol else {}
         file: io.BufferedIOBase = self.fs.open(self.path, "rb", **options)

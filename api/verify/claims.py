@@ -44,12 +44,21 @@ def _of_result(result: RequestOutput) -> Iterator[Claim]:
             yield _unusable(str(error), result.request_id, output.index)
 
 
+def _is_last_chunk(choice: Mapping[str, Any], response: Mapping[str, Any]) -> bool:
+    """A completion's chunk looks like a response, but for its usage and the start of its text."""
+    text, receipt = choice.get("text"), choice["receipt"]
+    whole = receipt.get("text") if isinstance(receipt, Mapping) else None
+    if not (isinstance(text, str) and isinstance(whole, str)):
+        return "delta" in choice
+    return not response.get("usage") and text != whole and whole.endswith(text)
+
+
 def _of_response(response: Mapping[str, Any], name: str | None) -> Iterator[Claim]:
     for index, choice in enumerate(response["choices"]):
         if not isinstance(choice, Mapping) or choice.get("receipt") is None:
             reason = 'it has no receipt; ask for one with "receipt": true or --receipts'
             yield _unusable(reason, name, index)
-        elif "delta" in choice:
+        elif _is_last_chunk(choice, response):
             yield _unusable("it is a piece of a stream; give its receipt alone", name, index)
         else:
             yield Claim(choice["receipt"], index, name, choice, response)
@@ -76,8 +85,10 @@ def claims_in(saved: Any) -> Iterator[Claim]:
         yield Claim(fields)
     elif isinstance(body.get("choices"), list) and body["choices"]:
         yield from _of_response(body, name)
-    elif fields.get("receipt") is not None:  # One choice.
+    elif fields.get("receipt") is not None and fields.keys() & {"text", "message", "delta"}:
         yield from _of_response({"choices": [fields]}, name)
+    elif fields.get("receipt") is not None:
+        yield Claim(fields["receipt"], id=name)
     elif fields.get("error") or body.get("error"):
         yield _error(name)
     else:

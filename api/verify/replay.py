@@ -72,6 +72,13 @@ def request_for(
 ) -> Prepared:
     """A receipt is anybody's text, so nothing in it reaches a rank unchecked."""
     _check_model(receipt, engine)
+    # A token that is drawn is listed beside the alternatives.
+    if (
+        0
+        <= (most := engine.model_config.max_logprobs)
+        < max(logprobs or 0, prompt_logprobs or 0) - 1
+    ):
+        raise Finding("not_checkable", f"it lists more alternatives than max_logprobs, {most}")
     asked, width = receipt.sampling, engine.model_config.get_vocab_size()
     try:
         request = engine.prepare(receipt.prompt_token_ids, _params(receipt))

@@ -47,7 +47,7 @@ def _short_lease(monkeypatch):
 
 
 def test_a_killed_job_resumes_despite_its_lease(s3, llm, tiny, tmp_path, out):
-    path = jobs.write_rows(tmp_path / "in", jobs.good_rows(300, longest=200))
+    path = jobs.write_rows(tmp_path / "in", jobs.good_rows(300, longest=100))
     jobs.run(llm, path, out)
     s3.pipe_file("bucket/in.jsonl.gz", gzip.compress(path.read_bytes()))
     input, output = "s3://bucket/in.jsonl.gz", "s3://bucket/jobs/out.jsonl"

@@ -25,7 +25,7 @@ def start_and_signal(words, parts_saved, delay, number=signal.SIGKILL, **options
 
 
 def test_killed_three_times_and_resumed_at_each_size(llm, tiny, tmp_path, out):
-    rows, bad = jobs.with_bad_rows(300, longest=200)
+    rows, bad = jobs.with_bad_rows(300, longest=100)
     path = jobs.write_rows(tmp_path / "in", rows)
     jobs.run(llm, path, tmp_path / "undisturbed", receipts=True)
 

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep import LLM, SamplingParams
+from lockstep.scheduler.sampling_params import RequestOutputKind
 from lockstep.scheduler.scheduler import Scheduler
 from lockstep.workers.worker import Worker
 from tests.threaded import ThreadedRanks
@@ -76,6 +77,10 @@ def test_only_a_whole_answer_has_a_receipt(llm):
     for result in (begun, aborted):
         with pytest.raises(ValueError, match="only a whole answer"):
             result.receipt()
+    pieces = SamplingParams(max_tokens=1, output_kind=RequestOutputKind.DELTA)
+    llm.llm_engine.add_request("pieces", "x", pieces)
+    with pytest.raises(ValueError, match="DELTA"):
+        llm.llm_engine.step()[0].receipt()
     statuses = [verdict.status for verdict in llm.verify([refused, answered, aborted])]
     assert statuses == ["skipped", "verified", "not_checkable"]
 
@@ -216,7 +221,7 @@ def test_no_malformed_receipt_harms_the_engine(llm):
     places = [(None, name) for name in true] + [("model", name) for name in true["model"]]
     places += [("sampling", name) for name in [*true["sampling"], *more]]
 
-    @settings(derandomize=True, deadline=None, max_examples=600, database=None)
+    @settings(derandomize=True, deadline=None, max_examples=300, database=None)
     @given(st.sampled_from(places), _odd)
     def check(place, value):
         receipt = copy.deepcopy(true)

@@ -82,7 +82,7 @@ def test_a_slow_row_holds_nobody_up(tiny, tmp_path, out, monkeypatch):
     monkeypatch.setattr(parts.Parts, "add", watched)
     with LLM(tiny, device="cpu", cpus_per_rank=1, max_num_seqs=4) as llm:
         jobs.run(llm, path, out)
-    assert order[-1] == 1 and max(queued) <= 12
+    assert 1 in order[-8:] and max(queued) <= 16
     lengths = [row["response"]["body"]["usage"]["completion_tokens"] for row in jobs.results(out)]
     assert lengths == [1000] + [1] * 500
 

@@ -99,6 +99,14 @@ def test_an_answer_that_is_blanked_or_dropped_is_wrong(llm, saved):
     assert [verdict.status for verdict in llm.verify([chat, text])] == ["wrong", "wrong"]
 
 
+def test_a_streams_last_chunk_is_not_taken_for_a_false_answer(llm, saved):
+    receipt = saved["text"]["response"]["body"]["choices"][0]["receipt"]
+    lasts = [{"text": receipt["text"][-1:]}, {"delta": {}}]
+    chunks = [{"choices": [last | {"receipt": receipt}]} for last in lasts]
+    statuses = [verdict.status for verdict in llm.verify([*chunks, {"receipt": receipt}])]
+    assert statuses == ["not_checkable", "not_checkable", "verified"]
+
+
 def test_the_command_exits_0_only_if_every_answer_verifies(tiny, saved, tmp_path, capsys):
     def verify(content, *flags):
         (tmp_path / "saved").write_text(content, "utf-16")
