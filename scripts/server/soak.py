@@ -25,7 +25,8 @@ KINDS: list[dict[str, Any]] = [
 
 async def send(session: aiohttp.ClientSession, number: int) -> None:
     kind, name = KINDS[number % len(KINDS)], uuid.uuid4().hex
-    body = {"prompt": name, "max_tokens": 4, name: "an unknown field"} | kind
+    prompt = " ".join(name[:16])  # New each time, but of few words: tokenizers cache those.
+    body = {"prompt": prompt, "max_tokens": 4, name: "an unknown field"} | kind
     if "structured_outputs" in kind:
         body["structured_outputs"] = {"json": {"type": "object", "required": [name]}}
     async with session.post("/v1/completions", json=body) as reply:
