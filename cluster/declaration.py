@@ -72,6 +72,8 @@ class Declared:
             return msgspec.convert(value, self.type, strict=False)
         except msgspec.ValidationError as error:
             wanted = str(error).replace("`", "").replace("Expected", "expected")
+            if "matching regex" in wanted:
+                wanted = self.help[0].lower() + self.help[1:-1]
             if self.choices:
                 wanted = f"expected {', '.join(self.choices)}{nearest(str(value), self.choices)}"
             raise SettingError(f"{self.name} cannot be {value!r}: {wanted}") from None

@@ -54,7 +54,8 @@ class OnRay(Deployment):
         # A file object, so that a late `wake` finds it closed and not reused.
         self._bell = io.FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+")
         self._poller = zmq.Poller()
-        self._poller.register(self._bell.fileno(), zmq.POLLIN)
+        self._bell_number = self._bell.fileno()
+        self._poller.register(self._bell_number, zmq.POLLIN)
         self._faults_in_a_row = self._mismatches = self._past_preemptions = 0
         self._down_since: float | None = None
         self._setback = ""
@@ -107,7 +108,7 @@ class OnRay(Deployment):
                 self._lose(
                     index, Fault("lost", f"the driver on {driver} died, froze or was cut off")
                 )
-        if self._bell.fileno() in ready:
+        if self._bell_number in ready and not self.error:
             self._bell.read(8)
         while not self._events.empty() and not self.error:
             updates += self._handle(*self._events.get())

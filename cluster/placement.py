@@ -95,5 +95,5 @@ class Placer:
             f"no room after {wait:g} s for {wanted} ranks of {_listing(self._bundle)} each: the "
             f"cluster has {len(self.nodes)} usable hosts with "
             f"{_listing({name: totals[name] for name in self._bundle})}, of which "
-            f"{_listing({name: free.get(name, 0) for name in self._bundle})} are free"
+            f"{_listing({name: min(free.get(name, 0), totals[name]) for name in self._bundle})} are free"
         )

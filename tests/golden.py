@@ -1,4 +1,4 @@
-"""The answers that pin the `cpu` class's bits. They hold on every processor, and must not change."""
+"""The answers that pin the `cpu` class's bits on every processor. They must not change."""
 
 import json
 from pathlib import Path

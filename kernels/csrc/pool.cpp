@@ -37,6 +37,8 @@ namespace {
 // Long enough to bridge the gap between two kernels, short enough to share a core.
 constexpr auto kSpin = std::chrono::microseconds(150);
 
+constexpr size_t kReadAhead = 384 << 10;  // Within a second-level cache.
+
 template <class Ready>
 bool spin_until(Ready ready) {
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
@@ -96,8 +98,16 @@ struct Pool::State {
 
   void help(int thread) {
     StandardFloats mode;
+    const char *wanted = nullptr, *fetched = nullptr;
     for (uint32_t seen = 0;;) {
-      if (!spin_until([&] { return job.load(std::memory_order_relaxed) != seen; })) job.wait(seen);
+      const auto called = [&] { return job.load(std::memory_order_relaxed) != seen; };
+      if (thread == 1) {
+        if (const char* next = ahead.load(std::memory_order_relaxed); next != wanted)
+          wanted = fetched = next;
+        while (wanted && size_t(fetched - wanted) < kReadAhead && !called())
+          for (int line = 0; line < 8; ++line, fetched += 64) __builtin_prefetch(fetched, 0, 2);
+      }
+      if (!spin_until(called)) job.wait(seen);
       seen = job.load();
       if (stopping.load()) return;
       work(thread);
@@ -117,6 +127,7 @@ struct Pool::State {
   const pid_t owner = getpid();
   alignas(64) std::atomic<uint32_t> job{0};
   std::atomic<bool> stopping{false};
+  std::atomic<const char*> ahead{nullptr};
   void* self = nullptr;
   void (*call)(void*, int, int) = nullptr;
   alignas(64) std::atomic<int64_t> unfinished{0};
@@ -155,16 +166,20 @@ void Pool::run(int64_t tasks, void* self, void (*call)(void*, int, int)) {
   state.self = self;
   state.call = call;
   state.unfinished.store(tasks, std::memory_order_relaxed);
-  // Shares round up, so the caller, which starts first, has a larger one.
+  // The first share is a helper's, which has read ahead in it. The last is the caller's.
   const auto border = [&](uint64_t thread) { return (thread * tasks + count - 1) / count; };
   for (uint64_t thread = 0; thread < count; ++thread)
-    state.seats[thread].share.store(border(thread + 1) << 32 | border(thread),
+    state.seats[(thread + 1) % count].share.store(border(thread + 1) << 32 | border(thread),
                                     std::memory_order_release);
   state.job.fetch_add(1);
   state.job.notify_all();
   state.work(0);
   const auto finished = [&] { return state.unfinished.load(std::memory_order_acquire) == 0; };
   while (!spin_until(finished)) std::this_thread::yield();
+}
+
+void Pool::read_ahead(const void* next) {
+  state_->ahead.store(static_cast<const char*>(next), std::memory_order_relaxed);
 }
 
 void Pool::reserve(size_t bytes_per_thread) {

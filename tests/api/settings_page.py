@@ -43,7 +43,8 @@ These are accepted while they are `None`, off or at the value shown, and refused
 
 | variable | meaning |
 |---|---|
-| `LOCKSTEP_ISA` | The CPU kernels to use: `avx512_bf16`, `avx512`, `avx2`, `neon` or `portable`. By default, the fastest that the processor has. |
+| `LOCKSTEP_ISA` | CPU kernels: `avx512_bf16`, `avx512`, `avx2`, `neon` or `portable`. \
+By default, the fastest that the processor has. |
 | `LOCKSTEP_CACHE` | Where each host keeps its weights' digests. By default, `~/.cache/lockstep`. |
 | `RAY_ADDRESS` | The cluster to join. `ray job submit` sets it. |
 | `HF_*`, `NCCL_*` | Passed on to every rank, as is `LOCKSTEP_ISA`, and never logged. |

@@ -1,4 +1,4 @@
-"""Hosts made of namespaces, on a bridge that leads nowhere else, with a real Ray cluster on them."""
+"""Hosts made of namespaces, on a bridge that leads nowhere else, with a real Ray cluster."""
 
 import json
 import os
@@ -66,10 +66,10 @@ def make_environment(folder, wheel=None):
 class Namespace:
     """Ending it ends every process in it."""
 
-    def __init__(self, within=()):
+    def __init__(self):
         command = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
         self._holder = subprocess.Popen(
-            [*within, *command, "sh", "-c", "echo; cat"],
+            [*command, "sh", "-c", "echo; cat"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
@@ -104,7 +104,7 @@ class Cluster:
         self._switch = Namespace()
         self._switch.shell("ip link add switch type bridge; ip link set switch up")
 
-    def add(self, name, cpus=2, venv=None, resources=None, prepare="true"):
+    def add(self, name, cpus=2, venv=None, resources=None):
         host = self.hosts[name] = Namespace()
         self._venvs[name] = venv or self.venv
         switch = ["nsenter", "--target", str(self._switch.pid), "--net", "ip", "link"]
@@ -113,11 +113,17 @@ class Cluster:
             [*switch, "add", port, "type", "veth", "peer", "eth0", "netns", str(host.pid)]
         )
         self._switch.shell(f"ip link set {port} master switch up")
-        host.shell(
-            f"hostname {name}; ip link set lo up; ip link set eth0 up;"
-            f"ip address add {ADDRESSES[name]}/24 dev eth0; mount --bind {self.folder}/hosts /etc/hosts;"
-            f"mount --bind {self.folder}/nsswitch.conf /etc/nsswitch.conf; {prepare}"
-        )
+        host.shell(f"""
+            hostname {name}
+            ip link set lo up
+            ip link set eth0 up
+            ip address add {ADDRESSES[name]}/24 dev eth0
+            cd {self.folder}
+            mount --bind hosts /etc/hosts
+            mount --bind nsswitch.conf /etc/nsswitch.conf
+            mkdir -p ray ray-of-{name}
+            mount --bind ray-of-{name} ray
+        """)
         role = ["--head"] if name == "head" else ["--address", f"{ADDRESSES['head']}:6379"]
         options = ["--node-ip-address", ADDRESSES[name], "--num-cpus", str(cpus)]
         options += [

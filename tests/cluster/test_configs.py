@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 import ray
 import yaml
+from ray.autoscaler._private.util import prepare_config
 
 from lockstep import EngineArgs
 
@@ -29,7 +30,7 @@ def test_deployments(path):
 @each("ray/[ao]*.yaml")
 def test_cluster_launcher_files_meet_rays_schema(path):
     schema = json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text())
-    jsonschema.validate(config := yaml.safe_load(path.read_text()), schema)
+    jsonschema.validate(config := prepare_config(yaml.safe_load(path.read_text())), schema)
     for role in ("head", "worker"):
         assert "RAY_AUTH_MODE=token" in config[f"{role}_start_ray_commands"][-1]
 

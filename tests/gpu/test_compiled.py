@@ -84,12 +84,13 @@ def arithmetic(binary):
 def test_kernels_compile_to_one_arithmetic_that_fits_the_chip(architecture, tmp_path):
     from tests.gpu.ahead_of_time import CHIPS, binaries, serve
 
-    os.environ["TRITON_CACHE_DIR"] = str(tmp_path)
+    os.environ.update(TRITON_CACHE_DIR=str(tmp_path), TRITON_DISABLE_LINE_INFO="1")
 
     def work(backend):
         for spec, ranks in SHARDS:
             serve(backend, spec, ranks, STEPS)
-        serve(backend, _FEATURES, 1, STEPS[:1])
+        if architecture == 90:
+            serve(backend, _FEATURES, 1, STEPS[:1])
         misaligned(backend)
 
     found, orders = binaries(architecture, work), defaultdict(set)

@@ -117,7 +117,7 @@ def failing(findings):
     ],
 )
 def test_a_wrong_kernel_fails_its_check(method, check):
-    assert check in failing(check_accuracy(_spoil(method, change=lambda out: out[-1:].fill(0))))
+    assert check in failing(check_accuracy(_spoil(method, change=lambda out: out[-2:].fill(0))))
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,8 @@ def through_ranks(ranks, count, **options):
     return [([s.token for s in result], [s.logprob for s in result]) for result in results]
 
 
-@pytest.fixture(params=models.FAMILIES)
+# To the kernels these two are as llama3, since rotary angles come from the host.
+@pytest.fixture(params=[name for name in models.FAMILIES if name not in ("llama", "llama-yarn")])
 def model(request, family_model):
     return family_model(request.param)
 

@@ -143,7 +143,7 @@ class Attender {
     for (int at = begin; at < end; at += kPanel)
       LOCKSTEP_UNROLL for (int part = 0; part < kPerPanel; ++part) {
         const int i = at + part * kLanes;
-        const Floats p = round_to_bf16(exp(load<Floats>(scores + i) - top));
+        const Floats p = probability(load<Floats>(scores + i) - top);
         sum.parts[part] += p;
         store(probabilities + i, to_input(p));
       }

@@ -6,7 +6,8 @@
 namespace lockstep {
 namespace {
 
-LOCKSTEP_INLINE Floats exp(Floats x) {
+// For -86 <= x <= 88, or NaN.
+LOCKSTEP_INLINE Floats exp_in_range(Floats x) {
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
   const Floats shifted = fma(x, splat(0x1.715476p+0f), splat(0x1.8p+23f));
   const Floats n = shifted - 0x1.8p+23f;
@@ -19,8 +20,19 @@ LOCKSTEP_INLINE Floats exp(Floats x) {
   p = fma(p, r, splat(0.5f));
   p = fma(p, r, splat(1.0f));
   p = fma(p, r, splat(1.0f));
-  const Floats y = p * (Floats)(((Bits)shifted + 127) << 23);
-  return x < -86.0f ? Floats{} : x > 88.0f ? splat(kInfinity) : y;
+  return p * (Floats)(((Bits)shifted + 127) << 23);
+}
+
+LOCKSTEP_INLINE Floats exp(Floats x) {
+  return x < -86.0f ? Floats{} : x > 88.0f ? splat(kInfinity) : exp_in_range(x);
+}
+
+// round_to_bf16(exp(x)) for x <= 0, without the checks that such an x cannot fail. A NaN here has
+// no low bits set, so it stays one.
+LOCKSTEP_INLINE Floats probability(Floats x) {
+  const Floats y = exp_in_range(larger(splat(-80.0f), x));
+  const Bits bits = (Bits)y, rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000;
+  return (Floats)(rounded & ~(Bits)(y < 0x1p-50f));
 }
 
 LOCKSTEP_INLINE Floats soft_cap(Floats x, float cap) {

@@ -94,6 +94,11 @@ LOCKSTEP_INLINE Halves narrow(Floats rounded) {
 
 LOCKSTEP_INLINE Floats widen(Halves v) { return (Floats)(__builtin_convertvector(v, Bits) << 16); }
 
+// A double of this size has a last place of 2^-24. So adding it rounds a value to a multiple of
+// 2^-24, ties to even, and the sum's bits are its own plus that integer.
+constexpr double kFixedPoint = 0x1.8p+28;
+constexpr uint64_t kFixedPointBits = __builtin_bit_cast(uint64_t, kFixedPoint);
+
 // A sum across a row: element i goes to partial sum i mod 16, then one halving tree.
 struct RowSum {
   Floats parts[kPerPanel] = {};

@@ -7,6 +7,7 @@
 namespace lockstep {
 namespace {
 
+constexpr int kNear = 16;  // How many lines ahead a few rows prefetch.
 constexpr int kPatchRows = 32 * kTileRows;
 constexpr int kPatchWidth = kTilePanels * kPanel;
 
@@ -47,6 +48,7 @@ void for_patches(Pool& pool, const bf16* x, int rows, const Matrix& matrix, int 
   for (int thread = 0; thread < pool.threads(); ++thread)
     static_cast<Workspace*>(pool.scratch(thread))->band_held = -1;
 
+  pool.read_ahead(matrix.panels + panels * panel_stride);  // Matrices lie in order of use.
   pool.run(int64_t(ceil_div(rows, band)) * groups, [&](int task, int thread) {
     Workspace* space = static_cast<Workspace*>(pool.scratch(thread));
     Input* held = reinterpret_cast<Input*>(space + 1);
@@ -63,7 +65,7 @@ void for_patches(Pool& pool, const bf16* x, int rows, const Matrix& matrix, int 
         row, panel * kPanel, count * kPanel,
         Chains{held, x_stride, height, w, panel_stride, count, inputs / 2, space->results,
                size_t(count * kPanel), false,
-               streaming ? w + 16 * kPanel : w + min(panels_for(height), count) * panel_stride}});
+               streaming ? w + kNear * kPanel : w + min(panels_for(height), count) * panel_stride}});
   });
 }
 
@@ -105,27 +107,35 @@ void gated_matmul(Pool& pool, const GatedMatmul& op) {
 
 using Words = VectorOf<uint64_t, kLanes / 2>::type;
 
-// A double of this size has a last place of 2^-24. So adding it rounds a value to a multiple of
-// 2^-24, ties to even, and the sum's bits are its own plus that integer.
-constexpr double kFixedPoint = 0x1.8p+28;
-
 LOCKSTEP_INLINE Ints out_of_range(Floats v) { return magnitude(v) >= ((127 + 27) << 23); }
 
-// Zeroes and flags the results of a slice that the integers cannot hold.
-inline void flag_out_of_range(const Patch& patch, int64_t* flags, size_t flag_stride) {
+LOCKSTEP_INLINE Words to_fixed_point(const float* results) {
+  return (Words)(load_doubles(results) + kFixedPoint);
+}
+
+// Adds a slice's results to `totals`. One that the integers cannot hold is rare, so it is added
+// with the rest, and then taken out again and flagged.
+inline void add_slice(const Patch& patch, Words* totals, int64_t* flags, size_t flag_stride) {
+  constexpr int kHalf = kLanes / 2;
   float* results = patch.chains.out;
   const int count = patch.chains.rows * patch.width;
   Ints largest = {};
-  for (int i = 0; i < count; i += kLanes) {
-    const Ints size = magnitude(load<Floats>(results + i));
-    largest = size > largest ? size : largest;
-  }
+  Words* total = totals;
+  for (const float* at = results; at != results + count; at += kPanel)
+    LOCKSTEP_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+      const Ints size = magnitude(load<Floats>(at + i));
+      largest = size > largest ? size : largest;
+      *total++ += to_fixed_point(at + i);
+      *total++ += to_fixed_point(at + i + kHalf);
+    }
   if (!any(out_of_range((Floats)largest))) return;
   for (int i = 0; i < count; i += kLanes) {
     const Floats v = load<Floats>(results + i);
     if (!any(out_of_range(v))) continue;
     __atomic_store_n(flags + i / patch.width * flag_stride, 1, __ATOMIC_RELAXED);
+    for (int at = i; at < i + kLanes; at += kHalf) totals[at / kHalf] -= to_fixed_point(results + at);
     store(results + i, out_of_range(v) ? Floats{} : v);
+    for (int at = i; at < i + kLanes; at += kHalf) totals[at / kHalf] += to_fixed_point(results + at);
   }
 }
 
@@ -142,7 +152,7 @@ void exact_matmul(Pool& pool, const ExactMatmul& op) {
     const int vectors = patch.chains.rows * patch.width / kHalf;
     int64_t* sums = op.sums + patch.row * stride;
     Words totals[kPatchRows * kPatchWidth / kHalf];
-    const Words start = Words{} - op.slices * __builtin_bit_cast(uint64_t, kFixedPoint);
+    const Words start = Words{} - op.slices * kFixedPointBits;
     for (int i = 0; i < vectors; ++i) totals[i] = start;
     for (int s = 0; s < op.slices; ++s) {
       Chains slice = patch.chains;
@@ -151,9 +161,7 @@ void exact_matmul(Pool& pool, const ExactMatmul& op) {
       slice.ahead += op.borders[s] / 2 * kPanel;
       slice.pairs = (op.borders[s + 1] - op.borders[s]) / 2;
       run_chains(slice);
-      flag_out_of_range(patch, sums + outputs, stride);
-      for (int i = 0; i < vectors; ++i)
-        totals[i] += (Words)(load_doubles(slice.out + i * kHalf) + kFixedPoint);
+      add_slice(patch, totals, sums + outputs, stride);
     }
     const Words* total = totals;
     for (int r = 0; r < patch.chains.rows; ++r)

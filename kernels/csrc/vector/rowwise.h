@@ -17,6 +17,18 @@ void for_rows(Pool& pool, int rows, int width, Body body) {
   });
 }
 
+// With one rounding. Most instruction sets have no vector form of that, but they have for a double,
+// which holds any likely sum exactly.
+inline void from_fixed_point(const int64_t* sums, int width, float* out) {
+  uint64_t large = 0;
+  for (int i = 0; i < width; ++i) {
+    large |= (uint64_t(sums[i]) + (uint64_t(1) << 51)) >> 52;
+    out[i] = float(__builtin_bit_cast(double, sums[i] + kFixedPointBits) - kFixedPoint);
+  }
+  if (large)
+    for (int i = 0; i < width; ++i) out[i] = float(sums[i]) * 0x1p-24f;
+}
+
 // Adds to the residual, and returns a sum of its bits before and after. That sum lets the rank
 // check see a flipped bit even if a later addition rounds it away.
 inline uint32_t add_to_residual(float* residual, const float* delta, int width) {
@@ -40,7 +52,7 @@ void add_norm(Pool& pool, const AddNorm& op) {
     if (op.sums) {
       const int64_t* sums = op.sums + row * (width + kTail);
       op.flags[row] |= sums[width] != 0;
-      for (int i = 0; i < width; ++i) buffer[i] = float(sums[i]) * 0x1p-24f;
+      from_fixed_point(sums, width, buffer);
       if (op.bias)
         for (int i = 0; i < width; ++i) buffer[i] += op.bias[i];
       if (op.post_norm) normalise(buffer, width, op.post_norm, op.eps, buffer);

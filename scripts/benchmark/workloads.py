@@ -1,0 +1,75 @@
+"""What is measured, and the most that the machine could give."""
+
+import json
+import random
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from lockstep.api.engine_args import EngineArgs
+from lockstep.cluster.model import find_model
+from lockstep.workers.sharding import Shard
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    requests: int
+    prompt: int
+    generated: int
+
+    @property
+    def counted(self) -> int:
+        return self.requests * (self.generated if self.generated > 1 else self.prompt)
+
+    def prompts(self, rng: random.Random, vocabulary: int) -> list[list[int]]:
+        return [rng.choices(range(3, vocabulary), k=self.prompt) for _ in range(self.requests)]
+
+
+WORKLOADS = {
+    w.name: w
+    for w in (Workload("W1", 1, 32, 128), Workload("W2", 32, 128, 128), Workload("W3", 1, 1024, 1))
+}
+
+
+class Machine:
+    """Measures itself whenever asked, and keeps the best figures."""
+
+    def __init__(self, cores: int) -> None:
+        self.cores, self.flops, self.read_rate = cores, 0.0, 0.0
+        self._folder = tempfile.TemporaryDirectory()
+        self._program = Path(self._folder.name, "ceilings")
+        source = Path(__file__).with_name("ceilings.cpp")
+        subprocess.check_call(
+            ["c++", "-O3", "-march=native", "-pthread", source, "-o", self._program]
+        )
+        lines = json.loads(subprocess.check_output(["lscpu", "--json"]))["lscpu"]
+        fields = {line["field"].rstrip(":"): line["data"] for line in lines}
+        family = f" (family {fields['CPU family']})" if "CPU family" in fields else ""
+        self.processor = fields.get("Model name", "unknown processor") + family
+
+    def measure(self) -> None:
+        flops, rate = map(float, subprocess.check_output([self._program, str(self.cores)]).split())
+        self.flops, self.read_rate = max(self.flops, flops), max(self.read_rate, rate)
+
+
+class Costs:
+    """What a model must read and compute."""
+
+    def __init__(self, model: str) -> None:
+        self.spec = spec = find_model(EngineArgs(model)).spec
+        shard, table = Shard(spec), 2 * spec.vocab_size * spec.hidden_size
+        self.weight_bytes, self.kv_bytes = shard.weight_bytes, shard.kv_bytes_per_token
+        self.read_bytes = shard.weight_bytes - (0 if spec.tied_embeddings else table)
+        # A weight has two bytes, and takes two operations.
+        self._head_flops, self._layer_flops = table, self.read_bytes - table
+
+    def ceiling(self, workload: Workload, machine: Machine) -> float:
+        """In the workload's counted tokens a second: by reading for W1, and by FLOPs otherwise."""
+        if workload.name == "W1":
+            return machine.read_rate / self.read_bytes
+        rows, spec = workload.prompt + workload.generated - 1, self.spec
+        attention = 4 * len(spec.layers) * spec.heads * spec.head_dim * rows * (rows + 1) / 2
+        flops = rows * self._layer_flops + workload.generated * self._head_flops + attention
+        return machine.flops / (workload.requests * flops) * workload.counted
