@@ -8,13 +8,12 @@ from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from tqdm.auto import tqdm
-
 from lockstep.api.chat import Conversation, load_chat_template
 from lockstep.api.engine import LLMEngine, refuse_lacking
 from lockstep.api.engine_args import EngineArgs
 from lockstep.api.inputs import Prepared, PromptType
 from lockstep.api.outputs import CompletionOutput, FailedRequestsError, RequestOutput
+from lockstep.api.progress_bar import progress_bar
 from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
@@ -157,7 +156,7 @@ class LLM:
 
     def _finish(self, results: dict[str, RequestOutput | None], use_tqdm: _Progress) -> None:
         left = sum(result is None for result in results.values())
-        progress: Any = use_tqdm if callable(use_tqdm) else tqdm
+        progress: Any = use_tqdm if callable(use_tqdm) else progress_bar
         options = {"total": len(results), "initial": len(results) - left, "disable": not use_tqdm}
         with progress(desc="Processed prompts", dynamic_ncols=True, **options) as bar:
             while left and self.llm_engine.has_unfinished_requests():

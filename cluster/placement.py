@@ -86,7 +86,8 @@ class Placer:
         most = min(wanted, self.slots) if self.slots >= least else wanted
         for ranks in (most, *range(min(most - 1, self.slots), least - 1, -1)):
             if group := self.reserve(ranks, wait if ranks == most else _SMALLER_SECONDS, closed):
-                return group
+                unused = {name: min(free.get(name, 0), totals[name]) for name in self._bundle}
+        return group
         totals: Counter[str] = Counter()
         for node in self.nodes:
             totals.update({name: node["Resources"].get(name, 0) for name in self._bundle})
@@ -95,5 +96,5 @@ class Placer:
             f"no room after {wait:g} s for {wanted} ranks of {_listing(self._bundle)} each: the "
             f"cluster has {len(self.nodes)} usable hosts with "
             f"{_listing({name: totals[name] for name in self._bundle})}, of which "
-            f"{_listing({name: min(free.get(name, 0), totals[name]) for name in self._bundle})} are free"
+            f"{_listing(unused)} are free"
         )

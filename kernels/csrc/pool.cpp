@@ -170,7 +170,7 @@ void Pool::run(int64_t tasks, void* self, void (*call)(void*, int, int)) {
   const auto border = [&](uint64_t thread) { return (thread * tasks + count - 1) / count; };
   for (uint64_t thread = 0; thread < count; ++thread)
     state.seats[(thread + 1) % count].share.store(border(thread + 1) << 32 | border(thread),
-                                    std::memory_order_release);
+                                                  std::memory_order_release);
   state.job.fetch_add(1);
   state.job.notify_all();
   state.work(0);

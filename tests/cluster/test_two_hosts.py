@@ -173,7 +173,9 @@ def test_links_and_hosts_are_lost_mid_generation(cluster, program, tiny):
         own = [line.split()[3] for line in listening if f"pid={rank['pid']}," in line]
         # Ray's own server is the one that listens everywhere.
         assert sum(rank["address"] not in address for address in own) <= 1 < len(own), own
-    logs = "".join(p.read_text(errors="replace") for p in cluster.folder.glob("ray-of-*/session_2*/logs/*.*"))
+    logs = "".join(
+        p.read_text(errors="replace") for p in cluster.folder.glob("ray-of-*/session_2*/logs/*.*")
+    )
     assert "WorkerActor" in logs and "hf_secret" not in logs + program.log.read_text()
 
     program.begin(tokens=150)

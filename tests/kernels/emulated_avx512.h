@@ -24,7 +24,8 @@ LOCKSTEP_INLINE __m512d load_doubles(const float* p) {
   return __m512d{p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]};
 }
 
-[[maybe_unused]] __attribute__((noinline)) __m512 _mm512_dpbf16_ps(__m512 c, __m512bh a, __m512bh b) {
+[[maybe_unused]] __attribute__((noinline)) __m512 _mm512_dpbf16_ps(__m512 c, __m512bh a,
+                                                                   __m512bh b) {
   c = fma((__m512)(a & 0xFFFF0000), (__m512)(b & 0xFFFF0000), c);
   return fma((__m512)(a << 16), (__m512)(b << 16), c);
 }

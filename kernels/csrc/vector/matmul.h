@@ -61,11 +61,11 @@ void for_patches(Pool& pool, const bf16* x, int rows, const Matrix& matrix, int 
     const int panel = task % groups * together, count = min(together, panels - panel);
     const uint32_t* w = matrix.panels + panel * panel_stride;
     const bool streaming = height <= kTileRows;
-    body(Patch{
-        row, panel * kPanel, count * kPanel,
-        Chains{held, x_stride, height, w, panel_stride, count, inputs / 2, space->results,
-               size_t(count * kPanel), false,
-               streaming ? w + kNear * kPanel : w + min(panels_for(height), count) * panel_stride}});
+    body(Patch{row, panel * kPanel, count * kPanel,
+               Chains{held, x_stride, height, w, panel_stride, count, inputs / 2, space->results,
+                      size_t(count * kPanel), false,
+                      streaming ? w + kNear * kPanel
+                                : w + min(panels_for(height), count) * panel_stride}});
   });
 }
 
@@ -133,9 +133,11 @@ inline void add_slice(const Patch& patch, Words* totals, int64_t* flags, size_t 
     const Floats v = load<Floats>(results + i);
     if (!any(out_of_range(v))) continue;
     __atomic_store_n(flags + i / patch.width * flag_stride, 1, __ATOMIC_RELAXED);
-    for (int at = i; at < i + kLanes; at += kHalf) totals[at / kHalf] -= to_fixed_point(results + at);
+    for (int at = i; at < i + kLanes; at += kHalf)
+      totals[at / kHalf] -= to_fixed_point(results + at);
     store(results + i, out_of_range(v) ? Floats{} : v);
-    for (int at = i; at < i + kLanes; at += kHalf) totals[at / kHalf] += to_fixed_point(results + at);
+    for (int at = i; at < i + kLanes; at += kHalf)
+      totals[at / kHalf] += to_fixed_point(results + at);
   }
 }
 
