@@ -86,12 +86,12 @@ class Placer:
         most = min(wanted, self.slots) if self.slots >= least else wanted
         for ranks in (most, *range(min(most - 1, self.slots), least - 1, -1)):
             if group := self.reserve(ranks, wait if ranks == most else _SMALLER_SECONDS, closed):
-                unused = {name: min(free.get(name, 0), totals[name]) for name in self._bundle}
-        return group
+                return group
         totals: Counter[str] = Counter()
         for node in self.nodes:
             totals.update({name: node["Resources"].get(name, 0) for name in self._bundle})
         free = ray.available_resources()
+        unused = {name: min(free.get(name, 0), totals[name]) for name in self._bundle}
         raise NoCapacityError(
             f"no room after {wait:g} s for {wanted} ranks of {_listing(self._bundle)} each: the "
             f"cluster has {len(self.nodes)} usable hosts with "
