@@ -1,5 +1,6 @@
 """Whether ranks compute on CPUs or GPUs, and which GPU is a rank's own."""
 
+import ctypes
 import logging
 import os
 import sys
@@ -16,8 +17,19 @@ KEEP_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 """Ray would hide all but a rank's own GPU, and NCCL can stall when it does not see its peers."""
 
 
+def _surely_no_gpu() -> bool:
+    """Found without importing torch, which would delay the ranks' start by seconds."""
+    if "torch" in sys.modules:
+        return False
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return True
+    return False
+
+
 def local_device(settings: Settings) -> Device:
-    if settings.device == "cpu":
+    if settings.device == "cpu" or (settings.device == "auto" and _surely_no_gpu()):
         return "cpu"
     import torch
 

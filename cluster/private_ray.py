@@ -124,6 +124,26 @@ class PrivateRay:
             self._channel.close()
 
 
+def _start_ray(cpus: float, folder: Path) -> None:
+    import ray
+    from ray._private.node import Node
+
+    # An autoscaler, a usage reporter and a log forwarder: seconds and 300 MB that serve nothing
+    # here, and that `ray.init` has no switch for. Should Ray rename one, it merely runs again.
+    for starter in ("start_monitor", "start_api_server", "start_log_monitor"):
+        setattr(Node, starter, lambda *_, **__: None)
+    ray.init(
+        address="local",
+        num_cpus=math.ceil(cpus),
+        include_dashboard=False,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        log_to_driver=False,
+        _temp_dir=str(folder),
+        # It would start an idle Python for each CPU.
+        _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+    )
+
+
 def serve(channel: Connection, cpus: float, folder: Path) -> None:
     """The keeper's child: starts Ray, and carries out its owner's orders."""
     launcher = None
@@ -134,24 +154,10 @@ def serve(channel: Connection, cpus: float, folder: Path) -> None:
             return
         answer: _Success | _Failure
         try:
-            import ray
-
             from lockstep.cluster.ray_launcher import RayLauncher
 
             if launcher is None:
-                ray.init(
-                    address="local",
-                    num_cpus=math.ceil(cpus),
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    log_to_driver=False,
-                    _temp_dir=str(folder),
-                    # It would start an idle Python for each CPU.
-                    _system_config={
-                        "enable_worker_prestart": False,
-                        "prestart_worker_first_driver": False,
-                    },
-                )
+                _start_ray(cpus, folder)
                 launcher = RayLauncher(None)
             result = (
                 launcher.start(order.plan, order.least_ranks, order.wait)

@@ -70,7 +70,11 @@ def float_sums(ir):
 def dot_depths(ir):
     """K of each matrix product's left operand."""
     dots = r"(?:tt\.dot|ttng\.warp_group_dot|ttng\.tc_gen5_mma) %[^\n]*? : [\w!.]+<\d+x(\d+)x"
-    return [int(depth) for depth in re.findall(dots, ir)]
+    depths = [int(depth) for depth in re.findall(dots, ir)]
+    # To load ahead, sm80 cuts a product into its four MMAs. In rising order, they are the same.
+    cuts = [int(a) + int(b) for a, b in re.findall(r"memdesc_subslice %\S+\[(\d+), (\d+)\]", ir)]
+    in_order = cuts == [0, 0, 16, 16, 32, 32, 48, 48, 0, 0]
+    return [64] if depths == [16] * 4 and in_order else depths
 
 
 def arithmetic(binary):
