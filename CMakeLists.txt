@@ -25,7 +25,8 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
-  add_instruction_set(avx2 -mavx2 -mfma)
+  # A full tile needs all 16 registers, and GCC's usual allocator spills some.
+  add_instruction_set(avx2 -mavx2 -mfma $<$<CXX_COMPILER_ID:GNU>:-fira-algorithm=priority>)
   add_instruction_set(avx512 ${avx512})
   add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
 else()

@@ -57,7 +57,7 @@ class Settings:
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = setting(
         0.9, "The share of each GPU's memory that a rank may fill."
     )
-    enforce_eager: bool = setting(False, "Do without CUDA graphs.")
+    enforce_eager: bool = setting(False, "Do without CUDA graphs, and replays on a CPU.")
     speculative_config: Speculation | None = setting(
         None,
         "Drafts from n-grams of a request's own text, which change no bit. On by default on CPUs; "

@@ -2,9 +2,10 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -22,6 +23,8 @@ from lockstep.kernels.interface import (
     Stream,
 )
 from lockstep.kernels.sampling import SampleBatch, Samples
+
+_T = TypeVar("_T")
 
 _PANEL = _cpu.PANEL
 _SLAB = 256 << 20
@@ -65,6 +68,30 @@ class CpuBackend:
         self._device = _cpu.Device(self.isa, threads)
         self._ranks_on_host = ranks_on_host
         self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._kept: dict[str, NDArray[np.uint8]] = {}
+        self._reusing = False
+
+    @contextmanager
+    def reusing_memory(self) -> Iterator[None]:
+        """In here, a kernel's result lasts until its next, so it needs no fresh or cold pages."""
+        self._reusing = True
+        try:
+            yield
+        finally:
+            self._reusing = False
+
+    def _result(self, kernel: str, shape: tuple[int, ...], kind: type) -> Array:
+        if not self._reusing:
+            return np.empty(shape, kind)
+        size = math.prod(shape) * np.dtype(kind).itemsize
+        if kernel not in self._kept or size > len(self._kept[kernel]):
+            self._kept[kernel] = host.pages(max(2 * size, host.HUGE_PAGE))
+        return np.ndarray(shape, kind, self._kept[kernel].data)
+
+    def record(self, work: Callable[[], _T]) -> tuple[Callable[[], None], _T]:
+        """Run `work`. Return what repeats its kernel calls on the same arrays, and its result."""
+        tape = _cpu.Tape()
+        return tape.replay, tape.record(work)
 
     def free_memory(self) -> int:
         return host.free_memory() // self._ranks_on_host
@@ -126,17 +153,17 @@ class CpuBackend:
         return values.view(np.int64)
 
     def matmul(self, x: Array, matrix: CpuMatrix, softcap: float = 0.0) -> Array:
-        out = np.empty((len(x), matrix.outputs), np.float32)
+        out = self._result("matmul", (len(x), matrix.outputs), np.float32)
         self._device.matmul(x, matrix.native, softcap, out)
         return out
 
     def gated_matmul(self, x: Array, matrix: CpuMatrix, activation: Activation) -> Array:
-        out = np.empty((len(x), matrix.outputs), np.uint16)
+        out = self._result("gated_matmul", (len(x), matrix.outputs), np.uint16)
         self._device.gated_matmul(x, matrix.native, activation == "gelu_tanh", out)
         return out
 
     def exact_matmul(self, x: Array, matrix: CpuMatrix, borders: Array, stream: Stream) -> Array:
-        sums = np.empty((len(x), matrix.outputs + TAIL), np.int64)
+        sums = self._result("exact_matmul", (len(x), matrix.outputs + TAIL), np.int64)
         self._device.exact_matmul(x, matrix.native, borders, stream.flags, sums)
         return sums
 
@@ -149,7 +176,7 @@ class CpuBackend:
         bias: Array | None = None,
         post_norm: Array | None = None,
     ) -> Array:
-        out = np.empty(stream.residual.shape, np.uint16)
+        out = self._result("add_norm", stream.residual.shape, np.uint16)
         self._device.add_norm(
             stream.residual, stream.flags, stream.checksums, sums, bias, post_norm, weight, eps, out
         )
@@ -167,7 +194,9 @@ class CpuBackend:
         key_norm: Array | None,
         eps: float,
     ) -> Array:
-        queries = np.empty((len(qkv), len(shape.head_map) * shape.head_dim), np.uint16)
+        queries = self._result(
+            "rotate_and_cache", (len(qkv), len(shape.head_map) * shape.head_dim), np.uint16
+        )
         self._device.rotate_and_cache(
             qkv, angles, layout.slots, query_norm, key_norm, eps, cache, stream.flags, queries
         )
@@ -176,7 +205,7 @@ class CpuBackend:
     def attention(
         self, queries: Array, cache: Array, layout: Layout, shape: AttentionShape
     ) -> Array:
-        out = np.empty(queries.shape, np.uint16)
+        out = self._result("attention", queries.shape, np.uint16)
         self._device.attention(
             queries,
             shape.head_map,

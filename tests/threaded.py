@@ -16,11 +16,21 @@ from tests.bits import digest
 
 
 class ThreadedRanks:
-    def __init__(self, model, ranks=1, threads=1, gloo=False, spec=None, blocks=96, worker=Worker):
+    def __init__(
+        self,
+        model,
+        ranks=1,
+        threads=1,
+        gloo=False,
+        spec=None,
+        blocks=96,
+        worker=Worker,
+        eager=False,
+    ):
         source = ModelSource.find(str(model))
         own_spec, length = read_config(source.json("config.json"))
         self.spec, self.blocks = spec or own_spec, blocks
-        setup = WorkerSetup(source, self.spec, length)
+        setup = WorkerSetup(source, self.spec, length, enforce_eager=eager)
         self._pool = ThreadPoolExecutor(ranks)
         if ranks > 1:
             address = TorchGroup.open("127.0.0.1") if gloo else SharedMemoryGroup.open(ranks)

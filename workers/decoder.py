@@ -84,11 +84,19 @@ class Decoder:
 
     def forward(self, inputs: Inputs) -> tuple[Array, Stream]:
         """The final hidden rows, normalised, and the stream that they came from."""
-        backend, spec, layers = self.backend, self.spec, self._weights.layers
-        layout, eps = inputs.layout, spec.norm_eps
-        stream = backend.embed(self._weights.embedding, inputs.table_rows, spec.embedding_scale)
+        return self.layers(inputs, self.embed(inputs))
+
+    def embed(self, inputs: Inputs) -> Stream:
+        backend, scale = self.backend, self.spec.embedding_scale
+        stream = backend.embed(self._weights.embedding, inputs.table_rows, scale)
         # One rank holds each token and the others give zeros, so summing the bits is exact.
         self.group.all_reduce(backend.as_int64(stream.residual))
+        return stream
+
+    def layers(self, inputs: Inputs, stream: Stream) -> tuple[Array, Stream]:
+        """Only kernels and collectives may touch an array here, since this may be recorded."""
+        backend, spec, layers = self.backend, self.spec, self._weights.layers
+        layout, eps = inputs.layout, spec.norm_eps
         scattered = self._scattered(stream) if self.scatter_rows else None
 
         def project(x: Array, by: Projection, next_norm: Array) -> Array:

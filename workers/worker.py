@@ -9,7 +9,7 @@ from lockstep.kernels import known_answer
 from lockstep.kernels.interface import ARITHMETIC_VERSION, Backend
 from lockstep.scheduler.messages import Reply, Step
 from lockstep.workers.checkpoint import Checkpoint
-from lockstep.workers.collectives import Group
+from lockstep.workers.collectives import Alone, Group, SharedMemoryGroup
 from lockstep.workers.decoder import Decoder
 from lockstep.workers.identity import Identity, config_digest, weights_digest
 from lockstep.workers.runner import Runner
@@ -102,6 +102,10 @@ class Worker:
         self.runner = Runner(self.decoder)
         if on_gpu:
             self.runner, blocks = on_gpu.finish(self.decoder)
+        elif not setup.enforce_eager and isinstance(group, Alone | SharedMemoryGroup):
+            from lockstep.workers.cpu_runner import CpuRunner
+
+            self.runner = CpuRunner(self.decoder, backend)
         self.readiness = Readiness(identity, blocks, size, checkpoint.rounded_types)
 
     def allocate(self, blocks: int) -> None:

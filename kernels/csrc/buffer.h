@@ -8,6 +8,8 @@
 #include <string>
 #include <type_traits>
 
+#include "tape.h"
+
 namespace lockstep {
 
 inline void require(bool condition, const char* what) {
@@ -22,6 +24,7 @@ class RawBuffer {
   RawBuffer(nanobind::handle object, int flags) {
     if (!object.is_none() && PyObject_GetBuffer(object.ptr(), &view, flags))
       throw nanobind::python_error();
+    Tape::keep(object);
   }
   ~RawBuffer() { PyBuffer_Release(&view); }
   RawBuffer(const RawBuffer&) = delete;

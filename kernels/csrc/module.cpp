@@ -1,4 +1,4 @@
-// The Python binding. It checks every shape and index, releases the GIL and calls a kernel.
+// The Python binding. It checks every shape, releases the GIL and calls a kernel.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -8,6 +8,7 @@
 #include "buffer.h"
 #include "dispatch.h"
 #include "exchange.h"
+#include "indices.h"
 #include "pack.h"
 #include "sampler.h"
 
@@ -40,17 +41,13 @@ struct PackedMatrix {
 struct CacheBuffer {
   CacheBuffer(Array array, int head_dim)
       : buffer("cache", array, {kAny, kAny, 2, panels_of(head_dim) * kPanel * kBlock}),
-        cache{buffer.data(), buffer.size(1), head_dim} {
+        cache{buffer.data(), buffer.size(), buffer.size(1), head_dim} {
     require(head_dim > 0 && head_dim % 2 == 0 && cache.heads > 0, "heads must have an even size");
   }
 
   Buffer<bf16> buffer;
   Cache cache;
 };
-
-bool all_below(const int32_t* values, int64_t count, int64_t limit) {
-  return std::all_of(values, values + count, [&](int32_t v) { return v >= 0 && v < limit; });
-}
 
 const Kernels& kernels_named(const std::string& name) {
   for (const InstructionSet& set : instruction_sets())
@@ -84,6 +81,7 @@ class Device {
   void matmul(Array x_in, const PackedMatrix& w, float softcap, Array out_in) {
     const Buffer<const bf16> x("x", x_in, {kAny, w.matrix.inputs});
     const Buffer<float> out("out", out_in, {x.size(), w.matrix.outputs});
+    Tape::keep(&w);
     call(kernels_.matmul, Matmul{x.data(), x.size(), w.matrix, softcap, out.data()});
   }
 
@@ -91,6 +89,7 @@ class Device {
     require(w.gated, "the matrix is not gated");
     const Buffer<const bf16> x("x", x_in, {kAny, w.matrix.inputs});
     const Buffer<bf16> out("out", out_in, {x.size(), w.matrix.outputs});
+    Tape::keep(&w);
     call(kernels_.gated_matmul,
          GatedMatmul{x.data(), x.size(), w.matrix, gelu ? Activation::kGeluTanh : Activation::kSilu,
                      out.data()});
@@ -102,13 +101,9 @@ class Device {
     const Buffer<const int32_t> borders("borders", borders_in, {kAny});
     const Buffer<const int32_t> flags("flags", flags_in, {x.size()});
     const Buffer<int64_t> sums("sums", sums_in, {x.size(), w.matrix.outputs + kTail});
-    const int slices = borders.size() - 1;
-    require(slices > 0 && borders[0] == 0 && borders[slices] == w.matrix.inputs,
-            "the slices must cover the inputs");
-    for (int s = 0; s < slices; ++s)
-      require(borders[s] < borders[s + 1] && borders[s] % 2 == 0, "slices must be whole pairs");
-    call(kernels_.exact_matmul, ExactMatmul{x.data(), x.size(), w.matrix, borders.data(), slices,
-                                            flags.data(), sums.data()});
+    Tape::keep(&w);
+    call(kernels_.exact_matmul, ExactMatmul{x.data(), x.size(), w.matrix, borders.data(),
+                                            borders.size() - 1, flags.data(), sums.data()});
   }
 
   void add_norm(Array residual_in, Array flags_in, Array checksums_in, Array sums_in, Array bias_in,
@@ -142,8 +137,6 @@ class Device {
     const Buffer<const float> query_norm("query_norm", query_norm_in, {size});
     const Buffer<const float> key_norm("key_norm", key_norm_in, {size});
     const Buffer<int32_t> flags("flags", flags_in, {rows});
-    require(all_below(slots.data(), rows, int64_t(kv.buffer.size()) * kBlock),
-            "a slot lies outside the cache");
     call(kernels_.rotate_and_cache,
          RotateAndCache{qkv.data(), rows, heads, angles.data(), slots.data(), query_norm.data(),
                         key_norm.data(), eps, kv.cache, flags.data(), queries.data()});
@@ -162,18 +155,8 @@ class Device {
     const Buffer<const int32_t> starts("starts", starts_in, {sequences + 1});
     const Buffer<const int32_t> positions("positions", positions_in, {rows});
     const Buffer<bf16> out("out", out_in, {rows, queries.size(1)});
-    require(window >= 0 && all_below(head_map.data(), heads, kv.cache.heads) &&
-                all_below(tables.data(), int64_t(sequences) * width, kv.buffer.size()) &&
-                all_below(positions.data(), rows, int64_t(width) * kBlock),
-            "a head, block or position lies outside the cache");
-    require(starts[0] == 0 && starts[sequences] == rows &&
-                std::is_sorted(starts.data(), starts.data() + sequences + 1),
-            "the sequences must cover the rows");
-    for (int s = 0; s < sequences; ++s)
-      for (int row = starts[s] + 1; row < starts[s + 1]; ++row)
-        require(positions[row] == positions[row - 1] + 1, "positions must be consecutive");
     call(kernels_.attention,
-         Attention{queries.data(), heads, head_map.data(), kv.cache, sequences, starts.data(),
+         Attention{queries.data(), rows, heads, head_map.data(), kv.cache, sequences, starts.data(),
                    positions.data(), tables.data(), width, scale, softcap, window, out.data()});
   }
 
@@ -214,8 +197,11 @@ class Device {
  private:
   template <class Op>
   void call(void (*kernel)(Pool&, const Op&), const Op& op) {
-    const nb::gil_scoped_release release;
-    kernel(pool_, op);
+    Tape::keep(this);
+    Tape::run([this, kernel, op] {
+      check_indices(op);
+      kernel(pool_, op);
+    });
   }
 
   const Kernels& kernels_;
@@ -232,17 +218,20 @@ struct MappedExchange {
   void all_reduce(Array values_in) {
     const RawBuffer values(values_in, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
     require(values.view.itemsize == sizeof(int64_t), "only int64 can be summed exactly");
-    const nb::gil_scoped_release release;
-    exchange.all_reduce(static_cast<int64_t*>(values.view.buf), values.view.len / sizeof(int64_t));
+    Tape::keep(this);
+    Tape::run([this, view = values.view] {
+      exchange.all_reduce(static_cast<int64_t*>(view.buf), view.len / sizeof(int64_t));
+    });
   }
 
   void all_gather(Array own_in, Array out_in) {
     const RawBuffer own(own_in, PyBUF_C_CONTIGUOUS),
         out(out_in, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
     require(out.view.len == own.view.len * exchange.ranks(), "out must hold every rank's part");
-    const nb::gil_scoped_release release;
-    exchange.all_gather(static_cast<const char*>(own.view.buf), own.view.len,
-                        static_cast<char*>(out.view.buf));
+    Tape::keep(this);
+    Tape::run([this, from = own.view, to = out.view.buf] {
+      exchange.all_gather(static_cast<const char*>(from.buf), from.len, static_cast<char*>(to));
+    });
   }
 
   Buffer<char> memory;
@@ -279,6 +268,11 @@ NB_MODULE(_cpu, m) {
            "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "cache"_a, "flags"_a, "queries"_a)
       .def("attention", &Device::attention)
       .def("sample", &Device::sample);
+
+  nb::class_<Tape>(m, "Tape")
+      .def(nb::init<>())
+      .def("record", &Tape::record)
+      .def("replay", &Tape::replay);
 
   nb::exception<Abandoned>(m, "Abandoned", PyExc_ConnectionError);
   nb::class_<MappedExchange>(m, "Exchange")

@@ -69,6 +69,7 @@ struct AddNorm {
 // outputs are positions; values are panels whose inputs are positions.
 struct Cache {
   bf16* data;
+  int blocks;
   int heads;
   int head_dim;
 };
@@ -89,6 +90,7 @@ struct RotateAndCache {
 
 struct Attention {
   const bf16* queries;
+  int rows;
   int heads;
   const int32_t* head_map;  // The cache's head for each query head.
   Cache cache;

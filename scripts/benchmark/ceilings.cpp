@@ -24,7 +24,7 @@ constexpr int kBytes = 16, kFlops = 8;
 
 typedef float Floats __attribute__((vector_size(kBytes)));
 constexpr int kChains = 14, kStreams = 4;
-constexpr long kRounds = 20'000'000, kRead = 512 << 20;
+constexpr long kRounds = 10'000'000, kRead = 512 << 20;
 
 void multiply() {
   Floats sums[kChains] = {}, factor = {};
@@ -45,16 +45,17 @@ void read(const volatile char* bytes, long count) {
 }
 
 template <class Work>
-double best_seconds(int threads, Work work) {
-  double best = 1e9;
-  for (int attempt = 0; attempt < 7; ++attempt) {
+double median_seconds(int threads, Work work) {
+  double seconds[15];
+  for (double& attempt : seconds) {
     const auto start = std::chrono::steady_clock::now();
     std::vector<std::thread> running;
     for (int thread = 0; thread < threads; ++thread) running.emplace_back(work, thread);
     for (std::thread& thread : running) thread.join();
-    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    attempt = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
-  return best;
+  std::sort(std::begin(seconds), std::end(seconds));
+  return seconds[std::size(seconds) / 2];
 }
 
 int main(int, char** arguments) {
@@ -64,6 +65,6 @@ int main(int, char** arguments) {
   std::memset(bytes, 1, kRead);
   const long share = kRead / threads;
   std::printf("%g %g\n",
-              double(threads) * kRounds * kChains * kFlops / best_seconds(threads, [](int) { multiply(); }),
-              kRead / best_seconds(threads, [&](int thread) { read(bytes + thread * share, share); }));
+              double(threads) * kRounds * kChains * kFlops / median_seconds(threads, [](int) { multiply(); }),
+              kRead / median_seconds(threads, [&](int thread) { read(bytes + thread * share, share); }));
 }

@@ -8,6 +8,7 @@ import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from ctypes.util import find_library
 from pathlib import Path
 from typing import IO, Any
 
@@ -67,11 +68,9 @@ class PythonEngine(Engine):
 
 
 def vllm_environment(python: str, cores: int) -> dict[str, str]:
-    """Every core, its own OpenMP and tcmalloc, and no reports or look-ups."""
+    """Every core, its own OpenMP, the system's tcmalloc, and no reports or look-ups."""
     root = Path(python).parents[1]
-    libraries = [
-        next(root.rglob(name), None) for name in ("libiomp5.so", "libtcmalloc_minimal*.so*")
-    ]
+    libraries = [next(root.rglob("libiomp5.so"), None), find_library("tcmalloc_minimal")]
     return {
         "LD_PRELOAD": ":".join(str(library) for library in libraries if library),
         "PATH": f"{root / 'bin'}:{os.environ['PATH']}",

@@ -92,6 +92,7 @@ class Bench:
         for _ in range(self.args.runs):
             self.machine.measure()
             rounds.append({name: job() for name, job in jobs.items()})
+        self.ceilings = self.machine.ceilings(len(rounds))
         return {name: statistics.median(figures[name] for figures in rounds) for name in jobs}
 
     def best(self, choices: list[Engine], workload: Workload) -> Engine:
@@ -114,7 +115,7 @@ class Bench:
         if "sampling" in parts and workload.requests > 1:
             jobs["top_p and a penalty"] = partial(self.rate, ours, workload, SAMPLING)
         rates = self.interleaved(jobs)
-        own, ceiling = rates.pop("Lockstep"), self.costs.ceiling(workload, self.machine)
+        own, ceiling = rates.pop("Lockstep"), self.costs.ceiling(workload, self.ceilings)
         theirs = {peer.name: rates.pop(peer.name) for peer in peers}
         settings = {peer.name: peer.settings for peer in peers}
         self.record(workload.name, ours=own, peers=theirs, ceiling=ceiling, settings=settings)
@@ -159,7 +160,7 @@ class Bench:
             rates = self.interleaved({"ours": self.repeated(self.ours, prompt)})
             read = self.costs.read_bytes + (4096 + 64) * self.costs.kv_bytes
             self.record(
-                "decode at a context of 4,096", **rates, ceiling=self.machine.read_rate / read
+                "decode at a context of 4,096", **rates, ceiling=self.ceilings.read_rate / read
             )
         if "drift" in parts:
             self.drift(tokenizer)
@@ -178,6 +179,7 @@ def main() -> None:
         bench = Bench(args, log, stack)
         bench.run()
     machine, engines = bench.machine, [bench.ours, *(choices[0] for choices in bench.peers)]
+    ceilings = machine.ceilings()
     flags = ["--parts", *args.parts] if args.parts != PARTS else []
     flags += ["--workloads", *args.workloads] if args.workloads != list(WORKLOADS) else []
     flags += ["--transformers"] * args.transformers + ["--vllm", "PYTHON"] * bool(args.vllm)
@@ -186,7 +188,7 @@ def main() -> None:
     result = {
         "rows": bench.rows,
         "machine": f"{machine.cores} cores of {machine.processor}, {cpu.chosen_instruction_set()}, "
-        f"{machine.flops / 1e9:.0f} GFLOP/s, {machine.read_rate / 1e9:.1f} GB/s",
+        f"{ceilings.flops / 1e9:.0f} GFLOP/s, {ceilings.read_rate / 1e9:.1f} GB/s",
         "versions": ", ".join(f"{engine.name} {engine.version}" for engine in engines),
         "command": shlex.join(
             ["scripts/bench", "--model", model, *flags, "--runs", str(args.runs)]

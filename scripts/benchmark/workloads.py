@@ -2,6 +2,7 @@
 
 import json
 import random
+import statistics
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -33,11 +34,17 @@ WORKLOADS = {
 }
 
 
+@dataclass(frozen=True)
+class Ceilings:
+    flops: float
+    read_rate: float
+
+
 class Machine:
-    """Measures itself whenever asked, and keeps the best figures."""
+    """Its ceilings are medians, as the engines' figures are, since other tenants move both."""
 
     def __init__(self, cores: int) -> None:
-        self.cores, self.flops, self.read_rate = cores, 0.0, 0.0
+        self.cores, self.readings = cores, list[tuple[float, float]]()
         self._folder = tempfile.TemporaryDirectory()
         self._program = Path(self._folder.name, "ceilings")
         source = Path(__file__).with_name("ceilings.cpp")
@@ -51,7 +58,11 @@ class Machine:
 
     def measure(self) -> None:
         flops, rate = map(float, subprocess.check_output([self._program, str(self.cores)]).split())
-        self.flops, self.read_rate = max(self.flops, flops), max(self.read_rate, rate)
+        self.readings.append((flops, rate))
+
+    def ceilings(self, last: int = 0) -> Ceilings:
+        """From the last few readings, or from all."""
+        return Ceilings(*map(statistics.median, zip(*self.readings[-last:], strict=True)))
 
 
 class Costs:
@@ -65,7 +76,7 @@ class Costs:
         # A weight has two bytes, and takes two operations.
         self._head_flops, self._layer_flops = table, self.read_bytes - table
 
-    def ceiling(self, workload: Workload, machine: Machine) -> float:
+    def ceiling(self, workload: Workload, machine: Ceilings) -> float:
         """In the workload's counted tokens a second: by reading for W1, and by FLOPs otherwise."""
         if workload.name == "W1":
             return machine.read_rate / self.read_bytes

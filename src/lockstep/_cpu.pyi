@@ -1,10 +1,12 @@
 """The C++ extension. kernels/csrc/module.cpp gives each array's shape."""
 
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
 _Array: TypeAlias = NDArray[Any]
+_T = TypeVar("_T")
 
 PANEL: int
 BLOCK: int
@@ -24,6 +26,10 @@ class Device:
     def rotate_and_cache(self, *arguments: _Array | float | None) -> None: ...
     def attention(self, *arguments: _Array | float) -> None: ...
     def sample(self, *arrays: _Array) -> None: ...
+
+class Tape:
+    def record(self, work: Callable[[], _T], /) -> _T: ...
+    def replay(self) -> None: ...
 
 class Abandoned(ConnectionError): ...
 

@@ -51,7 +51,7 @@ def test_logits(tiny, rank):
 @pytest.mark.parametrize("norm", [1, 2, 3, 4])
 @pytest.mark.parametrize("budget", [512, 1], ids=["decode", "prefill"])
 def test_the_residual_after_an_all_reduce(tiny, norm, budget):
-    group = ThreadedRanks(tiny, 2)
+    group = ThreadedRanks(tiny, 2, eager=True)  # A replay has no Python to step into.
     backend = group.workers[1].decoder.backend
     spoil(backend, "add_norm", 5 + norm, lambda _, stream, *rest: lowest_bit(stream.residual[0]))
     mismatch = mismatch_of(group, budget)

@@ -29,7 +29,7 @@ class Attender {
   size_t part_size() const { return padded_ + kPanel; }
 
   size_t workspace_bytes(int queries) const {
-    return size_t(queries) * (kStride * (sizeof(float) + sizeof(Input)) + padded_ * sizeof(Input));
+    return size_t(queries) * (kStride * sizeof(float) + padded_ * sizeof(Input));
   }
 
   template <class Visit>
@@ -48,38 +48,40 @@ class Attender {
       }
   }
 
-  void attend(const Bundle& bundle, int nth_segment, void* workspace, float* parts) const {
+  // `next` is the bundle that this thread will probably take after this one.
+  void attend(const Bundle& bundle, const Bundle& next, int nth_segment, void* workspace,
+              float* parts) const {
     const int queries = bundle.queries(), base = (bundle.first_segment + nth_segment) * kSegment;
     float* scores = static_cast<float*>(workspace);
-    Input* probabilities = reinterpret_cast<Input*>(scores + queries * kStride);
-    Input* inputs = probabilities + queries * kStride;
+    Input* inputs = reinterpret_cast<Input*>(scores + queries * kStride);
     for (int q = 0; q < queries; ++q)
       copy_inputs(op_.queries + offset(bundle, q), size_, inputs + q * padded_);
 
     // From here on, positions count from the start of the segment.
     const int begin = max(first_visible(bundle.position) - base, 0) / kBlock * kBlock;
     const int end = min(bundle.position + bundle.tokens - base, kSegment);
-    const auto block = [&](auto of, int at) {
-      const bf16* data =
-          of(op_.cache, bundle.table[(base + at) / kBlock], op_.head_map[bundle.head]);
-      return reinterpret_cast<const uint32_t*>(data);
-    };
+    const auto block = [&](auto of, int at) { return block_at(of, bundle, base + at); };
+    const uint32_t* afterwards = nth_segment + 1 < bundle.segments
+                                     ? block(keys_of, kSegment)
+                                     : block_at(keys_of, next, first_visible(next.position));
     for (int at = begin; at < end; at += kBlock)
       run_chains({inputs, size_t(padded_), queries, block(keys_of, at), size_t(size_ / 2 * kPanel),
                   ceil_div(min(kBlock, end - at), kPanel), size_ / 2, scores + at, kStride, false,
-                  at + kBlock < end ? block(keys_of, at + kBlock) : block(values_of, begin)});
+                  at + kBlock < end ? block(keys_of, at + kBlock) : block(values_of, begin), true});
 
     float* part = parts + nth_segment * queries * part_size();
     for (int q = 0; q < queries; ++q) {
       const int position = bundle.position + q / bundle.heads;
       softmax(scores + q * kStride, begin, round_up(end, kPanel), first_visible(position) - base,
-              position - base, probabilities + q * kStride, part + q * part_size() + padded_);
+              position - base, part + q * part_size() + padded_);
     }
 
+    const Input* probabilities = reinterpret_cast<Input*>(scores);
     for (int at = begin; at < end; at += kBlock)
-      run_chains({probabilities + at, kStride, queries, block(values_of, at), kBlock / 2 * kPanel,
-                  padded_ / kPanel, ceil_div(min(kBlock, end - at), 2), part, part_size(),
-                  at != begin, block(values_of, at + kBlock < end ? at + kBlock : at)});
+      run_chains({probabilities + at, kStride * sizeof(float) / sizeof(Input), queries,
+                  block(values_of, at), kBlock / 2 * kPanel, padded_ / kPanel,
+                  ceil_div(min(kBlock, end - at), 2), part, part_size(), at != begin,
+                  at + kBlock < end ? block(values_of, at + kBlock) : afterwards, true});
   }
 
   void merge(const Bundle& bundle, float* parts) const {
@@ -110,6 +112,12 @@ class Attender {
  private:
   static constexpr size_t kStride = kSegment + 2 * kPanel;
 
+  template <class Of>
+  const uint32_t* block_at(Of of, const Bundle& bundle, int position) const {
+    return reinterpret_cast<const uint32_t*>(
+        of(op_.cache, bundle.table[position / kBlock], op_.head_map[bundle.head]));
+  }
+
   int first_visible(int position) const {
     return op_.window ? max(0, position - op_.window + 1) : 0;
   }
@@ -119,9 +127,10 @@ class Attender {
     return (row * op_.heads + bundle.head + q % bundle.heads) * size_;
   }
 
+  // Turns scores into probabilities, in place.
   // Positions outside [first, last] may hold anything, so they are replaced and never multiplied.
-  void softmax(float* scores, int begin, int end, int first, int last, Input* probabilities,
-               float* stats) const {
+  void softmax(float* scores, int begin, int end, int first, int last, float* stats) const {
+    Input* probabilities = reinterpret_cast<Input*>(scores);
     const float scale = op_.scale, softcap = op_.softcap;
     Floats tops[2] = {splat(-kInfinity), splat(-kInfinity)};
     for (int at = begin; at < end; at += kPanel)
@@ -182,12 +191,13 @@ void attention(Pool& pool, const Attention& op) {
   });
   pool.reserve(own * sizeof(float) + attender.workspace_bytes(most_queries));
 
+  const auto after = [&](int nth) -> const Bundle& { return bundles[min(nth + 1, count - 1)]; };
   if (by_segment) {
     pool.run(int64_t(count) * most_segments, [&](int task, int thread) {
       const Bundle& bundle = bundles[task / most_segments];
       if (task % most_segments < bundle.segments)
-        attender.attend(bundle, task % most_segments, pool.scratch(thread),
-                        parts + bundle.parts_at);
+        attender.attend(bundle, after(task / most_segments), task % most_segments,
+                        pool.scratch(thread), parts + bundle.parts_at);
     });
     pool.run(count,
              [&](int task, int) { attender.merge(bundles[task], parts + bundles[task].parts_at); });
@@ -195,7 +205,7 @@ void attention(Pool& pool, const Attention& op) {
     pool.run(count, [&](int task, int thread) {
       float* space = static_cast<float*>(pool.scratch(thread));
       for (int s = 0; s < bundles[task].segments; ++s)
-        attender.attend(bundles[task], s, space + own, space);
+        attender.attend(bundles[task], after(task), s, space + own, space);
       attender.merge(bundles[task], space);
     });
   }

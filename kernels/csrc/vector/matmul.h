@@ -61,11 +61,12 @@ void for_patches(Pool& pool, const bf16* x, int rows, const Matrix& matrix, int 
     const int panel = task % groups * together, count = min(together, panels - panel);
     const uint32_t* w = matrix.panels + panel * panel_stride;
     const bool streaming = height <= kTileRows;
-    body(Patch{row, panel * kPanel, count * kPanel,
-               Chains{held, x_stride, height, w, panel_stride, count, inputs / 2, space->results,
-                      size_t(count * kPanel), false,
-                      streaming ? w + kNear * kPanel
-                                : w + min(panels_for(height), count) * panel_stride}});
+    body(Patch{
+        row, panel * kPanel, count * kPanel,
+        Chains{held, x_stride, height, w, panel_stride, count, inputs / 2, space->results,
+               size_t(count * kPanel), false,
+               streaming ? w + kNear * kPanel : w + min(panels_for(height), count) * panel_stride,
+               false}});
   });
 }
 

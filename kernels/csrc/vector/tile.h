@@ -8,7 +8,9 @@ namespace {
 
 constexpr int kTileRows = 6;
 constexpr int kTilePanels = 4;
+constexpr int kLongStride = 4;
 alignas(64) constexpr float kZeros[kTilePanels * kPanel] = {};
+constexpr Bits kHighHalves = Bits{} + 0xFFFF0000;
 
 // The tile reads its inputs in the form its multiply takes: bf16 pairs, or widened beforehand.
 #ifdef LOCKSTEP_PAIRED_DOT
@@ -36,12 +38,71 @@ struct Chains {
   size_t out_stride;
   bool resume;            // Go on from the values in `out` instead of from zero.
   const uint32_t* ahead;  // The weights that are needed next, laid out as `w`. Never read.
+  bool ahead_is_whole;    // They have no gaps, so they are fetched as one stream, which is faster.
 };
 
-// Lanes run across outputs and never along the inputs, so neither the vector width nor the tile's
-// shape can change a bit. The odd element of a pair goes first, as in vdpbf16ps.
-template <int Rows, int Panels>
-__attribute__((noinline)) void tile(const Chains& c, size_t ahead_step) {
+// Where a tile prefetches, in bytes: from one pair to the next, and from one panel to the next.
+struct Pace {
+  size_t pair, panel;
+};
+
+// Adds one pair of inputs to each chain. Lanes run across outputs and never along the inputs, so
+// neither the vector width nor the tile's shape can change a bit. The odd element goes first, as
+// in vdpbf16ps.
+template <int Rows, int Vectors, class InputAt>
+LOCKSTEP_INLINE void add_pair(Floats (&acc)[Rows][Vectors], InputAt x, const uint32_t*& w, int pair,
+                              size_t panel_stride) {
+  const auto weights = [&](int v) {
+    return load<Bits>(w + pair * kPanel + v / kPerPanel * panel_stride + v % kPerPanel * kLanes);
+  };
+#ifdef LOCKSTEP_PAIRED_DOT
+  Bits held[Vectors];
+  LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = weights(v);
+  LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
+    const Bits both = Bits{} + load<uint32_t>(x(r) + 2 * pair);
+    LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+      acc[r][v] = paired_dot(both, held[v], acc[r][v]);
+    }
+  }
+#else
+  LOCKSTEP_UNROLL for (int odd = 1; odd >= 0; --odd) {
+    // In a full tile the mask is read again at each use, since it would need the last register.
+    constexpr bool kFull = Rows * Vectors == kAccumulators && kAccumulators < 16;
+    const auto mask = [] { return kFull ? *(const volatile Bits*)&kHighHalves : kHighHalves; };
+    const auto half = [&](int v, Bits high) {
+      return (Floats)(odd ? weights(v) & high : weights(v) << 16);
+    };
+    // Whichever operand has fewer vectors stays in registers.
+    if constexpr (Rows < Vectors) {
+      Floats held[Rows];
+      LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) held[r] = splat(x(r)[2 * pair + odd]);
+      LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Floats weight = half(v, odd ? mask() : Bits{});
+        LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
+          acc[r][v] = exact_fma(held[r], weight, acc[r][v]);
+        }
+      }
+    } else {
+      const Bits high = odd ? mask() : Bits{};
+      Floats held[Vectors];
+      LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = half(v, high);
+      LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Floats input = splat(x(r)[2 * pair + odd]);
+        LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+          acc[r][v] = exact_fma(input, held[v], acc[r][v]);
+        }
+      }
+    }
+    // Makes the compiler read the weights again instead of spilling accumulators to keep them.
+    asm volatile("" : "+r"(w));
+  }
+#endif
+}
+
+// Takes `Stride` pairs, which divides their number, for each prefetch and each turn of the loop.
+// A core that shares its front end with another thread is bound by the count of instructions.
+template <int Rows, int Panels, int Stride>
+__attribute__((noinline)) void tile(const Chains& c, Pace pace) {
   constexpr int kVectors = Panels * kPerPanel;
   Floats acc[Rows][kVectors];
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -49,58 +110,22 @@ __attribute__((noinline)) void tile(const Chains& c, size_t ahead_step) {
     const float* start = c.resume ? c.out + r * c.out_stride : kZeros;
     LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) acc[r][v] = load<Floats>(start + v * kLanes);
   }
-  const Input* x = c.x;
+  const Input* x[Rows];
+  LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) x[r] = c.x + r * c.x_stride + 2 * c.pairs;
   const uint32_t* w = c.w;
   const char* ahead = reinterpret_cast<const char*>(c.ahead);
-  const size_t x_stride = c.x_stride, panel_stride = c.panel_stride;
-  const auto weights = [&](int v) {
-    return load<Bits>(w + v / kPerPanel * panel_stride + v % kPerPanel * kLanes);
-  };
-  const Input* const end = x + 2 * c.pairs;
+  const size_t panel_stride = c.panel_stride;
+  ptrdiff_t at = -2 * c.pairs;
   do {
     LOCKSTEP_UNROLL for (int p = 0; p < Panels; ++p) {
-      __builtin_prefetch(ahead + p * panel_stride * sizeof(uint32_t), 0, 2);
+      __builtin_prefetch(ahead + p * pace.panel, 0, 2);
     }
-#ifdef LOCKSTEP_PAIRED_DOT
-    Bits held[kVectors];
-    LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) held[v] = weights(v);
-    LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Bits pair = Bits{} + load<uint32_t>(x + r * x_stride);
-      LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) {
-        acc[r][v] = paired_dot(pair, held[v], acc[r][v]);
-      }
+    LOCKSTEP_UNROLL for (int pair = 0; pair < Stride; ++pair) {
+      add_pair(acc, [&](int r) { return x[r] + at; }, w, pair, panel_stride);
     }
-#else
-    LOCKSTEP_UNROLL for (int odd = 1; odd >= 0; --odd) {
-      const auto half = [&](int v) {
-        return (Floats)(odd ? weights(v) & 0xFFFF0000 : weights(v) << 16);
-      };
-      // Whichever operand has fewer vectors stays in registers.
-      if constexpr (Rows < kVectors) {
-        Floats held[Rows];
-        LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) held[r] = splat(x[r * x_stride + odd]);
-        LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) {
-          const Floats weight = half(v);
-          LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
-            acc[r][v] = exact_fma(held[r], weight, acc[r][v]);
-          }
-        }
-      } else {
-        Floats held[kVectors];
-        LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) held[v] = half(v);
-        LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
-          const Floats input = splat(x[r * x_stride + odd]);
-          LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) {
-            acc[r][v] = exact_fma(input, held[v], acc[r][v]);
-          }
-        }
-      }
-      // Makes the compiler read the weights again instead of spilling accumulators to keep them.
-      asm volatile("" : "+r"(w));
-    }
-#endif
-    x += 2, w += kPanel, ahead += ahead_step;
-  } while (x != end);
+    at += 2 * Stride, w += Stride * kPanel, ahead += Stride * pace.pair;
+    asm("" : "+r"(at));  // One index for all rows, not a pointer for each.
+  } while (at);
   float* const out = c.out;
   const size_t out_stride = c.out_stride;
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -117,14 +142,18 @@ constexpr int panels_for(int rows) {
 }
 
 template <int Rows = kTileRows, int Panels = panels_for(Rows)>
-LOCKSTEP_INLINE void any_tile(const Chains& c, size_t ahead_step) {
+LOCKSTEP_INLINE void any_tile(const Chains& c, Pace pace) {
   if constexpr (Rows > 1) {
-    if (c.rows < Rows) return any_tile<Rows - 1>(c, ahead_step);
+    if (c.rows < Rows) return any_tile<Rows - 1>(c, pace);
   }
   if constexpr (Panels > 1) {
-    if (c.panels < Panels) return any_tile<Rows, Panels / 2>(c, ahead_step);
+    if (c.panels < Panels) return any_tile<Rows, Panels / 2>(c, pace);
   }
-  tile<Rows, Panels>(c, ahead_step);
+  if constexpr (Rows >= kTileRows - 1) {
+    if (c.pairs % kLongStride == 0 && kLongStride * pace.pair <= kPanel * sizeof(uint32_t))
+      return tile<Rows, Panels, kLongStride>(c, pace);
+  }
+  tile<Rows, Panels, 1>(c, pace);
 }
 
 // Covers any number of rows and panels with tiles of even height. The tiles of one column share out
@@ -132,19 +161,21 @@ LOCKSTEP_INLINE void any_tile(const Chains& c, size_t ahead_step) {
 inline void run_chains(const Chains& all) {
   const int tiles = ceil_div(all.rows, kTileRows);
   const int height = all.rows / tiles, taller = all.rows % tiles;
-  const int ahead_step = ceil_div(kPanel * sizeof(uint32_t), tiles);
+  const size_t share = ceil_div(kPanel * sizeof(uint32_t), tiles);
   Chains c = all;
   c.panels = panels_for(height + (taller > 0));
   for (int panel = 0; panel < all.panels; panel += c.panels) {
     while (c.panels > all.panels - panel) c.panels /= 2;
     c.w = all.w + panel * all.panel_stride;
     c.ahead = all.ahead + panel * all.panel_stride;
+    const Pace pace = all.ahead_is_whole ? Pace{share * c.panels, share}
+                                         : Pace{share, all.panel_stride * sizeof(uint32_t)};
     for (int t = 0, row = 0; t < tiles; ++t, row += c.rows) {
       c.rows = height + (t < taller);
       c.x = all.x + row * all.x_stride;
       c.out = all.out + row * all.out_stride + panel * kPanel;
-      any_tile(c, ahead_step);
-      c.ahead += all.pairs * ahead_step / sizeof(uint32_t);
+      any_tile(c, pace);
+      c.ahead += all.pairs * pace.pair / sizeof(uint32_t);
     }
   }
 }

@@ -1,0 +1,44 @@
+// Checks the indices that a kernel's arrays hold. They may differ in each replay of a tape.
+#pragma once
+
+#include <algorithm>
+
+#include "buffer.h"
+#include "ops.h"
+
+namespace lockstep {
+
+inline bool all_below(const int32_t* values, int64_t count, int64_t limit) {
+  return std::all_of(values, values + count, [&](int32_t v) { return v >= 0 && v < limit; });
+}
+
+template <class Op>
+void check_indices(const Op&) {}
+
+inline void check_indices(const ExactMatmul& op) {
+  const int32_t* borders = op.borders;
+  require(op.slices > 0 && borders[0] == 0 && borders[op.slices] == op.matrix.inputs,
+          "the slices must cover the inputs");
+  for (int s = 0; s < op.slices; ++s)
+    require(borders[s] < borders[s + 1] && borders[s] % 2 == 0, "slices must be whole pairs");
+}
+
+inline void check_indices(const RotateAndCache& op) {
+  require(all_below(op.slots, op.rows, int64_t(op.cache.blocks) * kBlock),
+          "a slot lies outside the cache");
+}
+
+inline void check_indices(const Attention& op) {
+  require(op.window >= 0 && all_below(op.head_map, op.heads, op.cache.heads) &&
+              all_below(op.tables, int64_t(op.sequences) * op.table_width, op.cache.blocks) &&
+              all_below(op.positions, op.rows, int64_t(op.table_width) * kBlock),
+          "a head, block or position lies outside the cache");
+  require(op.starts[0] == 0 && op.starts[op.sequences] == op.rows &&
+              std::is_sorted(op.starts, op.starts + op.sequences + 1),
+          "the sequences must cover the rows");
+  for (int s = 0; s < op.sequences; ++s)
+    for (int row = op.starts[s] + 1; row < op.starts[s + 1]; ++row)
+      require(op.positions[row] == op.positions[row - 1] + 1, "positions must be consecutive");
+}
+
+}  // namespace lockstep

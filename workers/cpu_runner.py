@@ -1,0 +1,60 @@
+"""A step on a CPU. Python's part of a small one is recorded once, and then replayed natively."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lockstep.kernels.cpu import CpuBackend
+from lockstep.kernels.interface import Array, Layout, Stream
+from lockstep.workers.decoder import Decoder
+from lockstep.workers.runner import Results, Runner, Wanted
+
+_MOST_ROWS = 64  # Past this, the calls cost next to nothing beside their work.
+_MOST_RECORDINGS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class _Recording:
+    inputs: list[Array]
+    replay: Callable[[], None]
+    results: tuple[Array, Stream]  # They last until the next step.
+
+
+class CpuRunner(Runner):
+    """Its group's collectives must be native, as a recording holds no Python."""
+
+    def __init__(self, decoder: Decoder, backend: CpuBackend) -> None:
+        super().__init__(decoder)
+        self._cpu = backend
+        self._recordings: dict[tuple[int, ...], _Recording] = {}
+
+    def allocate(self, blocks: int) -> None:
+        self._recordings = {}  # They hold the old cache.
+        super().allocate(blocks)
+
+    def forward(self, tokens: NDArray[np.int32], layout: Layout) -> tuple[Array, Stream]:
+        if len(tokens) > _MOST_ROWS:
+            return super().forward(tokens, layout)
+        decoder, sizes = self._decoder, (len(tokens), *layout.tables.shape)
+        inputs = decoder.inputs(tokens, layout)
+        stream, layout = decoder.embed(inputs), inputs.layout
+        arrays = [*inputs.angles, layout.starts, layout.positions, layout.slots, layout.tables]
+        arrays += [stream.residual, stream.flags, stream.checksums]
+        if recording := self._recordings.pop(sizes, None):
+            for kept, new in zip(recording.inputs, arrays, strict=True):
+                kept[...] = new
+            recording.replay()
+        else:
+            work = partial(decoder.layers, inputs, stream)
+            recording = _Recording(arrays, *self._cpu.record(work))
+            if len(self._recordings) == _MOST_RECORDINGS:
+                del self._recordings[next(iter(self._recordings))]
+        self._recordings[sizes] = recording
+        return recording.results
+
+    def _compute(self, tokens: NDArray[np.int32], layout: Layout, wanted: Wanted) -> Results:
+        with self._cpu.reusing_memory():
+            return super()._compute(tokens, layout, wanted)
