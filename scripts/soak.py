@@ -58,23 +58,29 @@ engine = LLMEngine.from_engine_args(settings)
 before = settled()
 sent = answered = changed = faults = 0
 harmed: set[int] = set()
+killed: dict[int, float] = {}  # when, by the replica's driver
+notices = [0.0]
 due = 20  # requests answered, at which the next fault falls
 while faults < args.faults or engine.has_unfinished_requests():
     while faults < args.faults and engine.get_num_unfinished_requests() < 8:
         engine.add_request(str(sent), *jobs[sent % len(jobs)])
         sent += 1
-    for result in engine.step():
+    for result in engine.poll(0.02):
         answered += result.finished
         changed += (
             result.finished and result.outputs[0] != expected[int(result.request_id) % len(jobs)]
         )
     whole = [r for r in engine.status().replicas if r.driver and r.driver.pid not in harmed]
+    serving = {r.driver.pid for r in engine.status().replicas if r.driver}
+    notices += [time.monotonic() - killed.pop(pid) for pid in killed.keys() - serving]
     if whole and answered >= due and faults < args.faults:
         replica = rng.choice(whole)
         assert replica.driver
         harmed.add(replica.driver.pid)
         victim = rng.choice([replica.driver, *replica.ranks])
-        os.kill(victim.pid, rng.choice([signal.SIGKILL] * 3 + [signal.SIGSTOP]))
+        os.kill(victim.pid, how := rng.choice([signal.SIGKILL] * 3 + [signal.SIGSTOP]))
+        if how == signal.SIGKILL:
+            killed[replica.driver.pid] = time.monotonic()
         faults, due = faults + 1, answered + rng.randint(1, 8)
 
 after = settled()
@@ -82,6 +88,7 @@ restarts = sum(replica.restarts for replica in engine.status().replicas)
 engine.shutdown()
 left = holdings()
 print(f"{faults} faults, {restarts} restarts, {answered} of {sent} answered, {changed} changed")
+print(f"the slowest of {len(notices) - 1} kills was noticed in {max(notices):.2f} s")
 print(f"held before the faults: {before}\nheld after them: {after}\nafter shutdown: {left}")
 leaked = (
     any(after[name] > before[name] for name in before) or left["processes"] > outside["processes"]

@@ -98,6 +98,9 @@ class Cluster:
             "HF_HUB_OFFLINE": "1",
             "LOCKSTEP_CACHE": os.environ["LOCKSTEP_CACHE"],
             "PIP_NO_INDEX": "1",
+            # Less of Ray's own bookkeeping, which four hosts would do on the same cores.
+            "REPORTER_UPDATE_INTERVAL_MS": "600000",
+            "RAY_enable_metrics_collection": "0",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
         }
@@ -124,9 +127,10 @@ class Cluster:
             mkdir -p ray ray-of-{name}
             mount --bind ray-of-{name} ray
         """)
-        role = ["--head"] if name == "head" else ["--address", f"{ADDRESSES['head']}:6379"]
+        role = ["--head", "--no-monitor"] if name == "head" else ["--address", f"{ADDRESSES['head']}:6379"]
         options = ["--node-ip-address", ADDRESSES[name], "--num-cpus", str(cpus)]
         options += [
+            "--include-log-monitor=false",
             "--object-store-memory",
             str(80 << 20),
             "--resources",

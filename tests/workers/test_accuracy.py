@@ -24,7 +24,7 @@ def test_kl_from_float32_is_at_most_a_third_of_bf16_transformers():
     group, pieces = ThreadedRanks(SMOL, threads=2), []
     decoder = group.workers[0].decoder
     logits = decoder.logits
-    decoder.logits = lambda hidden: pieces.append(logits(hidden)) or pieces[-1]
+    decoder.logits = lambda hidden: pieces.append(logits(hidden).copy()) or pieces[-1]
     group.updates([(prompt, Sampling(0, 1, 49152, prompt_logprobs=0))])
 
     exact = theirs(torch.float32).double().log_softmax(-1)
