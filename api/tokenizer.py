@@ -9,6 +9,7 @@ from lockstep.cluster.model import ModelError
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Tokens at the cut of a text may differ from the whole text's. Far fewer than this do.
 _CUT_MARGIN = 256
+_ALWAYS_COUNTED = 128_000  # characters. Up to here, a refusal gives the exact number of tokens.
 
 
 def get_tokenizer(
@@ -79,7 +80,7 @@ class Tokenizer:
         self, text: str, special_tokens: bool = False, limit: int | None = None
     ) -> list[int]:
         """Raises `TooLongError`, without reading on, for a text far past `limit` tokens."""
-        cut = len(text) if limit is None else 5 * (limit + _CUT_MARGIN)
+        cut = len(text) if limit is None else max(5 * (limit + _CUT_MARGIN), _ALWAYS_COUNTED)
         while limit is not None and cut < len(text):
             if (count := len(self.encode(text[:cut])) - _CUT_MARGIN) >= limit:
                 raise TooLongError(f"{len(text)} characters and more than {count}", limit)

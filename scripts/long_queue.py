@@ -1,5 +1,6 @@
 """What a long queue costs: time per step and memory per request, at 10,000 and 100,000 prompts."""
 
+import gc
 import random
 import statistics
 import time
@@ -28,8 +29,9 @@ for count in (10_000, 100_000):
         engine.add_request(name, rng.choices(range(3, 250), k=8), params)
     memory = tracemalloc.get_traced_memory()[0] / count
     tracemalloc.stop()
+    gc.collect()  # The adding may have made a full collection due, which is not a step's cost.
     times = []
-    for _ in range(40):
+    for _ in range(400):
         start = time.perf_counter()
         engine.step()
         times.append(time.perf_counter() - start - in_model[0])

@@ -139,3 +139,8 @@ def test_scoring_a_long_prompt_makes_logits_in_pieces(tmp_path):
         tracemalloc.stop()
     assert len(result.prompt_logprobs) == 8000
     assert peak < 64 << 20  # A step's logits would be 400 MB.
+
+
+def test_a_prompt_of_ordinary_excess_is_refused_with_its_exact_length(smol):
+    error = one(smol, "word " * 9000).error
+    assert "9001 tokens" in error and "8192" in error
