@@ -1,5 +1,6 @@
 """Text to token ids, and token ids to bytes."""
 
+import gc
 import json
 import re
 from typing import Any
@@ -21,9 +22,12 @@ def get_tokenizer(
     **options: Any,
 ) -> Any:
     """transformers' tokenizer. Code from a repository is never run."""
-    from transformers import AutoTokenizer
-
+    # Importing transformers makes many lasting objects. Searching them for garbage takes a second.
+    collecting = gc.isenabled()
+    gc.disable()
     try:
+        from transformers import AutoTokenizer
+
         return AutoTokenizer.from_pretrained(
             tokenizer_name,
             revision=revision,
@@ -34,6 +38,9 @@ def get_tokenizer(
     except Exception as error:  # transformers and tokenizers raise many kinds for a bad file.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ModelError(f"cannot load the tokenizer of {tokenizer_name!r}: {cause}") from error
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _byte_level_alphabet() -> dict[str, int]:

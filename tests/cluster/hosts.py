@@ -127,7 +127,11 @@ class Cluster:
             mkdir -p ray ray-of-{name}
             mount --bind ray-of-{name} ray
         """)
-        role = ["--head", "--no-monitor"] if name == "head" else ["--address", f"{ADDRESSES['head']}:6379"]
+        role = (
+            ["--head", "--no-monitor"]
+            if name == "head"
+            else ["--address", f"{ADDRESSES['head']}:6379"]
+        )
         options = ["--node-ip-address", ADDRESSES[name], "--num-cpus", str(cpus)]
         options += [
             "--include-log-monitor=false",
