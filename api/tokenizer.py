@@ -87,7 +87,9 @@ class Tokenizer:
         self, text: str, special_tokens: bool = False, limit: int | None = None
     ) -> list[int]:
         """Raises `TooLongError`, without reading on, for a text far past `limit` tokens."""
-        cut = len(text) if limit is None else max(5 * (limit + _CUT_MARGIN), _ALWAYS_COUNTED)
+        if len(text) <= _ALWAYS_COUNTED:
+            limit = None
+        cut = len(text) if limit is None else 5 * (limit + _CUT_MARGIN)
         while limit is not None and cut < len(text):
             if (count := len(self.encode(text[:cut])) - _CUT_MARGIN) >= limit:
                 raise TooLongError(f"{len(text)} characters and more than {count}", limit)
