@@ -39,9 +39,8 @@ class Pool {
         [](void* self, int task, int thread) { (*static_cast<Body*>(self))(task, thread); });
   }
 
-  // Says where the next matmul's weights probably start. Between jobs, while the caller is in
-  // Python, the helper that takes a job's first tasks pulls them into its cache. Any address is
-  // safe.
+  // Says where the next matmul's weights probably start. Between jobs, the helper that takes a
+  // job's first tasks pulls them into its cache. Any address is safe.
   void read_ahead(const void* next);
 
   // Scratch is 64-byte aligned, and its content is lost when it grows.
