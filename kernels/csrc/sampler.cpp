@@ -51,7 +51,9 @@ float log_total(int64_t total) {
 
 class RowSampler {
  public:
-  static size_t scratch_bytes(int width) { return width * (sizeof(Candidate) + 2 * sizeof(float)); }
+  static size_t scratch_bytes(int width) {
+    return width * (sizeof(Candidate) + 2 * sizeof(float) + sizeof(int16_t));
+  }
 
   RowSampler(const Kernels& kernels, const Sample& op, size_t at, void* scratch)
       : kernels_(kernels),
@@ -62,7 +64,8 @@ class RowSampler {
         raw_(op.logits + at * op.width),
         candidates_(static_cast<Candidate*>(scratch)),
         logits_(reinterpret_cast<float*>(candidates_ + op.width)),
-        shares_(logits_ + op.width) {}
+        shares_(logits_ + op.width),
+        buckets_(reinterpret_cast<int16_t*>(shares_ + op.width)) {}
 
   int32_t run() {
     const Extremes raw = kernels_.extremes(raw_, op_.width);
@@ -148,24 +151,25 @@ class RowSampler {
   // Buckets follow the order of the logits, so only the one in which the run ends needs sorting.
   int64_t keep_nucleus(float top, int64_t goal) {
     constexpr int kBuckets = 1024;
-    const auto bucket_of = [&](int i) {
-      return int(std::min((top - logits_[i]) * 32, kBuckets - 1.0f));
-    };
+    // Copies, so that the compiler sees that no store changes them, and makes vector loops.
+    const int count = count_;
+    const float* const logits = logits_;
+    float* const shares = shares_;
+    int16_t* const buckets = buckets_;
+    for (int i = 0; i < count; ++i) {
+      const float distance = (top - logits[i]) * 32;
+      buckets[i] = int16_t(distance < kBuckets - 1 ? distance : kBuckets - 1);
+    }
     int64_t weights[kBuckets] = {};
-    for (int i = 0; i < count_; ++i) weights[bucket_of(i)] += weight_of(shares_[i]);
-    int last = 0;
+    for (int i = 0; i < count; ++i) weights[buckets[i]] += weight_of(shares[i]);
+    int16_t last = 0;
     int64_t kept = 0;
     while (kept + weights[last] < goal) kept += weights[last++];
+    for (int i = 0; i < count; ++i) shares[i] = buckets[i] > last ? 0 : shares[i];
 
     Candidate* end = candidates_;
-    const float bar = top - float(last + 2) / 32 - std::abs(top) * 0x1p-20f;
-    for (int i = 0;; ++i) {
-      const int next = kernels_.first_above(logits_, i, count_, bar);
-      std::fill(shares_ + i, shares_ + next, 0.0f);
-      if ((i = next) == count_) break;
-      if (bucket_of(i) > last) shares_[i] = 0;
-      if (bucket_of(i) == last) *end++ = {logits_[i], i};
-    }
+    for (int i = 0; (i = std::find(buckets + i, buckets + count, last) - buckets) < count; ++i)
+      *end++ = {logits[i], i};
     std::sort(candidates_, end, ranks_before);
     for (const Candidate& candidate : std::span(candidates_, end)) {
       if (kept >= goal) shares_[candidate.token] = 0;
@@ -204,6 +208,7 @@ class RowSampler {
   Candidate* const candidates_;
   float* const logits_;
   float* const shares_;
+  int16_t* const buckets_;
 };
 
 }  // namespace
