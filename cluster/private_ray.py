@@ -28,6 +28,15 @@ from lockstep.workers.identity import cache_folder
 from lockstep.workers.sizing import DoesNotFitError
 
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's least. No step passes through it.
+_QUIET = {
+    # Ray would start an idle Python for each CPU.
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    # Nobody can read these, and whatever takes one rank's core holds up all the ranks.
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "event_stats": False,
+}
 
 
 class _Start(Struct, tag=True):
@@ -139,8 +148,7 @@ def _start_ray(cpus: float, folder: Path) -> None:
         object_store_memory=_OBJECT_STORE_BYTES,
         log_to_driver=False,
         _temp_dir=str(folder),
-        # It would start an idle Python for each CPU.
-        _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+        _system_config=_QUIET,
     )
 
 
