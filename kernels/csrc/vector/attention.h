@@ -57,17 +57,21 @@ class Attender {
     for (int q = 0; q < queries; ++q)
       copy_inputs(op_.queries + offset(bundle, q), size_, inputs + q * padded_);
 
+    // The blocks in the order they are read: these keys and values, and then the next task's.
+    const uint32_t* blocks[4 * kSegment / kBlock + kStreams];
+    const uint32_t** listed = list_blocks(bundle, nth_segment, blocks);
+    listed = nth_segment + 1 < bundle.segments ? list_blocks(bundle, nth_segment + 1, listed)
+                                               : list_blocks(next, 0, listed);
+    for (int s = 0; s < kStreams; ++s) listed[s] = listed[-1];
+    const uint32_t* const* block = blocks;
+    const size_t bytes = half_block(op_.cache) * sizeof(bf16);
+
     // From here on, positions count from the start of the segment.
-    const int begin = max(first_visible(bundle.position) - base, 0) / kBlock * kBlock;
-    const int end = min(bundle.position + bundle.tokens - base, kSegment);
-    const auto block = [&](auto of, int at) { return block_at(of, bundle, base + at); };
-    const uint32_t* afterwards = nth_segment + 1 < bundle.segments
-                                     ? block(keys_of, kSegment)
-                                     : block_at(keys_of, next, first_visible(next.position));
-    for (int at = begin; at < end; at += kBlock)
-      run_chains({inputs, size_t(padded_), queries, block(keys_of, at), size_t(size_ / 2 * kPanel),
-                  ceil_div(min(kBlock, end - at), kPanel), size_ / 2, scores + at, kStride, false,
-                  at + kBlock < end ? block(keys_of, at + kBlock) : block(values_of, begin), true});
+    const auto [begin, end] = span(bundle, base);
+    for (int at = begin; at < end; at += kBlock, ++block)
+      run_piece({inputs, size_t(padded_), queries, *block, size_t(size_ / 2 * kPanel),
+                 ceil_div(min(kBlock, end - at), kPanel), size_ / 2, scores + at, kStride, false},
+                block + 1, bytes);
 
     float* part = parts + nth_segment * queries * part_size();
     for (int q = 0; q < queries; ++q) {
@@ -77,11 +81,11 @@ class Attender {
     }
 
     const Input* probabilities = reinterpret_cast<Input*>(scores);
-    for (int at = begin; at < end; at += kBlock)
-      run_chains({probabilities + at, kStride * sizeof(float) / sizeof(Input), queries,
-                  block(values_of, at), kBlock / 2 * kPanel, padded_ / kPanel,
-                  ceil_div(min(kBlock, end - at), 2), part, part_size(), at != begin,
-                  at + kBlock < end ? block(values_of, at + kBlock) : afterwards, true});
+    for (int at = begin; at < end; at += kBlock, ++block)
+      run_piece({probabilities + at, kStride * sizeof(float) / sizeof(Input), queries, *block,
+                 kBlock / 2 * kPanel, padded_ / kPanel, ceil_div(min(kBlock, end - at), 2), part,
+                 part_size(), at != begin},
+                block + 1, bytes);
   }
 
   void merge(const Bundle& bundle, float* parts) const {
@@ -112,10 +116,26 @@ class Attender {
  private:
   static constexpr size_t kStride = kSegment + 2 * kPanel;
 
-  template <class Of>
-  const uint32_t* block_at(Of of, const Bundle& bundle, int position) const {
-    return reinterpret_cast<const uint32_t*>(
-        of(op_.cache, bundle.table[position / kBlock], op_.head_map[bundle.head]));
+  struct Span {
+    int begin, end;
+  };
+
+  // The positions that a bundle reads of the segment at `base`, counted from there.
+  Span span(const Bundle& bundle, int base) const {
+    return {max(first_visible(bundle.position) - base, 0) / kBlock * kBlock,
+            min(bundle.position + bundle.tokens - base, kSegment)};
+  }
+
+  const uint32_t** list_blocks(const Bundle& bundle, int nth_segment, const uint32_t** out) const {
+    const int base = (bundle.first_segment + nth_segment) * kSegment;
+    const auto [begin, end] = span(bundle, base);
+    const int count = ceil_div(end - begin, kBlock), head = op_.head_map[bundle.head];
+    const int32_t* table = bundle.table + (base + begin) / kBlock;
+    for (int i = 0; i < count; ++i) {
+      out[i] = reinterpret_cast<const uint32_t*>(keys_of(op_.cache, table[i], head));
+      out[count + i] = reinterpret_cast<const uint32_t*>(values_of(op_.cache, table[i], head));
+    }
+    return out + 2 * count;
   }
 
   int first_visible(int position) const {

@@ -7,7 +7,7 @@
 namespace lockstep {
 namespace {
 
-constexpr int kNear = 16;  // How many lines ahead a few rows prefetch.
+constexpr int kNear = 32;  // How many lines a few rows prefetch ahead, over all of a tile's panels.
 constexpr int kPatchRows = 32 * kTileRows;
 constexpr int kPatchWidth = kTilePanels * kPanel;
 
@@ -17,6 +17,21 @@ struct Patch {
   int column;
   int width;
   Chains chains;  // Over all the inputs, into a buffer of the thread's own.
+  int turn;       // From this pair on, the prefetching is in the next task's panels.
+
+  // Runs the chains over some of the pairs.
+  void run(int begin, int end) const {
+    Chains part = chains;
+    for (int from = begin; from < end; from += part.pairs, part.resume = true) {
+      part.pairs = (from < turn ? min(turn, end) : end) - from;
+      part.x = chains.x + 2 * from;
+      part.w = chains.w + from * kPanel;
+      part.ahead = from < turn
+                       ? chains.ahead + from * kPanel
+                       : chains.w + chains.panels * chains.panel_stride + (from - turn) * kPanel;
+      run_chains(part);
+    }
+  }
 };
 
 // Rows go in bands whose inputs stay in the second-level cache while the weights stream past.
@@ -60,13 +75,14 @@ void for_patches(Pool& pool, const bf16* x, int rows, const Matrix& matrix, int 
     }
     const int panel = task % groups * together, count = min(together, panels - panel);
     const uint32_t* w = matrix.panels + panel * panel_stride;
+    // A few rows prefetch within their own panels, and more rows prefetch the next ones.
+    const int abreast = min(panels_for(height), count), near = kNear / max(abreast, 2);
     const bool streaming = height <= kTileRows;
-    body(Patch{
-        row, panel * kPanel, count * kPanel,
-        Chains{held, x_stride, height, w, panel_stride, count, inputs / 2, space->results,
-               size_t(count * kPanel), false,
-               streaming ? w + kNear * kPanel : w + min(panels_for(height), count) * panel_stride,
-               false}});
+    body(Patch{row, panel * kPanel, count * kPanel,
+               Chains{held, x_stride, height, w, panel_stride, count, inputs / 2, space->results,
+                      size_t(count * kPanel), false,
+                      streaming ? w + near * kPanel : w + abreast * panel_stride},
+               streaming && abreast == count ? max(inputs / 2 - near, 0) : inputs / 2});
   });
 }
 
@@ -78,7 +94,7 @@ LOCKSTEP_INLINE Floats biased(const Patch& patch, const Matrix& matrix, int r, i
 void matmul(Pool& pool, const Matmul& op) {
   const int outputs = op.matrix.outputs;
   for_patches(pool, op.x, op.rows, op.matrix, ceil_div(outputs, kPanel), 1, [&](Patch patch) {
-    run_chains(patch.chains);
+    patch.run(0, patch.chains.pairs);
     for (int r = 0; r < patch.chains.rows; ++r) {
       float* out = op.out + size_t(patch.row + r) * outputs + patch.column;
       for (int i = 0; i < patch.width; i += kLanes) {
@@ -92,7 +108,7 @@ void matmul(Pool& pool, const Matmul& op) {
 void gated_matmul(Pool& pool, const GatedMatmul& op) {
   const int outputs = op.matrix.outputs;
   for_patches(pool, op.x, op.rows, op.matrix, 2 * ceil_div(outputs, kPanel), 2, [&](Patch patch) {
-    run_chains(patch.chains);
+    patch.run(0, patch.chains.pairs);
     for (int r = 0; r < patch.chains.rows; ++r) {
       bf16* out = op.out + size_t(patch.row + r) * outputs;
       for (int gate = 0; gate < patch.width; gate += 2 * kPanel)
@@ -158,12 +174,7 @@ void exact_matmul(Pool& pool, const ExactMatmul& op) {
     const Words start = Words{} - op.slices * kFixedPointBits;
     for (int i = 0; i < vectors; ++i) totals[i] = start;
     for (int s = 0; s < op.slices; ++s) {
-      Chains slice = patch.chains;
-      slice.x += op.borders[s];
-      slice.w += op.borders[s] / 2 * kPanel;
-      slice.ahead += op.borders[s] / 2 * kPanel;
-      slice.pairs = (op.borders[s + 1] - op.borders[s]) / 2;
-      run_chains(slice);
+      patch.run(op.borders[s] / 2, op.borders[s + 1] / 2);
       add_slice(patch, totals, sums + outputs, stride);
     }
     const Words* total = totals;

@@ -9,6 +9,8 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int kTilePanels = 4;
 constexpr int kLongStride = 4;
+constexpr int kStreams = 4;  // One stream does not keep a core's memory requests full.
+constexpr size_t kLine = kPanel * sizeof(uint32_t);
 alignas(64) constexpr float kZeros[kTilePanels * kPanel] = {};
 constexpr Bits kHighHalves = Bits{} + 0xFFFF0000;
 
@@ -36,14 +38,36 @@ struct Chains {
   int pairs;  // At least one.
   float* out;
   size_t out_stride;
-  bool resume;            // Go on from the values in `out` instead of from zero.
-  const uint32_t* ahead;  // The weights that are needed next, laid out as `w`. Never read.
-  bool ahead_is_whole;    // They have no gaps, so they are fetched as one stream, which is faster.
+  bool resume;  // Go on from the values in `out` instead of from zero.
+  const uint32_t* ahead =
+      nullptr;  // The weights that are needed next, laid out as `w`. Never read.
+  bool ahead_is_whole =
+      false;  // They have no gaps, so they are fetched as one stream, which is faster.
 };
 
-// Where a tile prefetches, in bytes: from one pair to the next, and from one panel to the next.
-struct Pace {
-  size_t pair, panel;
+// Prefetches a line for each of a tile's panels at every turn.
+struct Paced {
+  const char* at;
+  size_t pair, panel;  // In bytes: from one pair to the next, and from one panel to the next.
+
+  template <int Panels, int Stride>
+  LOCKSTEP_INLINE void turn() {
+    LOCKSTEP_UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(at + p * panel, 0, 2);
+    at += Stride * pair;
+  }
+};
+
+// Prefetches a line from each of several places at every turn.
+struct Streams {
+  const char* starts[kStreams];
+  size_t fetched;
+
+  template <int Panels, int Stride>
+  LOCKSTEP_INLINE void turn() {
+    static_assert(Panels * Stride == kStreams);
+    LOCKSTEP_UNROLL for (const char* start : starts) __builtin_prefetch(start + fetched, 0, 2);
+    fetched += kLine;
+  }
 };
 
 // Adds one pair of inputs to each chain. Lanes run across outputs and never along the inputs, so
@@ -101,8 +125,8 @@ LOCKSTEP_INLINE void add_pair(Floats (&acc)[Rows][Vectors], InputAt x, const uin
 
 // Takes `Stride` pairs, which divides their number, for each prefetch and each turn of the loop.
 // A core that shares its front end with another thread is bound by the count of instructions.
-template <int Rows, int Panels, int Stride>
-__attribute__((noinline)) void tile(const Chains& c, Pace pace) {
+template <int Rows, int Panels, int Stride, class Ahead>
+__attribute__((noinline)) void tile(const Chains& c, const Ahead& wanted) {
   constexpr int kVectors = Panels * kPerPanel;
   Floats acc[Rows][kVectors];
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -113,17 +137,15 @@ __attribute__((noinline)) void tile(const Chains& c, Pace pace) {
   const Input* x[Rows];
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) x[r] = c.x + r * c.x_stride + 2 * c.pairs;
   const uint32_t* w = c.w;
-  const char* ahead = reinterpret_cast<const char*>(c.ahead);
+  Ahead ahead = wanted;
   const size_t panel_stride = c.panel_stride;
   ptrdiff_t at = -2 * c.pairs;
   do {
-    LOCKSTEP_UNROLL for (int p = 0; p < Panels; ++p) {
-      __builtin_prefetch(ahead + p * pace.panel, 0, 2);
-    }
+    ahead.template turn<Panels, Stride>();
     LOCKSTEP_UNROLL for (int pair = 0; pair < Stride; ++pair) {
       add_pair(acc, [&](int r) { return x[r] + at; }, w, pair, panel_stride);
     }
-    at += 2 * Stride, w += Stride * kPanel, ahead += Stride * pace.pair;
+    at += 2 * Stride, w += Stride * kPanel;
     asm("" : "+r"(at));  // One index for all rows, not a pointer for each.
   } while (at);
   float* const out = c.out;
@@ -141,19 +163,29 @@ constexpr int panels_for(int rows) {
   return fit >= kTilePanels ? kTilePanels : fit >= 2 ? 2 : 1;
 }
 
-template <int Rows = kTileRows, int Panels = panels_for(Rows)>
-LOCKSTEP_INLINE void any_tile(const Chains& c, Pace pace) {
+template <int Rows, int Panels>
+LOCKSTEP_INLINE void strided_tile(const Chains& c, const Paced& ahead) {
+  if constexpr (Rows >= kTileRows - 1) {
+    if (c.pairs % kLongStride == 0 && kLongStride * ahead.pair <= kLine)
+      return tile<Rows, Panels, kLongStride>(c, ahead);
+  }
+  tile<Rows, Panels, 1>(c, ahead);
+}
+
+template <int Rows, int Panels>
+LOCKSTEP_INLINE void strided_tile(const Chains& c, const Streams& ahead) {
+  tile<Rows, Panels, kStreams / Panels>(c, ahead);
+}
+
+template <int Rows = kTileRows, int Panels = panels_for(Rows), class Ahead>
+LOCKSTEP_INLINE void any_tile(const Chains& c, const Ahead& ahead) {
   if constexpr (Rows > 1) {
-    if (c.rows < Rows) return any_tile<Rows - 1>(c, pace);
+    if (c.rows < Rows) return any_tile<Rows - 1>(c, ahead);
   }
   if constexpr (Panels > 1) {
-    if (c.panels < Panels) return any_tile<Rows, Panels / 2>(c, pace);
+    if (c.panels < Panels) return any_tile<Rows, Panels / 2>(c, ahead);
   }
-  if constexpr (Rows >= kTileRows - 1) {
-    if (c.pairs % kLongStride == 0 && kLongStride * pace.pair <= kPanel * sizeof(uint32_t))
-      return tile<Rows, Panels, kLongStride>(c, pace);
-  }
-  tile<Rows, Panels, 1>(c, pace);
+  strided_tile<Rows, Panels>(c, ahead);
 }
 
 // Covers any number of rows and panels with tiles of even height. The tiles of one column share out
@@ -161,22 +193,44 @@ LOCKSTEP_INLINE void any_tile(const Chains& c, Pace pace) {
 inline void run_chains(const Chains& all) {
   const int tiles = ceil_div(all.rows, kTileRows);
   const int height = all.rows / tiles, taller = all.rows % tiles;
-  const size_t share = ceil_div(kPanel * sizeof(uint32_t), tiles);
+  const size_t share = ceil_div(kLine, tiles);
   Chains c = all;
   c.panels = panels_for(height + (taller > 0));
   for (int panel = 0; panel < all.panels; panel += c.panels) {
     while (c.panels > all.panels - panel) c.panels /= 2;
     c.w = all.w + panel * all.panel_stride;
-    c.ahead = all.ahead + panel * all.panel_stride;
-    const Pace pace = all.ahead_is_whole ? Pace{share * c.panels, share}
-                                         : Pace{share, all.panel_stride * sizeof(uint32_t)};
+    const char* next = reinterpret_cast<const char*>(all.ahead + panel * all.panel_stride);
+    Paced ahead = all.ahead_is_whole ? Paced{next, share * c.panels, share}
+                                     : Paced{next, share, all.panel_stride * sizeof(uint32_t)};
     for (int t = 0, row = 0; t < tiles; ++t, row += c.rows) {
       c.rows = height + (t < taller);
       c.x = all.x + row * all.x_stride;
       c.out = all.out + row * all.out_stride + panel * kPanel;
-      any_tile(c, pace);
-      c.ahead += all.pairs * pace.pair / sizeof(uint32_t);
+      any_tile(c, ahead);
+      ahead.at += all.pairs * ahead.pair;
     }
+  }
+}
+
+// For weights in scattered pieces of one size, of which `next` lists the following kStreams. A few
+// rows wait on memory alone, so they fetch a part of each, and the nearest piece's last part.
+inline void run_piece(Chains all, const uint32_t* const* next, size_t piece_bytes) {
+  if (all.rows > kTileRows || all.pairs % kStreams) {
+    all.ahead = next[0], all.ahead_is_whole = true;
+    return run_chains(all);
+  }
+  Streams ahead = {};
+  for (int s = 0; s < kStreams; ++s)
+    ahead.starts[s] =
+        reinterpret_cast<const char*>(next[s]) + (kStreams - 1 - s) * (piece_bytes / kStreams);
+  Chains c = all;
+  c.panels = panels_for(all.rows);
+  for (int panel = 0; panel < all.panels; panel += c.panels) {
+    while (c.panels > all.panels - panel) c.panels /= 2;
+    c.w = all.w + panel * all.panel_stride;
+    c.out = all.out + panel * kPanel;
+    any_tile(c, ahead);
+    ahead.fetched += c.panels * c.pairs * kLine / kStreams;
   }
 }
 
