@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from msgspec import Struct
 
+from lockstep.kernels.host import pages
 from lockstep.kernels.interface import Array
 
 
@@ -23,7 +24,7 @@ class Group(Protocol):
         """Replace int64 `values` with their sum over the ranks."""
 
     def all_gather(self, values: Array) -> Array:
-        """Every rank's `values`, along a new first axis."""
+        """Every rank's `values`, along a new first axis. It lasts until the next gather."""
 
 
 class Alone:
@@ -65,14 +66,19 @@ class SharedMemoryGroup:
         finally:
             os.close(descriptor)
         self._exchange = _cpu.Exchange(memory, rank, size, spin)
+        self._gathered = pages(0)
 
     def all_reduce(self, values: Array) -> None:
         self._exchange.all_reduce(values)
 
     def all_gather(self, values: Array) -> Array:
-        gathered = np.empty((self.size, *values.shape), values.dtype)
+        """In memory, the ranks' rows lie side by side, so joining their columns copies nothing."""
+        if len(self._gathered) < self.size * values.nbytes:
+            self._gathered = pages(2 * self.size * values.nbytes)
+        shape = (len(values), self.size, *values.shape[1:])
+        gathered = np.ndarray(shape, values.dtype, self._gathered.data)
         self._exchange.all_gather(values, gathered)
-        return gathered
+        return gathered.swapaxes(0, 1)
 
     def abandon(self) -> None:
         """Make every rank's wait, now or later, raise `ConnectionError`."""

@@ -81,13 +81,19 @@ void Exchange::all_reduce(int64_t* values, size_t count) {
   }
 }
 
-void Exchange::all_gather(const char* own, size_t bytes, char* out) {
+void Exchange::all_gather(const char* own, size_t rows, size_t row_bytes, char* out) {
+  const size_t bytes = rows * row_bytes;
   for (size_t at = 0; at < bytes; at += kPiece) {
     const size_t size = std::min(kPiece, bytes - at);
     publish(own + at, size);
     for (int other = 0; other < ranks_; ++other) {
       const int rank = (rank_ + other) % ranks_;
-      std::memcpy(out + rank * bytes + at, receive(rank), size);
+      const char* theirs = receive(rank);
+      for (size_t done = 0, run; done < size; done += run) {
+        const size_t row = (at + done) / row_bytes, within = (at + done) % row_bytes;
+        run = std::min(size - done, row_bytes - within);
+        std::memcpy(out + (row * ranks_ + rank) * row_bytes + within, theirs + done, run);
+      }
     }
   }
 }

@@ -21,7 +21,8 @@ class Exchange {
 
   int ranks() const { return ranks_; }
   void all_reduce(int64_t* values, size_t count);
-  void all_gather(const char* own, size_t bytes, char* out);
+  // Each row of `out` is that row of every rank's `own`, side by side.
+  void all_gather(const char* own, size_t rows, size_t row_bytes, char* out);
 
   // Makes every wait, now and later, throw Abandoned on every rank.
   void abandon();

@@ -228,9 +228,12 @@ struct MappedExchange {
     const RawBuffer own(own_in, PyBUF_C_CONTIGUOUS),
         out(out_in, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
     require(out.view.len == own.view.len * exchange.ranks(), "out must hold every rank's part");
+    const size_t rows = own.view.ndim ? own.view.shape[0] : 1;
+    if (rows == 0) return;
     Tape::keep(this);
-    Tape::run([this, from = own.view, to = out.view.buf] {
-      exchange.all_gather(static_cast<const char*>(from.buf), from.len, static_cast<char*>(to));
+    Tape::run([this, rows, from = own.view, to = out.view.buf] {
+      exchange.all_gather(static_cast<const char*>(from.buf), rows, from.len / rows,
+                          static_cast<char*>(to));
     });
   }
 
