@@ -12,13 +12,14 @@ from ctypes.util import find_library
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 Tokens = list[list[int]]
 
 
 class Engine:
     """An engine with one choice of settings. It is idle between jobs."""
 
-    process: subprocess.Popen[str]
     version = ""
 
     def __init__(self, name: str, settings: str) -> None:
@@ -31,10 +32,6 @@ class Engine:
         """Seconds since the process started."""
         self.run([[5]], 1, {})
         return time.perf_counter() - self.started
-
-    def close(self) -> None:
-        self.process.terminate()
-        self.process.wait()
 
 
 class PythonEngine(Engine):
@@ -66,16 +63,32 @@ class PythonEngine(Engine):
         seconds, made, self.version = json.loads(line)
         return seconds, made
 
+    def close(self) -> None:
+        """The end of its input lets it end the processes that it started."""
+        try:
+            self.process.communicate(timeout=60)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
 
-def vllm_environment(python: str, cores: int) -> dict[str, str]:
+    def rank_peak_bytes(self) -> int:
+        """The most memory that any of Lockstep's ranks has held."""
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        ranks = [Path(f"/proc/{p.pid}/status") for p in family if "WorkerActor" in p.name()]
+        return max(int(r.read_text().partition("VmHWM:")[2].split()[0]) for r in ranks) << 10
+
+
+def vllm_environment(python: str, cores: int, ranks: int) -> dict[str, str]:
     """Every core, its own OpenMP, the system's tcmalloc, and no reports or look-ups."""
-    root = Path(python).parents[1]
+    root, each = Path(python).parents[1], cores // ranks
     libraries = [next(root.rglob("libiomp5.so"), None), find_library("tcmalloc_minimal")]
     return {
         "LD_PRELOAD": ":".join(str(library) for library in libraries if library),
         "PATH": f"{root / 'bin'}:{os.environ['PATH']}",
         "VLLM_CPU_KVCACHE_SPACE": "2",
-        "VLLM_CPU_OMP_THREADS_BIND": f"0-{cores - 1}",
+        "VLLM_CPU_OMP_THREADS_BIND": "|".join(
+            f"{r * each}-{(r + 1) * each - 1}" for r in range(ranks)
+        ),
         "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
@@ -128,6 +141,3 @@ class LlamaCpp(Engine):
         finally:
             server.kill()
             server.wait()
-
-    def close(self) -> None:
-        """It keeps no process between jobs."""

@@ -20,6 +20,8 @@ def _row(label: str, name: str, cells: dict[str, Any]) -> str:
     peers, ratio = cells.get("peers", {}), ""
     if "plain" in cells:
         ratio = f"{cells['ours'] / cells['plain']:.2f} × plain"  # noqa: RUF001
+    elif "held" in cells:
+        ratio = f"{cells['ours'] - cells['held']:.0f} over weights and KV"
     elif peers and "ceiling" in cells:
         ratio = f"{cells['ours'] / max(peers.values()):.2f} × best peer"  # noqa: RUF001
     share = f"{cells['ours'] / cells['ceiling']:.0%}" if "ceiling" in cells else ""

@@ -7,24 +7,27 @@ import shlex
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
 import report
 from engines import Engine, LlamaCpp, PythonEngine, Tokens, vllm_environment
 from workloads import WORKLOADS, Costs, Machine, Workload
 
 from lockstep.api.tokenizer import get_tokenizer
 from lockstep.kernels import cpu, host
+from lockstep.workers.sharding import Shard
 
 NO_DRAFTS = {"speculative_config": {"num_speculative_tokens": 0}}
 SAMPLING = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1}
 PASSAGE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split()[500:620])
-PARTS = ("peers", "drift", "ranks", "sampling", "drafts", "long")
+PARTS = ("peers", "drift", "ranks", "sampling", "drafts", "long", "memory", "start")
+TWO_RANKS = {"tensor_parallel_size": 2}
+ROUND_SECONDS = 5
 
 
 def arguments() -> argparse.Namespace:
@@ -50,70 +53,116 @@ class Bench:
         self.args, self.log, self.stack = args, log, stack
         self.costs, self.machine = Costs(args.model), Machine(host.cores())
         self.rng, self.rows = random.Random(0), dict[str, Any]()
-        self.starts: dict[str, float] = {}
-        self.ours = self.lockstep("Lockstep", **NO_DRAFTS)
-        self.peers = self.start_peers()
+        self.variants: dict[str, Engine] = {}
+        self.versions: dict[str, str] = {}
 
     def record(self, name: str, **cells: Any) -> None:
         self.rows[name] = cells
         print(name, json.dumps(cells), flush=True)
 
-    def python_engine(self, label: str, name: str, options: dict[str, Any], *where: Any) -> Engine:
-        engine = PythonEngine(name, self.args.model, options, self.log, *where)
-        self.stack.enter_context(closing(engine))
-        self.starts[label] = min(engine.first_token(), self.starts.get(label, 1e9))
-        return engine
-
-    def lockstep(self, label: str, **options: Any) -> Engine:
+    def lockstep(self, **options: Any) -> PythonEngine:
         options |= {"device": "cpu", "kv_cache_memory_bytes": 2 << 30}
-        return self.python_engine(label, "Lockstep", options)
+        return PythonEngine("Lockstep", self.args.model, options, self.log)
 
-    def start_peers(self) -> list[list[Engine]]:
-        args, cores, peers = self.args, self.machine.cores, []
-        types = [{"dtype": dtype} for dtype in ("float32", "bfloat16")]
+    def vllm(self, **options: Any) -> PythonEngine:
+        python, ranks = self.args.vllm, options.get("tensor_parallel_size", 1)
+        options |= {"enable_prefix_caching": False, "max_model_len": 2048}
+        environment = vllm_environment(python, self.machine.cores, ranks)
+        return PythonEngine("vLLM", self.args.model, options, self.log, python, environment)
+
+    def transformers(self, **options: Any) -> PythonEngine:
+        return PythonEngine("transformers", self.args.model, options, self.log)
+
+    def start_engines(self) -> None:
+        """All at once, since vLLM takes minutes to compile. They are idle between jobs."""
+        args, started = self.args, list[PythonEngine]()
+
+        def kept(engine: PythonEngine) -> PythonEngine:
+            started.append(self.stack.enter_context(closing(engine)))
+            return engine
+
+        self.ours, self.peers = kept(self.lockstep(**NO_DRAFTS)), list[list[Engine]]()
+        if "ranks" in args.parts:
+            self.variants["TP 2"] = kept(self.lockstep(**TWO_RANKS, **NO_DRAFTS))
+        if "drafts" in args.parts:
+            self.variants["with drafts"] = kept(self.lockstep())
+        for engine in started:
+            engine.first_token()
+        if not {"peers", "drift"} & set(args.parts):
+            return
         if args.llama_cpp:
-            peers.append(
-                [LlamaCpp(args.llama_cpp, args.gguf, f, cores, self.log) for f in ("on", "off")]
-            )
-        if args.vllm:
-            where = args.vllm, vllm_environment(args.vllm, cores)
-            fixed = {"enforce_eager": True, "enable_prefix_caching": False, "max_model_len": 2048}
-            peers.append([self.python_engine("vLLM", "vLLM", t | fixed, *where) for t in types])
-        if args.transformers:
-            peers.append([self.python_engine("transformers", "transformers", t) for t in types])
-        return peers
+            llama = partial(LlamaCpp, args.llama_cpp, args.gguf)
+            self.peers.append([llama(f, self.machine.cores, self.log) for f in ("on", "off")])
+        for wanted, start in ((args.vllm, self.vllm), (args.transformers, self.transformers)):
+            if wanted:
+                self.peers.append([kept(start(dtype=t)) for t in ("float32", "bfloat16")])
+        for engine in started:
+            engine.first_token()
+
+    def start_times(self) -> None:
+        def seconds(start: Callable[..., PythonEngine], **options: Any) -> float:
+            with closing(start(**options)) as engine:
+                taken = engine.first_token()
+            self.versions[engine.name] = engine.version
+            return taken
+
+        spec = self.costs.spec
+        for title, options in (("", {}), (", TP 2", TWO_RANKS)):
+            jobs = {"Lockstep": partial(seconds, self.lockstep, **options)}
+            # vLLM cannot split an odd number of heads. It starts soonest without compiling.
+            if self.args.vllm and not (options and spec.heads % 2):
+                jobs["vLLM"] = partial(seconds, self.vllm, enforce_eager=True, **options)
+            if self.args.transformers and not options:
+                jobs["transformers"] = partial(seconds, self.transformers, dtype="bfloat16")
+            times = self.interleaved(jobs)
+            self.record(f"seconds to first token{title}", ours=times.pop("Lockstep"), peers=times)
+
+    def memory(self) -> None:
+        workload, shard = WORKLOADS["W2"], Shard(self.costs.spec, 1, 2)  # The larger of the two.
+        with closing(self.lockstep(**TWO_RANKS, **NO_DRAFTS)) as engine:
+            self.rate(engine, workload)
+            peak = engine.rank_peak_bytes()
+        tokens = workload.requests * (workload.prompt + workload.generated)
+        held = shard.weight_bytes + tokens * shard.kv_bytes_per_token
+        self.record("a rank's peak MB in W2, TP 2", ours=peak / 1e6, held=held / 1e6)
 
     def rate(self, engine: Engine, workload: Workload, sampling: Any = None) -> float:
         prompts = workload.prompts(self.rng, self.costs.spec.vocab_size)
         return workload.counted / engine.run(prompts, workload.generated, sampling or {})[0]
 
     def interleaved(self, jobs: dict[str, Callable[[], float]]) -> dict[str, float]:
-        rounds = []
+        """Each job's median. Within a round, short jobs take several turns."""
+        figures: dict[str, list[float]] = {name: [] for name in jobs}
+        first = len(self.machine.readings)
         for _ in range(self.args.runs):
-            self.machine.measure()
-            rounds.append({name: job() for name, job in jobs.items()})
-        self.ceilings = self.machine.ceilings(len(rounds))
-        return {name: statistics.median(figures[name] for figures in rounds) for name in jobs}
+            spent = dict.fromkeys(jobs, 0.0)
+            while due := [name for name in jobs if spent[name] < ROUND_SECONDS]:
+                self.machine.measure()
+                for name in due:
+                    start = time.perf_counter()
+                    figures[name].append(jobs[name]())
+                    spent[name] += time.perf_counter() - start
+        self.ceilings = self.machine.ceilings(len(self.machine.readings) - first)
+        print(json.dumps(figures), file=self.log, flush=True)
+        return {name: statistics.median(each) for name, each in figures.items()}
 
     def best(self, choices: list[Engine], workload: Workload) -> Engine:
         """The faster settings on a small form of the workload, which also warms them up."""
         sizes = min(workload.requests, 8), workload.prompt // 16, workload.generated // 16 + 2
         small = Workload("", *sizes)
-        return max(choices, key=lambda engine: self.rate(engine, small))
+        return max(choices, key=lambda engine: max(self.rate(engine, small) for _ in range(2)))
 
     def workload(self, workload: Workload) -> None:
         parts, ours = self.args.parts, self.ours
         peers = [self.best(choices, workload) for choices in self.peers if "peers" in parts]
-        jobs = {
-            e.name: partial(self.rate, e, workload) for e in (self.best([ours], workload), *peers)
-        }
         variants = {name: e for name, e in self.variants.items() if workload.generated > 1}
-        jobs |= {
-            name: partial(self.rate, self.best([e], workload), workload)
-            for name, e in variants.items()
+        jobs = {
+            name: partial(self.rate, self.best([engine], workload), workload)
+            for name, engine in (variants | {"Lockstep": ours}).items()
         }
         if "sampling" in parts and workload.requests > 1:
             jobs["top_p and a penalty"] = partial(self.rate, ours, workload, SAMPLING)
+        jobs |= {peer.name: partial(self.rate, peer, workload) for peer in peers}
         rates = self.interleaved(jobs)
         own, ceiling = rates.pop("Lockstep"), self.costs.ceiling(workload, self.ceilings)
         theirs = {peer.name: rates.pop(peer.name) for peer in peers}
@@ -143,11 +192,8 @@ class Bench:
         )
 
     def run(self) -> None:
-        parts, tokenizer, self.variants = self.args.parts, get_tokenizer(self.args.model), {}
-        if "ranks" in parts:
-            self.variants["TP 2"] = self.lockstep("TP 2", tensor_parallel_size=2, **NO_DRAFTS)
-        if "drafts" in parts:
-            self.variants["with drafts"] = self.lockstep("Lockstep")
+        parts, tokenizer = self.args.parts, get_tokenizer(self.args.model)
+        self.start_engines()
         for name in self.args.workloads:
             self.workload(WORKLOADS[name])
         if "drafts" in parts:
@@ -164,12 +210,12 @@ class Bench:
             )
         if "drift" in parts:
             self.drift(tokenizer)
-        if "ranks" in parts:
-            family = psutil.Process(self.variants["TP 2"].process.pid).children(recursive=True)
-            largest = max(p.memory_info().rss for p in family if "WorkerActor" in p.name())
-            self.record("a rank's MiB at TP 2, after the above", ours=largest / 2**20)
-            self.record("seconds to first token, TP 2", ours=self.starts.pop("TP 2"))
-        self.record("seconds to first token", ours=self.starts.pop("Lockstep"), peers=self.starts)
+        self.versions |= {e.name: e.version for e, *_ in ([self.ours], *self.peers)}
+        self.stack.close()
+        if "memory" in parts:
+            self.memory()
+        if "start" in parts:
+            self.start_times()
 
 
 def main() -> None:
@@ -178,8 +224,7 @@ def main() -> None:
         print(f"the engines' log is {log.name}", file=sys.stderr)
         bench = Bench(args, log, stack)
         bench.run()
-    machine, engines = bench.machine, [bench.ours, *(choices[0] for choices in bench.peers)]
-    ceilings = machine.ceilings()
+    machine, ceilings = bench.machine, bench.machine.ceilings()
     flags = ["--parts", *args.parts] if args.parts != PARTS else []
     flags += ["--workloads", *args.workloads] if args.workloads != list(WORKLOADS) else []
     flags += ["--transformers"] * args.transformers + ["--vllm", "PYTHON"] * bool(args.vllm)
@@ -189,7 +234,7 @@ def main() -> None:
         "rows": bench.rows,
         "machine": f"{machine.cores} cores of {machine.processor}, {cpu.chosen_instruction_set()}, "
         f"{ceilings.flops / 1e9:.0f} GFLOP/s, {ceilings.read_rate / 1e9:.1f} GB/s",
-        "versions": ", ".join(f"{engine.name} {engine.version}" for engine in engines),
+        "versions": ", ".join(map(" ".join, bench.versions.items())),
         "command": shlex.join(
             ["scripts/bench", "--model", model, *flags, "--runs", str(args.runs)]
         ),
