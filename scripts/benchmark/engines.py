@@ -44,7 +44,7 @@ class PythonEngine(Engine):
         python: str = sys.executable,
         environment: dict[str, str] | None = None,
     ) -> None:
-        super().__init__(name, options.get("dtype", ""))
+        super().__init__(name, options.get("dtype", "") + ", eager" * ("enforce_eager" in options))
         contestant = str(Path(__file__).with_name("contestant.py"))
         self.process = subprocess.Popen(
             [python, contestant, name.lower(), model, json.dumps(options)],

@@ -67,6 +67,8 @@ class Bench:
     def vllm(self, **options: Any) -> PythonEngine:
         python, ranks = self.args.vllm, options.get("tensor_parallel_size", 1)
         options |= {"enable_prefix_caching": False, "max_model_len": 2048}
+        if options.get("dtype") == "bfloat16" and cpu.chosen_instruction_set() == "avx2":
+            options["enforce_eager"] = True  # Compiling would add a warm-up of many minutes.
         environment = vllm_environment(python, self.machine.cores, ranks)
         return PythonEngine("vLLM", self.args.model, options, self.log, python, environment)
 
