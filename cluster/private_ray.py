@@ -148,7 +148,8 @@ def _start_ray(cpus: float, folder: Path) -> None:
         object_store_memory=_OBJECT_STORE_BYTES,
         log_to_driver=False,
         _temp_dir=str(folder),
-        _system_config=_QUIET,
+        # At Ray's own niceness of 15, any other busy program would all but stop the ranks.
+        _system_config=_QUIET | {"worker_niceness": os.nice(0)},
     )
 
 

@@ -37,6 +37,8 @@ def test_the_golden_hashes_on_three_ranks():
         params = [SamplingParams(max_tokens=6, ignore_eos=True, **fields) for fields in each]
         assert digests(llm.generate(texts * 2, params)) == GOLDEN["smol"]
         assert llm.fingerprint == GOLDEN["smol_fingerprint"]
+        family = psutil.Process().children(recursive=True)
+        assert {p.nice() for p in family if "WorkerActor" in p.name()} == {os.nice(0)}
 
 
 def test_equal_requests_that_arrive_at_random_on_four_ranks(tiny, tmp_path):
