@@ -82,5 +82,11 @@ def deploy(settings: Settings, model: Model) -> Deployment:
 def cluster_status(address: str | None) -> dict[str, Status]:
     from lockstep.cluster.status_board import deployments
 
-    _join(address)
+    try:
+        _join(address)
+    except ClusterError as error:
+        raise ClusterError(
+            "only a cluster from `ray start` has a status, not an engine in process or on a "
+            f"private Ray; --ray-address names one. Lockstep {error}"
+        ) from None
     return deployments()

@@ -1,5 +1,6 @@
 """Finds room for a replica's ranks on a Ray cluster."""
 
+import logging
 import socket
 import time
 from collections import Counter
@@ -15,6 +16,9 @@ from lockstep.cluster.plan import Plan
 
 Node: TypeAlias = dict[str, Any]
 
+logger = logging.getLogger("lockstep")
+
+_QUIET_SECONDS = 5
 _PROBE_SECONDS = 2.0
 _SMALLER_SECONDS = 2.0
 
@@ -71,10 +75,13 @@ class Placer:
         if self._avoided:
             options["bundle_label_selector"] = [selector] * ranks
         group = placement_group([self._bundle] * ranks, **options)
-        ready, deadline = False, time.monotonic() + wait
+        ready, waited, deadline = False, 0, time.monotonic() + wait
         try:
             while not ready and not closed() and time.monotonic() < deadline:
-                ready = group.wait(1)
+                if waited == _QUIET_SECONDS:
+                    message = "waiting up to %g s for room for %d ranks of %s each"
+                    logger.warning(message, wait, ranks, _listing(self._bundle))
+                ready, waited = group.wait(1), waited + 1
         finally:
             if not ready:
                 remove_placement_group(group)

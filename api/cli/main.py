@@ -27,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.exit(2, f"lockstep: cannot use {unknown[0]!r}{args.parser.flag_hint(unknown[0])}\n")
 
     logging.basicConfig(format="%(name)s: %(message)s")
+    logging.getLogger("uvicorn.error").name = "uvicorn"  # It logs much besides errors.
     logging.getLogger("lockstep").setLevel(logging.INFO)
     try:
         return int(args.run(args))

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import os
 import random
 import time
@@ -9,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lockstep.api.client.remote import Remote, RemoteError, expecting
+
+logger = logging.getLogger("lockstep")
 
 _SUBJECTS = str.split(
     "tides glaciers bees lighthouses bread chess volcanoes maps clocks bridges comets rivers"
@@ -166,6 +169,7 @@ async def check(
         (_prompt(generator, 40), {"max_tokens": max_tokens, "temperature": i % 2, "seed": i + 1})
         for i in range(count)
     ]
+    logger.info("sending %d probes: alone", count)
     try:
         first = await prober.ask(*probes[0])
     except RemoteError as error:
@@ -179,6 +183,7 @@ async def check(
 
     repeated, loaded, seen = Phase("repeated"), Phase("under load"), list(alone)
     for phase in (repeated, *[loaded] * rounds):
+        logger.info("sending %d probes: %s", count, phase.name)
         if phase is repeated:
             answers = [await prober.ask(*probe) for probe in probes]
         else:

@@ -98,11 +98,12 @@ def test_a_job_gives_the_hash_of_one_rank_in_process(cluster, example_hash, rank
 
 
 def test_a_placement_that_cannot_be_met_fails_the_job(cluster, tiny):
-    command = ["lockstep", "generate", "hi", "--model", tiny, "-tp", 5, "--placement-timeout", 2]
+    command = ["lockstep", "generate", "hi", "--model", tiny, "-tp", 5, "--placement-timeout", 8]
     code, log = submit(cluster, *command)
     assert code == 1
+    assert "waiting up to 8 s for room for 5 ranks of 1 CPU each" in log
     assert (
-        "no room after 2 s for 5 ranks of 1 CPU each: the cluster has 3 usable hosts with 4 CPU"
+        "no room after 8 s for 5 ranks of 1 CPU each: the cluster has 3 usable hosts with 4 CPU"
         in log
     )
     assert "Traceback" not in log
