@@ -1,4 +1,4 @@
-# Two hosts of four 80 GB GPUs. The model is gated: set HF_TOKEN where the job is submitted.
+# Two hosts of four 80 GB GPUs. The model is gated: set HF_TOKEN where the head is started.
 model: meta-llama/Llama-3.1-70B-Instruct
 device: cuda
 tensor_parallel_size: 8
