@@ -174,6 +174,10 @@ void exact_matmul(Pool& pool, const ExactMatmul& op) {
     const Words start = Words{} - op.slices * kFixedPointBits;
     for (int i = 0; i < vectors; ++i) totals[i] = start;
     for (int s = 0; s < op.slices; ++s) {
+      // The sums' rows lie far apart, so nothing else would fetch them before they are written.
+      for (int r = s; r < patch.chains.rows; r += op.slices)
+        for (int i = 0; i < patch.width; i += kLine / sizeof(int64_t))
+          __builtin_prefetch(sums + r * stride + patch.column + i, 1);
       patch.run(op.borders[s] / 2, op.borders[s + 1] / 2);
       add_slice(patch, totals, sums + outputs, stride);
     }
