@@ -36,7 +36,7 @@ struct Patch {
 
 // Rows go in bands whose inputs stay in the second-level cache while the weights stream past.
 inline int band_rows(int rows, int inputs) {
-  const int fit = (256 << 10) / (inputs * int(sizeof(Input))) / kTileRows * kTileRows;
+  const int fit = (128 << 10) / (inputs * int(sizeof(Input))) / kTileRows * kTileRows;
   const int most = min(max(fit, 8 * kTileRows), kPatchRows);
   return min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), kTileRows));
 }
@@ -47,8 +47,9 @@ void for_patches(Pool& pool, const bf16* x, int rows, const Matrix& matrix, int 
   if (rows == 0 || panels == 0) return;
   const int inputs = matrix.inputs, band = band_rows(rows, inputs);
   int together = max(panels_for(band), panels_together);
-  // A narrow matrix is cut finer, or the threads would end far apart.
-  const int coarse = ceil_div(panels, together);
+  // A small product is cut finer, or the threads would end far apart.
+  const int bands = ceil_div(rows, band);
+  const int64_t coarse = int64_t(bands) * ceil_div(panels, together);
   if (together > 2 && coarse < 8 * pool.threads() && coarse % pool.threads()) together = 2;
   const int groups = ceil_div(panels, together);
   const size_t panel_stride = size_t(inputs / 2) * kPanel;
@@ -64,7 +65,7 @@ void for_patches(Pool& pool, const bf16* x, int rows, const Matrix& matrix, int 
     static_cast<Workspace*>(pool.scratch(thread))->band_held = -1;
 
   pool.read_ahead(matrix.panels + panels * panel_stride);  // Matrices lie in order of use.
-  pool.run(int64_t(ceil_div(rows, band)) * groups, [&](int task, int thread) {
+  pool.run(int64_t(bands) * groups, [&](int task, int thread) {
     Workspace* space = static_cast<Workspace*>(pool.scratch(thread));
     Input* held = reinterpret_cast<Input*>(space + 1);
     const int row = task / groups * band, height = min(band, rows - row);

@@ -49,6 +49,7 @@ struct Chains {
 struct Paced {
   const char* at;
   size_t pair, panel;  // In bytes: from one pair to the next, and from one panel to the next.
+  bool slow;           // A turn of kLongStride pairs would skip no line.
 
   template <int Panels, int Stride>
   LOCKSTEP_INLINE void turn() {
@@ -70,20 +71,27 @@ struct Streams {
   }
 };
 
+LOCKSTEP_INLINE Bits weights_at(const uint32_t* w, int vector, size_t panel_stride) {
+  return load<Bits>(w + vector / kPerPanel * panel_stride + vector % kPerPanel * kLanes);
+}
+
+LOCKSTEP_INLINE Floats half_of(Bits pairs, bool odd, Bits high) {
+  return (Floats)(odd ? pairs & high : pairs << 16);
+}
+
 // Adds one pair of inputs to each chain. Lanes run across outputs and never along the inputs, so
 // neither the vector width nor the tile's shape can change a bit. The odd element goes first, as
 // in vdpbf16ps.
-template <int Rows, int Vectors, class InputAt>
-LOCKSTEP_INLINE void add_pair(Floats (&acc)[Rows][Vectors], InputAt x, const uint32_t*& w, int pair,
-                              size_t panel_stride) {
-  const auto weights = [&](int v) {
-    return load<Bits>(w + pair * kPanel + v / kPerPanel * panel_stride + v % kPerPanel * kLanes);
-  };
+template <int Rows, int Vectors>
+LOCKSTEP_INLINE void add_pair(Floats (&acc)[Rows][Vectors], const Input* const (&x)[Rows],
+                              ptrdiff_t at, const uint32_t*& w, int pair, size_t panel_stride) {
 #ifdef LOCKSTEP_PAIRED_DOT
   Bits held[Vectors];
-  LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = weights(v);
+  LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+    held[v] = weights_at(w + pair * kPanel, v, panel_stride);
+  }
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
-    const Bits both = Bits{} + load<uint32_t>(x(r) + 2 * pair);
+    const Bits both = Bits{} + load<uint32_t>(x[r] + at + 2 * pair);
     LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
       acc[r][v] = paired_dot(both, held[v], acc[r][v]);
     }
@@ -93,15 +101,13 @@ LOCKSTEP_INLINE void add_pair(Floats (&acc)[Rows][Vectors], InputAt x, const uin
     // In a full tile the mask is read again at each use, since it would need the last register.
     constexpr bool kFull = Rows * Vectors == kAccumulators && kAccumulators < 16;
     const auto mask = [] { return kFull ? *(const volatile Bits*)&kHighHalves : kHighHalves; };
-    const auto half = [&](int v, Bits high) {
-      return (Floats)(odd ? weights(v) & high : weights(v) << 16);
-    };
     // Whichever operand has fewer vectors stays in registers.
     if constexpr (Rows < Vectors) {
       Floats held[Rows];
-      LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) held[r] = splat(x(r)[2 * pair + odd]);
+      LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) held[r] = splat((x[r] + at)[2 * pair + odd]);
       LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Floats weight = half(v, odd ? mask() : Bits{});
+        const Bits high = odd ? mask() : Bits{};
+        const Floats weight = half_of(weights_at(w + pair * kPanel, v, panel_stride), odd, high);
         LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
           acc[r][v] = exact_fma(held[r], weight, acc[r][v]);
         }
@@ -109,9 +115,11 @@ LOCKSTEP_INLINE void add_pair(Floats (&acc)[Rows][Vectors], InputAt x, const uin
     } else {
       const Bits high = odd ? mask() : Bits{};
       Floats held[Vectors];
-      LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = half(v, high);
+      LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+        held[v] = half_of(weights_at(w + pair * kPanel, v, panel_stride), odd, high);
+      }
       LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats input = splat(x(r)[2 * pair + odd]);
+        const Floats input = splat((x[r] + at)[2 * pair + odd]);
         LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
           acc[r][v] = exact_fma(input, held[v], acc[r][v]);
         }
@@ -143,7 +151,7 @@ __attribute__((noinline)) void tile(const Chains& c, const Ahead& wanted) {
   do {
     ahead.template turn<Panels, Stride>();
     LOCKSTEP_UNROLL for (int pair = 0; pair < Stride; ++pair) {
-      add_pair(acc, [&](int r) { return x[r] + at; }, w, pair, panel_stride);
+      add_pair(acc, x, at, w, pair, panel_stride);
     }
     at += 2 * Stride, w += Stride * kPanel;
     asm("" : "+r"(at));  // One index for all rows, not a pointer for each.
@@ -166,8 +174,7 @@ constexpr int panels_for(int rows) {
 template <int Rows, int Panels>
 LOCKSTEP_INLINE void strided_tile(const Chains& c, const Paced& ahead) {
   if constexpr (Rows >= kTileRows - 1) {
-    if (c.pairs % kLongStride == 0 && kLongStride * ahead.pair <= kLine)
-      return tile<Rows, Panels, kLongStride>(c, ahead);
+    if (c.pairs % kLongStride == 0 && ahead.slow) return tile<Rows, Panels, kLongStride>(c, ahead);
   }
   tile<Rows, Panels, 1>(c, ahead);
 }
@@ -194,14 +201,16 @@ inline void run_chains(const Chains& all) {
   const int tiles = ceil_div(all.rows, kTileRows);
   const int height = all.rows / tiles, taller = all.rows % tiles;
   const size_t share = ceil_div(kLine, tiles);
+  const bool slow = kLongStride * share <= kLine;
   Chains c = all;
   c.panels = panels_for(height + (taller > 0));
   for (int panel = 0; panel < all.panels; panel += c.panels) {
     while (c.panels > all.panels - panel) c.panels /= 2;
     c.w = all.w + panel * all.panel_stride;
     const char* next = reinterpret_cast<const char*>(all.ahead + panel * all.panel_stride);
-    Paced ahead = all.ahead_is_whole ? Paced{next, share * c.panels, share}
-                                     : Paced{next, share, all.panel_stride * sizeof(uint32_t)};
+    Paced ahead = all.ahead_is_whole
+                      ? Paced{next, share * c.panels, kLine, slow}
+                      : Paced{next, share, all.panel_stride * sizeof(uint32_t), slow};
     for (int t = 0, row = 0; t < tiles; ++t, row += c.rows) {
       c.rows = height + (t < taller);
       c.x = all.x + row * all.x_stride;
