@@ -27,6 +27,7 @@ SAMPLING = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1}
 PASSAGE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split()[500:620])
 PARTS = ("peers", "drift", "ranks", "sampling", "drafts", "long", "memory", "start")
 TWO_RANKS = {"tensor_parallel_size": 2}
+NO_BF16 = ("avx2", "avx512")
 ROUND_SECONDS = 5
 
 
@@ -67,7 +68,7 @@ class Bench:
     def vllm(self, **options: Any) -> PythonEngine:
         python, ranks = self.args.vllm, options.get("tensor_parallel_size", 1)
         options |= {"enable_prefix_caching": False, "max_model_len": 2048}
-        if options.get("dtype") == "bfloat16" and cpu.chosen_instruction_set() == "avx2":
+        if options.get("dtype") == "bfloat16" and cpu.chosen_instruction_set() in NO_BF16:
             options["enforce_eager"] = True  # Compiling would add a warm-up of many minutes.
         environment = vllm_environment(python, self.machine.cores, ranks)
         return PythonEngine("vLLM", self.args.model, options, self.log, python, environment)

@@ -61,6 +61,16 @@ def test_matmul(backends, rng):
         same(backend.matmul(halves(x), stacked, 3.0), ref.soft_cap(plain + bias, 3.0))
 
 
+@pytest.mark.parametrize("rows", [24, 25, 29, 30, 193])
+@pytest.mark.parametrize("inputs", [8, 64, 66, 136])
+def test_tall_matmul_over_pieces_of_its_inputs(backends, rows, inputs):
+    rng = np.random.default_rng([rows, inputs])
+    x, w = floats(rng, rows, inputs), floats(rng, 16 * 23, inputs)
+    expected = ref.chain(ref.bf16(x), ref.bf16(w))
+    for backend in backends:
+        same(backend.matmul(halves(x), backend.matrix([w])), expected)
+
+
 @seeded
 def test_gated_matmul(backends, rng):
     rows, inputs, outputs = ragged(rng)

@@ -2,8 +2,8 @@
 // softmax of its own and segments are merged in order, so any thread may take any segment.
 #pragma once
 
+#include "chains.h"
 #include "rowwise.h"
-#include "tile.h"
 
 namespace lockstep {
 namespace {

@@ -1,8 +1,8 @@
 // The three matmuls. They share the work out alike, and differ in what becomes of a chain's result.
 #pragma once
 
+#include "chains.h"
 #include "functions.h"
-#include "tile.h"
 
 namespace lockstep {
 namespace {
@@ -36,7 +36,7 @@ struct Patch {
 
 // Rows go in bands whose inputs stay in the second-level cache while the weights stream past.
 inline int band_rows(int rows, int inputs) {
-  const int fit = (128 << 10) / (inputs * int(sizeof(Input))) / kTileRows * kTileRows;
+  const int fit = (256 << 10) / (inputs * int(sizeof(Input))) / kTileRows * kTileRows;
   const int most = min(max(fit, 8 * kTileRows), kPatchRows);
   return min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), kTileRows));
 }

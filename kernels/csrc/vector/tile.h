@@ -71,25 +71,41 @@ struct Streams {
   }
 };
 
-LOCKSTEP_INLINE Bits weights_at(const uint32_t* w, int vector, size_t panel_stride) {
-  return load<Bits>(w + vector / kPerPanel * panel_stride + vector % kPerPanel * kLanes);
-}
+// A tile's weights as they are stored: panels of bf16 pairs.
+struct Packed {
+  const uint32_t* at;
+  size_t panel_stride;
 
-LOCKSTEP_INLINE Floats half_of(Bits pairs, bool odd, Bits high) {
-  return (Floats)(odd ? pairs & high : pairs << 16);
-}
+  LOCKSTEP_INLINE Bits both(int pair, int vector) const {
+    return load<Bits>(at + pair * kPanel + vector / kPerPanel * panel_stride +
+                      vector % kPerPanel * kLanes);
+  }
+  LOCKSTEP_INLINE Floats half(int pair, int odd, int vector, Bits high) const {
+    return (Floats)(odd ? both(pair, vector) & high : both(pair, vector) << 16);
+  }
+  LOCKSTEP_INLINE void skip(int pairs) { at += pairs * kPanel; }
+};
+
+// The weights of kTilePanels panels as float32, laid out [input][output].
+struct Widened {
+  static constexpr int kWidth = kTilePanels * kPanel;
+  const float* at;
+
+  LOCKSTEP_INLINE Floats half(int pair, int odd, int vector, Bits) const {
+    return load<Floats>(at + (2 * pair + odd) * kWidth + vector * kLanes);
+  }
+  LOCKSTEP_INLINE void skip(int pairs) { at += 2 * pairs * kWidth; }
+};
 
 // Adds one pair of inputs to each chain. Lanes run across outputs and never along the inputs, so
 // neither the vector width nor the tile's shape can change a bit. The odd element goes first, as
 // in vdpbf16ps.
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, class Weights>
 LOCKSTEP_INLINE void add_pair(Floats (&acc)[Rows][Vectors], const Input* const (&x)[Rows],
-                              ptrdiff_t at, const uint32_t*& w, int pair, size_t panel_stride) {
+                              ptrdiff_t at, Weights& w, int pair) {
 #ifdef LOCKSTEP_PAIRED_DOT
   Bits held[Vectors];
-  LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
-    held[v] = weights_at(w + pair * kPanel, v, panel_stride);
-  }
+  LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = w.both(pair, v);
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
     const Bits both = Bits{} + load<uint32_t>(x[r] + at + 2 * pair);
     LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -106,8 +122,7 @@ LOCKSTEP_INLINE void add_pair(Floats (&acc)[Rows][Vectors], const Input* const (
       Floats held[Rows];
       LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) held[r] = splat((x[r] + at)[2 * pair + odd]);
       LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Bits high = odd ? mask() : Bits{};
-        const Floats weight = half_of(weights_at(w + pair * kPanel, v, panel_stride), odd, high);
+        const Floats weight = w.half(pair, odd, v, odd ? mask() : Bits{});
         LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
           acc[r][v] = exact_fma(held[r], weight, acc[r][v]);
         }
@@ -115,9 +130,7 @@ LOCKSTEP_INLINE void add_pair(Floats (&acc)[Rows][Vectors], const Input* const (
     } else {
       const Bits high = odd ? mask() : Bits{};
       Floats held[Vectors];
-      LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
-        held[v] = half_of(weights_at(w + pair * kPanel, v, panel_stride), odd, high);
-      }
+      LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = w.half(pair, odd, v, high);
       LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats input = splat((x[r] + at)[2 * pair + odd]);
         LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -126,15 +139,15 @@ LOCKSTEP_INLINE void add_pair(Floats (&acc)[Rows][Vectors], const Input* const (
       }
     }
     // Makes the compiler read the weights again instead of spilling accumulators to keep them.
-    asm volatile("" : "+r"(w));
+    asm volatile("" : "+r"(w.at));
   }
 #endif
 }
 
 // Takes `Stride` pairs, which divides their number, for each prefetch and each turn of the loop.
 // A core that shares its front end with another thread is bound by the count of instructions.
-template <int Rows, int Panels, int Stride, class Ahead>
-__attribute__((noinline)) void tile(const Chains& c, const Ahead& wanted) {
+template <int Rows, int Panels, int Stride, class Weights, class Ahead>
+__attribute__((noinline)) void tile(const Chains& c, Weights w, const Ahead& wanted) {
   constexpr int kVectors = Panels * kPerPanel;
   Floats acc[Rows][kVectors];
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -144,16 +157,12 @@ __attribute__((noinline)) void tile(const Chains& c, const Ahead& wanted) {
   }
   const Input* x[Rows];
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) x[r] = c.x + r * c.x_stride + 2 * c.pairs;
-  const uint32_t* w = c.w;
   Ahead ahead = wanted;
-  const size_t panel_stride = c.panel_stride;
   ptrdiff_t at = -2 * c.pairs;
   do {
     ahead.template turn<Panels, Stride>();
-    LOCKSTEP_UNROLL for (int pair = 0; pair < Stride; ++pair) {
-      add_pair(acc, x, at, w, pair, panel_stride);
-    }
-    at += 2 * Stride, w += Stride * kPanel;
+    LOCKSTEP_UNROLL for (int pair = 0; pair < Stride; ++pair) add_pair(acc, x, at, w, pair);
+    at += 2 * Stride, w.skip(Stride);
     asm("" : "+r"(at));  // One index for all rows, not a pointer for each.
   } while (at);
   float* const out = c.out;
@@ -174,14 +183,15 @@ constexpr int panels_for(int rows) {
 template <int Rows, int Panels>
 LOCKSTEP_INLINE void strided_tile(const Chains& c, const Paced& ahead) {
   if constexpr (Rows >= kTileRows - 1) {
-    if (c.pairs % kLongStride == 0 && ahead.slow) return tile<Rows, Panels, kLongStride>(c, ahead);
+    if (c.pairs % kLongStride == 0 && ahead.slow)
+      return tile<Rows, Panels, kLongStride>(c, Packed{c.w, c.panel_stride}, ahead);
   }
-  tile<Rows, Panels, 1>(c, ahead);
+  tile<Rows, Panels, 1>(c, Packed{c.w, c.panel_stride}, ahead);
 }
 
 template <int Rows, int Panels>
 LOCKSTEP_INLINE void strided_tile(const Chains& c, const Streams& ahead) {
-  tile<Rows, Panels, kStreams / Panels>(c, ahead);
+  tile<Rows, Panels, kStreams / Panels>(c, Packed{c.w, c.panel_stride}, ahead);
 }
 
 template <int Rows = kTileRows, int Panels = panels_for(Rows), class Ahead>
@@ -193,54 +203,6 @@ LOCKSTEP_INLINE void any_tile(const Chains& c, const Ahead& ahead) {
     if (c.panels < Panels) return any_tile<Rows, Panels / 2>(c, ahead);
   }
   strided_tile<Rows, Panels>(c, ahead);
-}
-
-// Covers any number of rows and panels with tiles of even height. The tiles of one column share out
-// the prefetching, so memory is busy for as long as they are.
-inline void run_chains(const Chains& all) {
-  const int tiles = ceil_div(all.rows, kTileRows);
-  const int height = all.rows / tiles, taller = all.rows % tiles;
-  const size_t share = ceil_div(kLine, tiles);
-  const bool slow = kLongStride * share <= kLine;
-  Chains c = all;
-  c.panels = panels_for(height + (taller > 0));
-  for (int panel = 0; panel < all.panels; panel += c.panels) {
-    while (c.panels > all.panels - panel) c.panels /= 2;
-    c.w = all.w + panel * all.panel_stride;
-    const char* next = reinterpret_cast<const char*>(all.ahead + panel * all.panel_stride);
-    Paced ahead = all.ahead_is_whole
-                      ? Paced{next, share * c.panels, kLine, slow}
-                      : Paced{next, share, all.panel_stride * sizeof(uint32_t), slow};
-    for (int t = 0, row = 0; t < tiles; ++t, row += c.rows) {
-      c.rows = height + (t < taller);
-      c.x = all.x + row * all.x_stride;
-      c.out = all.out + row * all.out_stride + panel * kPanel;
-      any_tile(c, ahead);
-      ahead.at += all.pairs * ahead.pair;
-    }
-  }
-}
-
-// For weights in scattered pieces of one size, of which `next` lists the following kStreams. A few
-// rows wait on memory alone, so they fetch a part of each, and the nearest piece's last part.
-inline void run_piece(Chains all, const uint32_t* const* next, size_t piece_bytes) {
-  if (all.rows > kTileRows || all.pairs % kStreams) {
-    all.ahead = next[0], all.ahead_is_whole = true;
-    return run_chains(all);
-  }
-  Streams ahead = {};
-  for (int s = 0; s < kStreams; ++s)
-    ahead.starts[s] =
-        reinterpret_cast<const char*>(next[s]) + (kStreams - 1 - s) * (piece_bytes / kStreams);
-  Chains c = all;
-  c.panels = panels_for(all.rows);
-  for (int panel = 0; panel < all.panels; panel += c.panels) {
-    while (c.panels > all.panels - panel) c.panels /= 2;
-    c.w = all.w + panel * all.panel_stride;
-    c.out = all.out + panel * kPanel;
-    any_tile(c, ahead);
-    ahead.fetched += c.panels * c.pairs * kLine / kStreams;
-  }
 }
 
 }  // namespace
