@@ -74,11 +74,15 @@ class Attender {
                 block + 1, bytes);
 
     float* part = parts + nth_segment * queries * part_size();
+    float* stats = part + padded_;
+    const int filled = round_up(end, kPanel);
     for (int q = 0; q < queries; ++q) {
       const int position = bundle.position + q / bundle.heads;
-      softmax(scores + q * kStride, begin, round_up(end, kPanel), first_visible(position) - base,
-              position - base, part + q * part_size() + padded_);
+      stats[q * part_size()] = finish_scores(scores + q * kStride, begin, filled,
+                                             first_visible(position) - base, position - base);
     }
+    for (int q = 0; q < queries; ++q, stats += part_size())
+      stats[1] = exponentiate(scores + q * kStride, begin, filled, stats[0]);
 
     const Input* probabilities = reinterpret_cast<Input*>(scores);
     for (int at = begin; at < end; at += kBlock, ++block)
@@ -147,36 +151,50 @@ class Attender {
     return (row * op_.heads + bundle.head + q % bundle.heads) * size_;
   }
 
-  // Turns scores into probabilities, in place.
-  // Positions outside [first, last] may hold anything, so they are replaced and never multiplied.
-  void softmax(float* scores, int begin, int end, int first, int last, float* stats) const {
-    Input* probabilities = reinterpret_cast<Input*>(scores);
+  // Scales and caps the scores in place, and returns the largest. Positions outside [first, last]
+  // may hold anything, so they are replaced.
+  float finish_scores(float* scores, int begin, int end, int first, int last) const {
     const float scale = op_.scale, softcap = op_.softcap;
     Floats tops[2] = {splat(-kInfinity), splat(-kInfinity)};
-    for (int at = begin; at < end; at += kPanel)
-      LOCKSTEP_UNROLL for (int part = 0; part < kPerPanel; ++part) {
-        const int i = at + part * kLanes;
-        Floats v = load<Floats>(scores + i) * scale;
-        if (softcap) v = soft_cap(v, softcap);
-        if (i < first || i + kLanes - 1 > last) {
-          const Ints position = lane_numbers() + i;
-          v = ((position >= first) & (position <= last)) ? v : splat(-kInfinity);
-        }
-        store(scores + i, v);
-        tops[part % 2] = larger(v, tops[part % 2]);
-      }
-    stats[0] = largest_lane(larger(tops[0], tops[1]));
+    for (int i = begin; i < end;) {
+      if (!softcap && i >= first)
+        for (const int whole = min(end, last + 1) - 2 * kLanes; i <= whole;)
+          LOCKSTEP_UNROLL for (Floats& top : tops) {
+            const Floats v = load<Floats>(scores + i) * scale;
+            store(scores + i, v);
+            top = larger(v, top), i += kLanes;
+          }
+      if (i == end) break;
+      Floats v = load<Floats>(scores + i) * scale;
+      if (softcap) v = soft_cap(v, softcap);
+      const Ints position = lane_numbers() + i;
+      v = ((position >= first) & (position <= last)) ? v : splat(-kInfinity);
+      store(scores + i, v);
+      tops[0] = larger(v, tops[0]), i += kLanes;
+    }
+    return largest_lane(larger(tops[0], tops[1]));
+  }
+
+  // Turns scores into probabilities in place, and returns their sum.
+  static float exponentiate(float* scores, int begin, int end, float largest) {
+    Input* probabilities = reinterpret_cast<Input*>(scores);
     // With nothing visible the maximum is -inf; every probability must still come out as zero.
-    const float top = stats[0] == -kInfinity ? 0 : stats[0];
+    const float top = largest == -kInfinity ? 0 : largest;
     RowSum sum;
-    for (int at = begin; at < end; at += kPanel)
-      LOCKSTEP_UNROLL for (int part = 0; part < kPerPanel; ++part) {
-        const int i = at + part * kLanes;
-        const Floats p = probability(load<Floats>(scores + i) - top);
-        sum.parts[part] += p;
-        store(probabilities + i, to_input(p));
+    const auto take = [&]<int N>(int at, Floats(&p)[N]) __attribute__((always_inline)) {
+      LOCKSTEP_UNROLL for (int i = 0; i < N; ++i) p[i] =
+          load<Floats>(scores + at + i * kLanes) - top;
+      to_probabilities(p);
+      LOCKSTEP_UNROLL for (int i = 0; i < N; ++i) {
+        sum.parts[i % kPerPanel] += p[i];
+        store(probabilities + at + i * kLanes, to_input(p[i]));
       }
-    stats[1] = sum.total();
+    };
+    Floats many[kAbreast], few[kPerPanel];
+    int at = begin;
+    for (; at + kAbreast * kLanes <= end; at += kAbreast * kLanes) take(at, many);
+    for (; at < end; at += kPanel) take(at, few);
+    return sum.total();
   }
 
   const Attention& op_;

@@ -6,33 +6,50 @@
 namespace lockstep {
 namespace {
 
-// For -86 <= x <= 88, or NaN.
-LOCKSTEP_INLINE Floats exp_in_range(Floats x) {
+// One vector's exp is a long chain of dependent steps, so several vectors take each step together.
+constexpr int kAbreast = 4;
+#define LOCKSTEP_EACH(i) LOCKSTEP_UNROLL for (int i = 0; i < N; ++i)
+
+// In place, for -86 <= x <= 88, or NaN.
+template <int N>
+LOCKSTEP_INLINE void exp_in_range(Floats (&x)[N]) {
+  Floats shifted[N], p[N];
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-  const Floats shifted = fma(x, splat(0x1.715476p+0f), splat(0x1.8p+23f));
-  const Floats n = shifted - 0x1.8p+23f;
-  Floats r = fma(n, splat(-0x1.62e4p-1f), x);
-  r = fma(n, splat(-0x1.7f7d1cp-20f), r);
-  Floats p = splat(1.0f / 720);
-  p = fma(p, r, splat(1.0f / 120));
-  p = fma(p, r, splat(1.0f / 24));
-  p = fma(p, r, splat(1.0f / 6));
-  p = fma(p, r, splat(0.5f));
-  p = fma(p, r, splat(1.0f));
-  p = fma(p, r, splat(1.0f));
-  return p * (Floats)(((Bits)shifted + 127) << 23);
+  LOCKSTEP_EACH(i) shifted[i] = fma(x[i], splat(0x1.715476p+0f), splat(0x1.8p+23f));
+  LOCKSTEP_EACH(i) x[i] = fma(shifted[i] - 0x1.8p+23f, splat(-0x1.62e4p-1f), x[i]);
+  LOCKSTEP_EACH(i) x[i] = fma(shifted[i] - 0x1.8p+23f, splat(-0x1.7f7d1cp-20f), x[i]);
+  LOCKSTEP_EACH(i) p[i] = splat(1.0f / 720);
+  constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  LOCKSTEP_UNROLL for (const float term : kTerms) {
+    LOCKSTEP_EACH(i) p[i] = fma(p[i], x[i], splat(term));
+  }
+  LOCKSTEP_EACH(i) x[i] = p[i] * (Floats)(((Bits)shifted[i] + 127) << 23);
+}
+
+template <int N>
+LOCKSTEP_INLINE void exp(Floats (&x)[N]) {
+  Floats y[N];
+  LOCKSTEP_EACH(i) y[i] = x[i];
+  exp_in_range(y);
+  LOCKSTEP_EACH(i) x[i] = x[i] < -86.0f ? Floats{} : x[i] > 88.0f ? splat(kInfinity) : y[i];
 }
 
 LOCKSTEP_INLINE Floats exp(Floats x) {
-  return x < -86.0f ? Floats{} : x > 88.0f ? splat(kInfinity) : exp_in_range(x);
+  Floats one[] = {x};
+  exp(one);
+  return one[0];
 }
 
 // round_to_bf16(exp(x)) for x <= 0, without the checks that such an x cannot fail. A NaN here has
 // no low bits set, so it stays one.
-LOCKSTEP_INLINE Floats probability(Floats x) {
-  const Floats y = exp_in_range(larger(splat(-80.0f), x));
-  const Bits bits = (Bits)y, rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000;
-  return (Floats)(rounded & ~(Bits)(y < 0x1p-50f));
+template <int N>
+LOCKSTEP_INLINE void to_probabilities(Floats (&x)[N]) {
+  LOCKSTEP_EACH(i) x[i] = larger(splat(-80.0f), x[i]);
+  exp_in_range(x);
+  LOCKSTEP_EACH(i) {
+    const Bits bits = (Bits)x[i], rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000;
+    x[i] = (Floats)(rounded & ~(Bits)(x[i] < 0x1p-50f));
+  }
 }
 
 LOCKSTEP_INLINE Floats soft_cap(Floats x, float cap) {
@@ -40,12 +57,15 @@ LOCKSTEP_INLINE Floats soft_cap(Floats x, float cap) {
   return cap * (1.0f - 2.0f / (exp(y + y) + 1.0f));
 }
 
-LOCKSTEP_INLINE Floats activate(Floats x, Activation activation) {
+template <int N>
+LOCKSTEP_INLINE void activate(Floats (&x)[N], Activation activation) {
+  Floats z[N];
+  LOCKSTEP_EACH(i) z[i] = -x[i];
   // GELU's tanh form is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 x^3)).
-  Floats z = x;
   if (activation == Activation::kGeluTanh)
-    z *= fma(x * x, splat(0.0713548163f), splat(1.5957691216f));
-  return x / (1.0f + exp(-z));
+    LOCKSTEP_EACH(i) z[i] *= fma(x[i] * x[i], splat(0.0713548163f), splat(1.5957691216f));
+  exp(z);
+  LOCKSTEP_EACH(i) x[i] /= 1.0f + z[i];
 }
 
 // 1 / sqrt(mean(x^2) + eps)

@@ -74,10 +74,21 @@ LOCKSTEP_INLINE Floats larger(Floats candidate, Floats best) {
   return candidate > best ? candidate : best;
 }
 
+// Combines lane i with lane i + half, for half = kLanes / 2, ..., 2, 1.
+template <class V, class Combine>
+LOCKSTEP_INLINE float fold(V v, Combine combine) {
+  if constexpr (sizeof v == 4 * sizeof(float)) {
+    return combine(combine(v[0], v[2]), combine(v[1], v[3]));
+  } else {
+    typename VectorOf<float, sizeof v / sizeof(float) / 2>::type halves[2];
+    __builtin_memcpy(halves, &v, sizeof v);
+    return fold(combine(halves[0], halves[1]), combine);
+  }
+}
+
+// No lane may be NaN.
 LOCKSTEP_INLINE float largest_lane(Floats v) {
-  float best = v[0];
-  for (int i = 1; i < kLanes; ++i) best = v[i] > best ? v[i] : best;
-  return best;
+  return fold(v, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // To nearest even, with +0 below 2^-50 and a single NaN. The result is still float32.
@@ -103,12 +114,11 @@ constexpr uint64_t kFixedPointBits = __builtin_bit_cast(uint64_t, kFixedPoint);
 struct RowSum {
   Floats parts[kPerPanel] = {};
 
-  float total() const {
-    float sums[kPanel];
-    __builtin_memcpy(sums, parts, sizeof sums);
-    for (int half = kPanel / 2; half; half /= 2)
-      for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
-    return sums[0];
+  LOCKSTEP_INLINE float total() const {
+    RowSum sums = *this;
+    for (int half = kPerPanel / 2; half; half /= 2)
+      for (int i = 0; i < half; ++i) sums.parts[i] += sums.parts[i + half];
+    return fold(sums.parts[0], [](auto a, auto b) { return a + b; });
   }
 };
 

@@ -87,38 +87,60 @@ void for_patches(Pool& pool, const bf16* x, int rows, const Matrix& matrix, int 
   });
 }
 
-LOCKSTEP_INLINE Floats biased(const Patch& patch, const Matrix& matrix, int r, int i) {
-  const Floats v = load<Floats>(patch.chains.out + r * patch.width + i);
-  return matrix.bias ? v + load<Floats>(matrix.bias + patch.column + i) : v;
+// Runs the chains over all the inputs, and adds the bias if there is one.
+inline void run_biased(const Patch& patch, const float* bias) {
+  patch.run(0, patch.chains.pairs);
+  if (!bias) return;
+  for (int r = 0; r < patch.chains.rows; ++r)
+    for (int i = 0; i < patch.width; i += kLanes) {
+      float* at = patch.chains.out + r * patch.width + i;
+      store(at, load<Floats>(at) + load<Floats>(bias + patch.column + i));
+    }
 }
 
 void matmul(Pool& pool, const Matmul& op) {
   const int outputs = op.matrix.outputs;
   for_patches(pool, op.x, op.rows, op.matrix, ceil_div(outputs, kPanel), 1, [&](Patch patch) {
-    patch.run(0, patch.chains.pairs);
-    for (int r = 0; r < patch.chains.rows; ++r) {
+    run_biased(patch, op.matrix.bias);
+    const float* results = patch.chains.out;
+    const float softcap = op.softcap;
+    const int width = patch.width, left = outputs - patch.column;
+    for (int r = 0; r < patch.chains.rows; ++r, results += width) {
       float* out = op.out + size_t(patch.row + r) * outputs + patch.column;
-      for (int i = 0; i < patch.width; i += kLanes) {
-        const Floats v = biased(patch, op.matrix, r, i);
-        store(out + i, op.softcap ? soft_cap(v, op.softcap) : v, outputs - patch.column - i);
+      for (int i = 0; i < width; i += kLanes) {
+        const Floats v = load<Floats>(results + i);
+        store(out + i, softcap ? soft_cap(v, softcap) : v, left - i);
       }
     }
   });
 }
 
+// Panels of gates and of ups alternate. Each gate becomes its product with its up.
+template <int N>
+LOCKSTEP_INLINE void apply_gates(float* results, Activation activation) {
+  const auto gate = [&](int i) { return results + i / kPerPanel * kPanel + i * kLanes; };
+  Floats v[N];
+  LOCKSTEP_EACH(i) v[i] = load<Floats>(gate(i));
+  activate(v, activation);
+  LOCKSTEP_EACH(i) store(gate(i), v[i] * load<Floats>(gate(i) + kPanel));
+}
+
 void gated_matmul(Pool& pool, const GatedMatmul& op) {
   const int outputs = op.matrix.outputs;
   for_patches(pool, op.x, op.rows, op.matrix, 2 * ceil_div(outputs, kPanel), 2, [&](Patch patch) {
-    patch.run(0, patch.chains.pairs);
-    for (int r = 0; r < patch.chains.rows; ++r) {
-      bf16* out = op.out + size_t(patch.row + r) * outputs;
-      for (int gate = 0; gate < patch.width; gate += 2 * kPanel)
-        for (int i = 0; i < kPanel; i += kLanes) {
-          const Floats v = activate(biased(patch, op.matrix, r, gate + i), op.activation) *
-                           biased(patch, op.matrix, r, gate + kPanel + i);
-          const int column = (patch.column + gate) / 2 + i;
-          store(out + column, narrow(round_to_bf16(v)), outputs - column);
-        }
+    run_biased(patch, op.matrix.bias);
+    float* results = patch.chains.out;
+    const int width = patch.width, count = patch.chains.rows * width;
+    int at = 0;
+    for (; at + 2 * kAbreast * kLanes <= count; at += 2 * kAbreast * kLanes)
+      apply_gates<kAbreast>(results + at, op.activation);
+    for (; at < count; at += 2 * kPanel) apply_gates<kPerPanel>(results + at, op.activation);
+    const int left = outputs - patch.column / 2;
+    for (int r = 0; r < patch.chains.rows; ++r, results += width) {
+      bf16* out = op.out + size_t(patch.row + r) * outputs + patch.column / 2;
+      for (int i = 0; i < width / 2; i += kLanes)
+        store(out + i, narrow(round_to_bf16(load<Floats>(results + i / kPanel * kPanel + i))),
+              left - i);
     }
   });
 }
@@ -183,9 +205,11 @@ void exact_matmul(Pool& pool, const ExactMatmul& op) {
       add_slice(patch, totals, sums + outputs, stride);
     }
     const Words* total = totals;
-    for (int r = 0; r < patch.chains.rows; ++r)
-      for (int i = patch.column; i < patch.column + patch.width; i += kHalf)
-        store(sums + r * stride + i, *total++, outputs - i);
+    const int width = patch.width, left = outputs - patch.column;
+    for (int r = 0; r < patch.chains.rows; ++r) {
+      int64_t* out = sums + r * stride + patch.column;
+      for (int i = 0; i < width; i += kHalf) store(out + i, *total++, left - i);
+    }
   });
 }
 

@@ -17,6 +17,12 @@ void for_rows(Pool& pool, int rows, int width, Body body) {
   });
 }
 
+// The processor's own prefetching stops at each page, and a row is about a page.
+template <class T>
+LOCKSTEP_INLINE void prefetch(const T* from, int count) {
+  for (int i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i);
+}
+
 // With one rounding. Most instruction sets have no vector form of that, but they have for a double,
 // which holds any likely sum exactly.
 inline void from_fixed_point(const int64_t* sums, int width, float* out) {
@@ -52,7 +58,9 @@ void add_norm(Pool& pool, const AddNorm& op) {
     if (op.sums) {
       const int64_t* sums = op.sums + row * (width + kTail);
       op.flags[row] |= sums[width] != 0;
+      prefetch(residual, width);
       from_fixed_point(sums, width, buffer);
+      prefetch(sums + width + kTail, width + kTail);
       if (op.bias)
         for (int i = 0; i < width; ++i) buffer[i] += op.bias[i];
       if (op.post_norm) normalise(buffer, width, op.post_norm, op.eps, buffer);
@@ -77,16 +85,12 @@ inline void rotate(const float* x, const float* angles, int size, float* out) {
   }
 }
 
-// Rounds a key or value. What is not finite becomes zero, since a zero probability would not mask
-// it, and is reported.
-inline bool round_for_cache(const float* x, int size, bf16* out) {
-  Ints bad = {};
-  for (int i = 0; i < size; i += kLanes) {
-    const Floats v = round_to_bf16(load<Floats>(x + i, size - i));
-    bad |= not_finite(v);
-    store(out + i, narrow(not_finite(v) ? Floats{} : v), size - i);
-  }
-  return any(bad);
+// Rounds part of a key or value. What is not finite becomes zero, since a zero probability would
+// not mask it, and is marked in `bad`.
+LOCKSTEP_INLINE Bits round_for_cache(const float* x, int left, Ints& bad) {
+  const Floats v = round_to_bf16(load<Floats>(x, left));
+  bad |= not_finite(v);
+  return not_finite(v) ? Bits{} : (Bits)v;
 }
 
 inline size_t half_block(const Cache& cache) { return kBlock * round_up(cache.head_dim, kPanel); }
@@ -105,6 +109,7 @@ void rotate_and_cache(Pool& pool, const RotateAndCache& op) {
   for_rows(pool, op.rows, width, [&](size_t row, float* buffer) {
     const float* x = op.qkv + row * width;
     const auto turn = [&](int head, const float* norm) {
+      prefetch(x + width + head * size, size);
       if (norm) normalise(x + head * size, size, norm, op.eps, buffer);
       rotate(norm ? buffer : x + head * size, op.angles + row * size, size, buffer);
     };
@@ -115,23 +120,31 @@ void rotate_and_cache(Pool& pool, const RotateAndCache& op) {
         store(query + i, narrow(round_to_bf16(load<Floats>(buffer + i, size - i))), size - i);
     }
     const int slot = op.slots[row], block = slot / kBlock, at = slot % kBlock;
-    // Values are read in pairs of positions, so the last one clears the stale slot beside it.
-    const bool clear = at % 2 == 0 && (int(row) + 1 == op.rows || op.slots[row + 1] != slot + 1);
+    // Two positions' values share each word, so an even position writes the next one's too, or
+    // else clears the stale half.
+    const bool odd = at % 2, written = odd && row > 0 && op.slots[row - 1] == slot - 1;
+    const bool with_next = !odd && int(row) + 1 < op.rows && op.slots[row + 1] == slot + 1;
     bf16* rounded = reinterpret_cast<bf16*>(buffer + size);
+    Ints bad = {}, bad_in_next = {};
     for (int head = 0; head < kv_heads; ++head) {
       turn(op.heads + head, op.key_norm);
-      op.flags[row] |= round_for_cache(buffer, size, rounded);
+      for (int i = 0; i < size; i += kLanes)
+        store(rounded + i, narrow((Floats)round_for_cache(buffer + i, size - i, bad)), size - i);
       bf16* key = keys_of(op.cache, block, head) + at / kPanel * kPanel * size + at % kPanel * 2;
       for (int i = 0; i < size; i += 2) __builtin_memcpy(key + i * kPanel, rounded + i, 4);
 
-      op.flags[row] |= round_for_cache(x + (op.heads + kv_heads + head) * size, size, rounded);
-      bf16* value = values_of(op.cache, block, head) + at / 2 * 2 * kPanel + at % 2;
-      for (int i = 0; i < size; ++i) {
-        bf16* to = value + i / kPanel * kPanel * kBlock + i % kPanel * 2;
-        to[0] = rounded[i];
-        if (clear) to[1] = 0;
+      const float* value = x + (op.heads + kv_heads + head) * size;
+      bf16* pairs = values_of(op.cache, block, head) + at / 2 * 2 * kPanel;
+      for (int i = 0; i < size; i += kLanes) {
+        const Bits own = round_for_cache(value + i, size - i, bad);
+        if (written) continue;
+        bf16* to = pairs + i / kPanel * kPanel * kBlock + i % kPanel * 2;
+        const Bits next =
+            with_next ? round_for_cache(value + width + i, size - i, bad_in_next) : Bits{};
+        store(to, odd ? own | (load<Bits>(to) & 0xFFFF) : next | own >> 16);
       }
     }
+    op.flags[row] |= any(bad);
   });
 }
 

@@ -24,8 +24,13 @@ LOCKSTEP_INLINE Floats to_input(Floats rounded) { return rounded; }
 #endif
 
 inline void copy_inputs(const bf16* from, int count, Input* to) {
+#ifdef LOCKSTEP_PAIRED_DOT
+  for (int i = 0; i < count; i += 2 * kLanes)
+    store(to + i, load<Bits>(from + i, count - i), count - i);
+#else
   for (int i = 0; i < count; i += kLanes)
-    store(to + i, to_input(widen(load<Halves>(from + i, count - i))), count - i);
+    store(to + i, widen(load<Halves>(from + i, count - i)), count - i);
+#endif
 }
 
 struct Chains {
