@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <span>
 
 namespace lockstep {
@@ -150,7 +151,7 @@ class RowSampler {
   // Keeps the shortest run of best tokens whose weights reach `goal`, and returns their total.
   // Buckets follow the order of the logits, so only the one in which the run ends needs sorting.
   int64_t keep_nucleus(float top, int64_t goal) {
-    constexpr int kBuckets = 1024;
+    constexpr int kBuckets = 1024, kTallies = 4, kRun = 64;
     // Copies, so that the compiler sees that no store changes them, and makes vector loops.
     const int count = count_;
     const float* const logits = logits_;
@@ -160,16 +161,32 @@ class RowSampler {
       const float distance = (top - logits[i]) * 32;
       buckets[i] = int16_t(distance < kBuckets - 1 ? distance : kBuckets - 1);
     }
-    int64_t weights[kBuckets] = {};
-    for (int i = 0; i < count; ++i) weights[buckets[i]] += weight_of(shares[i]);
+    // Neighbours add to different tallies, or one would often wait for the other's store.
+    int64_t tallies[kBuckets][kTallies] = {};
+    int at = 0;
+    for (; at + kTallies <= count; at += kTallies)
+      for (int t = 0; t < kTallies; ++t) tallies[buckets[at + t]][t] += weight_of(shares[at + t]);
+    for (; at < count; ++at) tallies[buckets[at]][0] += weight_of(shares[at]);
     int16_t last = 0;
     int64_t kept = 0;
-    while (kept + weights[last] < goal) kept += weights[last++];
-    for (int i = 0; i < count; ++i) shares[i] = buckets[i] > last ? 0 : shares[i];
+    for (;; ++last) {
+      const int64_t with = std::accumulate(tallies[last], tallies[last] + kTallies, kept);
+      if (with >= goal) break;
+      kept = with;
+    }
 
     Candidate* end = candidates_;
-    for (int i = 0; (i = std::find(buckets + i, buckets + count, last) - buckets) < count; ++i)
-      *end++ = {logits[i], i};
+    for (int run = 0; run < count; run += kRun) {
+      const int stop = std::min(count, run + kRun);
+      int16_t found = 0;
+      for (int i = run; i < stop; ++i) {
+        shares[i] = buckets[i] > last ? 0 : shares[i];
+        found |= buckets[i] == last;
+      }
+      if (!found) continue;
+      for (int i = run; i < stop; ++i)
+        if (buckets[i] == last) *end++ = {logits[i], i};
+    }
     std::sort(candidates_, end, ranks_before);
     for (const Candidate& candidate : std::span(candidates_, end)) {
       if (kept >= goal) shares_[candidate.token] = 0;

@@ -18,8 +18,16 @@ Extremes extremes(const float* logits, int count) {
 }
 
 void shares(const float* logits, int count, float top, float* out) {
-  for (int i = 0; i < count; i += kLanes)
-    store(out + i, exp(load<Floats>(logits + i, count - i) - top), count - i);
+  constexpr int N = kAbreast;
+  int at = 0;
+  for (; at + N * kLanes <= count; at += N * kLanes) {
+    Floats v[N];
+    LOCKSTEP_EACH(i) v[i] = load<Floats>(logits + at + i * kLanes) - top;
+    exp(v);
+    LOCKSTEP_EACH(i) store(out + at + i * kLanes, v[i]);
+  }
+  for (; at < count; at += kLanes)
+    store(out + at, exp(load<Floats>(logits + at, count - at) - top), count - at);
 }
 
 // A weight has up to 41 bits, so it is summed as two exact halves of 20.
