@@ -29,6 +29,7 @@ PARTS = ("peers", "drift", "ranks", "sampling", "drafts", "long", "memory", "sta
 TWO_RANKS = {"tensor_parallel_size": 2}
 NO_BF16 = ("avx2", "avx512")
 ROUND_SECONDS = 5
+POOL_TOKENS = 9216
 
 
 def arguments() -> argparse.Namespace:
@@ -62,8 +63,14 @@ class Bench:
         print(name, json.dumps(cells), flush=True)
 
     def lockstep(self, **options: Any) -> PythonEngine:
-        options |= {"device": "cpu", "kv_cache_memory_bytes": 2 << 30}
+        options = {"device": "cpu", "kv_cache_memory_bytes": 2 << 30} | options
         return PythonEngine("Lockstep", self.args.model, options, self.log)
+
+    def warm_lockstep(self, **options: Any) -> PythonEngine:
+        """With a KV cache that W2 nearly fills, so that later jobs touch no fresh memory."""
+        ranks = options.get("tensor_parallel_size", 1)
+        size = POOL_TOKENS * Shard(self.costs.spec, ranks - 1, ranks).kv_bytes_per_token
+        return self.lockstep(kv_cache_memory_bytes=size, **options)
 
     def vllm(self, **options: Any) -> PythonEngine:
         python, ranks = self.args.vllm, options.get("tensor_parallel_size", 1)
@@ -84,11 +91,11 @@ class Bench:
             started.append(self.stack.enter_context(closing(engine)))
             return engine
 
-        self.ours, self.peers = kept(self.lockstep(**NO_DRAFTS)), list[list[Engine]]()
+        self.ours, self.peers = kept(self.warm_lockstep(**NO_DRAFTS)), list[list[Engine]]()
         if "ranks" in args.parts:
-            self.variants["TP 2"] = kept(self.lockstep(**TWO_RANKS, **NO_DRAFTS))
+            self.variants["TP 2"] = kept(self.warm_lockstep(**TWO_RANKS, **NO_DRAFTS))
         if "drafts" in args.parts:
-            self.variants["with drafts"] = kept(self.lockstep())
+            self.variants["with drafts"] = kept(self.warm_lockstep())
         for engine in started:
             engine.first_token()
         if not {"peers", "drift"} & set(args.parts):
