@@ -182,10 +182,9 @@ class Attender {
     const float top = largest == -kInfinity ? 0 : largest;
     RowSum sum;
     const auto take = [&]<int N>(int at, Floats(&p)[N]) __attribute__((always_inline)) {
-      LOCKSTEP_UNROLL for (int i = 0; i < N; ++i) p[i] =
-          load<Floats>(scores + at + i * kLanes) - top;
+      LOCKSTEP_EACH(i) p[i] = load<Floats>(scores + at + i * kLanes) - top;
       to_probabilities(p);
-      LOCKSTEP_UNROLL for (int i = 0; i < N; ++i) {
+      LOCKSTEP_EACH(i) {
         sum.parts[i % kPerPanel] += p[i];
         store(probabilities + at + i * kLanes, to_input(p[i]));
       }
