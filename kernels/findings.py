@@ -1,5 +1,6 @@
 """The result of checking a device."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,3 +40,7 @@ def near(name: str, tolerance: float, *pairs: tuple[NDArray[Any], NDArray[Any]])
 
 def failures(findings: list[Finding]) -> str:
     return "; ".join(str(finding) for finding in findings if not finding.passed)
+
+
+def digest_of(*arrays: NDArray[Any]) -> str:
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:32]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels.accuracy import bf16_values, blank_stream
-from lockstep.kernels.findings import Finding, same_bits
+from lockstep.kernels.findings import Finding, digest_of, same_bits
 from lockstep.kernels.interface import AttentionShape, Backend, Layout
 from lockstep.kernels.known_answer import made_up
 
@@ -73,6 +73,12 @@ class _Context:
             self._shape(backend, heads),
         )
         return backend.download(out).reshape(queries.shape)
+
+
+def kernel_result(backend: Backend, head_dim: int) -> str:
+    """A digest of the matmuls and attention on fixed inputs. A device class has only one."""
+    attended = _Context(backend, head_dim).ask(backend, range(_LENGTH - _ASKED, _LENGTH))
+    return digest_of(*_columns(backend, _ASKED), _sums(backend, _ASKED), attended)
 
 
 def check_invariance(backend: Backend, plain: Backend, head_dim: int = 64) -> list[Finding]:

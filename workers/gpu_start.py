@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from lockstep.kernels.accuracy import check_accuracy
-from lockstep.kernels.findings import Finding, failures
+from lockstep.kernels.findings import Finding, digest_of, failures
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
-from lockstep.kernels.invariance import check_invariance
+from lockstep.kernels.invariance import check_invariance, kernel_result
 from lockstep.kernels.speed import nucleus_batch
 from lockstep.workers.decoder import Decoder
 from lockstep.workers.gpu_runner import GpuRunner
@@ -58,6 +58,8 @@ class GpuStart:
         share = 1 if setup.kv_cache_bytes else setup.gpu_memory_utilization
         self.allowed = min(self._free, int(total * share))
         """The bytes that this rank may fill."""
+        self.results = "", ""
+        """Digests of what the kernels and the model computed in the check."""
 
     def finish(self, decoder: Decoder) -> tuple[GpuRunner, int]:
         """The runner, and the most blocks that fit beside the weights and the largest step."""
@@ -91,11 +93,13 @@ class GpuStart:
         for backend.one_tile in (False, True):
             runner.allocate(probe.blocks)
             findings = check_invariance(backend, backend.plain(), head_dim)
-            failed = failures(findings + check_model(decoder, runner, probe)[1])
+            trace, model_findings = check_model(decoder, runner, probe)
+            failed = failures(findings + model_findings)
             # Ranks decide as one, or some would go on to other collectives than the rest.
             votes = backend.upload(np.array([bool(failed)], np.int64))
             decoder.group.all_reduce(votes)
             if not backend.download(votes)[0]:
+                self.results = kernel_result(backend.plain(), head_dim), digest_of(trace)
                 return
             failed = failed or "another rank failed the check"
             if not backend.one_tile:

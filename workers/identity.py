@@ -24,6 +24,10 @@ class Identity(msgspec.Struct, frozen=True):
     device_class: str
     config: str
     weights: str
+    # Digests of what the rank computed at start. They catch a device that has the right class's
+    # name and other bits, and are not part of the fingerprint.
+    kernel_result: str = ""  # by itself, from fixed inputs
+    model_result: str = ""  # with its group, from a fixed sequence; on GPUs only
 
     def fingerprint(self, vocabulary: int) -> str:
         """`vocabulary` is how many ids the tokenizer has, since no other is ever drawn."""

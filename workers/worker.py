@@ -97,15 +97,17 @@ class Worker:
         checkpoint = Checkpoint(setup.source.weight_files(), setup.spec)
         weights = load_weights(checkpoint, shard, backend)
         digests = config_digest(setup.spec), weights_digest(checkpoint)
-        identity = Identity(ARITHMETIC_VERSION, backend.device_class, *digests)
         self.decoder = Decoder(shard, weights, backend, group, setup.max_length)
         self.runner = Runner(self.decoder)
+        results = known_answer.CPU_ANSWER, ""
         if on_gpu:
             self.runner, blocks = on_gpu.finish(self.decoder)
+            results = on_gpu.results
         elif not setup.enforce_eager and isinstance(group, Alone | SharedMemoryGroup):
             from lockstep.workers.cpu_runner import CpuRunner
 
             self.runner = CpuRunner(self.decoder, backend)
+        identity = Identity(ARITHMETIC_VERSION, backend.device_class, *digests, *results)
         self.readiness = Readiness(identity, blocks, size, checkpoint.rounded_types)
 
     def allocate(self, blocks: int) -> None:
