@@ -1,5 +1,6 @@
 """What an engine knows of its model outside the ranks."""
 
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,9 @@ from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.model import Model, ModelError, read_json
 from lockstep.cluster.settings import Settings
 from lockstep.scheduler.sampling_params import SamplingParams
+from lockstep.scheduler.scheduler import Limits
+
+logger = logging.getLogger("lockstep")
 
 _SAMPLING_FIELDS = {
     name: name
@@ -38,7 +42,7 @@ class ModelConfig:
         self.revision, self.seed = settings.revision, settings.seed
         self.dtype, self.trust_remote_code = "bfloat16", False
         self.max_model_len, self.max_logprobs = model.max_length, settings.max_logprobs
-        self._model = model
+        self._model, self._fits_cache = model, str(settings.max_model_len) == "auto"
 
         own = model.source.json("generation_config.json")
         if settings.generation_config in ("auto", "vllm"):
@@ -63,6 +67,17 @@ class ModelConfig:
             raise SettingError(
                 f"in the generation config, {error}; mend it with override_generation_config"
             ) from None
+
+    def fit_to(self, limits: Limits) -> None:
+        """Settles a `max_model_len` of -1 or auto, now that the KV cache is known."""
+        if self._fits_cache:
+            longest = self._model.max_length
+            self.max_model_len = min(longest, limits.blocks * limits.block_size)
+            logger.warning(
+                "max_model_len is %d, the longest that fits; the model's context is %d",
+                self.max_model_len,
+                longest,
+            )
 
     def get_diff_sampling_param(self) -> dict[str, Any]:
         """The sampling parameters for which the generation config has a default."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from lockstep.api.identity import AnswerIdentity
 from lockstep.api.receipts import write_receipt
 from lockstep.cluster.model import Identity
 from lockstep.scheduler.messages import Sampling
@@ -43,7 +44,8 @@ class Origin:
 
     params: SamplingParams
     sampling: Sampling
-    identity: Identity
+    model: Identity
+    identity: AnswerIdentity | None = None
 
 
 @dataclass
@@ -61,6 +63,11 @@ class RequestOutput:
     origin: Origin | None = field(default=None, repr=False)
     metrics: None = None
     lora_request: None = None
+    identity: dict[str, Any] | None = None  # what reached it besides the fingerprint's model
+
+    def __post_init__(self) -> None:
+        if self.identity is None and self.origin and self.origin.identity:
+            self.identity = self.origin.identity.as_dict()
 
     def receipt(self, index: int = 0) -> dict[str, Any]:
         """A record of the output with this `index`, ready for JSON, that `LLM.verify` can check.

@@ -101,7 +101,7 @@ def write_receipt(
         raise ValueError(
             f"only a whole answer has a receipt, and this one's finish_reason is {finish_reason!r}"
         )
-    identity, sampling, params = origin.identity, origin.sampling, origin.params
+    identity, sampling, params = origin.model, origin.sampling, origin.params
     seed = output.seed % (1 << 64)
     receipt = Receipt(
         version=1,

@@ -1,11 +1,8 @@
 """Text to token ids, and token ids to bytes."""
 
-import gc
 import json
 import re
 from typing import Any
-
-from lockstep.cluster.model import ModelError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Tokens at the cut of a text may differ from the whole text's. Far fewer than this do.
@@ -13,37 +10,13 @@ _CUT_MARGIN = 256
 _ALWAYS_COUNTED = 128_000  # characters. Up to here, a refusal gives the exact number of tokens.
 
 
-def get_tokenizer(
-    tokenizer_name: str,
-    tokenizer_mode: str = "auto",
-    trust_remote_code: bool = False,
-    revision: str | None = None,
-    download_dir: str | None = None,
-    **options: Any,
-) -> Any:
-    """transformers' tokenizer. Code from a repository is never run."""
-    # Importing transformers makes many lasting objects. Searching them for garbage takes a second.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        from transformers import AutoTokenizer
+def get_tokenizer(*arguments: Any, **options: Any) -> Any:
+    from lockstep.api import tokenizer_files
 
-        return AutoTokenizer.from_pretrained(
-            tokenizer_name,
-            revision=revision,
-            cache_dir=download_dir,
-            trust_remote_code=False,
-            **options,
-        )
-    except Exception as error:  # transformers and tokenizers raise many kinds for a bad file.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise ModelError(f"cannot load the tokenizer of {tokenizer_name!r}: {cause}") from error
-    finally:
-        if collecting:
-            gc.enable()
+    return tokenizer_files.get_tokenizer(*arguments, **options)
 
 
-def _byte_level_alphabet() -> dict[str, int]:
+def byte_level_alphabet() -> dict[str, int]:
     """Printable bytes stand for themselves, and the others for characters from U+0100 on."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)) - set(printable))
@@ -70,18 +43,16 @@ class TooLongError(ValueError):
 class Tokenizer:
     """Any thread may use it."""
 
-    def __init__(self, hf: Any) -> None:
-        self.hf = hf
+    def __init__(self, hf: Any, digest: str = "") -> None:
+        self.hf, self.digest = hf, digest
         added = hf.added_tokens_decoder
         self.size: int = max(len(hf), max(added, default=0) + 1)
-        if len(hf) <= len(added) + 1:  # What transformers makes of a folder without the files.
-            raise ModelError(f"{hf.name_or_path!r} has no tokenizer; name one with `tokenizer`")
         self.special_ids = frozenset([*hf.all_special_ids, *(i for i in added if added[i].special)])
         self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
         decoder = getattr(getattr(hf, "backend_tokenizer", None), "decoder", None)
         steps = json.loads(decoder.__getstate__()) if decoder else {}
         kinds = {step.get("type") for step in (steps, *steps.get("decoders", ()))}
-        self._alphabet = _byte_level_alphabet() if "ByteLevel" in kinds else None
+        self._alphabet = byte_level_alphabet() if "ByteLevel" in kinds else None
 
     def encode(
         self, text: str, special_tokens: bool = False, limit: int | None = None

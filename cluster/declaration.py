@@ -40,6 +40,11 @@ class Declared:
 
     @property
     def choices(self) -> list[str]:
+        """Every value that it takes, if those are a few words."""
+        return [] if self.takes(int) else self._words
+
+    @property
+    def _words(self) -> list[str]:
         options = (self.type, *typing.get_args(self.type))
         return [c for o in options if typing.get_origin(o) is Literal for c in typing.get_args(o)]
 
@@ -67,6 +72,9 @@ class Declared:
             value = int(value)
         elif isinstance(value, float):
             value = float(value)
+        if self.takes(int) and "auto" in self._words:  # vLLM also writes it as -1.
+            value = int(value) if isinstance(value, str) and value.isdecimal() else value
+            value = "auto" if str(value) == "-1" else value
         try:
             # Not strict, so the text of a flag or of a quoted YAML value converts too.
             return msgspec.convert(value, self.type, strict=False)
@@ -74,6 +82,8 @@ class Declared:
             wanted = str(error).replace("`", "").replace("Expected", "expected")
             if "matching regex" in wanted:
                 wanted = self.help[0].lower() + self.help[1:-1]
+            if "Invalid enum" in wanted and not self.choices:
+                wanted = f"expected a whole number or {', '.join(self._words)}"
             if self.choices:
                 wanted = f"expected {', '.join(self.choices)}{nearest(str(value), self.choices)}"
             raise SettingError(f"{self.name} cannot be {value!r}: {wanted}") from None

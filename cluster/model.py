@@ -6,13 +6,23 @@ from typing import Any
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.settings import Settings
 from lockstep.workers.families import read_config
-from lockstep.workers.identity import Identity
+from lockstep.workers.identity import Identity, grammar_engine
 from lockstep.workers.sharding import check_ranks
 from lockstep.workers.sizing import Footprint, footprints, in_units
-from lockstep.workers.source import ModelSource, read_json
+from lockstep.workers.source import ModelSource, read_bytes, read_json
 from lockstep.workers.spec import ModelError, ModelSpec
 
-__all__ = ["Identity", "Model", "ModelError", "ModelSource", "find_model", "in_units", "read_json"]
+__all__ = [
+    "Identity",
+    "Model",
+    "ModelError",
+    "ModelSource",
+    "find_model",
+    "grammar_engine",
+    "in_units",
+    "read_bytes",
+    "read_json",
+]
 
 
 @dataclass(frozen=True)
@@ -40,9 +50,10 @@ def find_model(settings: Settings) -> Model:
     except ModelError as error:
         raise ModelError(f"cannot run {settings.model!r}: {error}") from None
     check_ranks(spec, settings.tensor_parallel_size)
-    if settings.max_model_len and settings.max_model_len > longest:
+    asked = settings.max_model_len if isinstance(settings.max_model_len, int) else longest
+    if asked > longest:
         raise SettingError(
-            f"max_model_len is {settings.max_model_len}, but the model's context is {longest}; "
+            f"max_model_len is {asked}, but the model's context is {longest}; "
             "to go past it, set max_position_embeddings or a rotary scaling in hf_overrides"
         )
-    return Model(source, config, spec, settings.max_model_len or longest)
+    return Model(source, config, spec, asked)

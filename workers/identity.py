@@ -1,9 +1,11 @@
 """What a rank's bits depend on, and the fingerprint that names it."""
 
+import functools
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 import msgspec
@@ -19,6 +21,14 @@ def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(value, order="sorted")).hexdigest()
 
 
+@functools.cache
+def grammar_engine() -> str:
+    try:
+        return f"llguidance {metadata.version('llguidance')}"
+    except metadata.PackageNotFoundError:
+        return "none"
+
+
 class Identity(msgspec.Struct, frozen=True):
     arithmetic: int
     device_class: str
@@ -28,6 +38,8 @@ class Identity(msgspec.Struct, frozen=True):
     # name and other bits, and are not part of the fingerprint.
     kernel_result: str = ""  # by itself, from fixed inputs
     model_result: str = ""  # with its group, from a fixed sequence; on GPUs only
+    # A driver computes its masks on the host of a rank. Nor is this part of the fingerprint.
+    grammar_engine: str = msgspec.field(default_factory=grammar_engine)
 
     def fingerprint(self, vocabulary: int) -> str:
         """`vocabulary` is how many ids the tokenizer has, since no other is ever drawn."""

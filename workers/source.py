@@ -1,19 +1,33 @@
 """Finds a model's files: in a folder, in the Hub's cache, or on the Hub."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from lockstep.workers.spec import ModelError
 
+if TYPE_CHECKING:
+    from lockstep.workers.hub import Repository
+
 # In order of preference. Whatever else a repository holds is left where it is.
 _LAYOUTS = ("model.safetensors", "pytorch_model.bin")
 LFS_POINTER = b"version https://git-lfs"
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+    if content.startswith(LFS_POINTER):
+        raise ModelError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+    return content
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -24,96 +38,106 @@ def read_json(path: Path) -> dict[str, Any]:
                 raise ValueError(f"{key!r} has two values")
         return values
 
+    content = read_bytes(path)
     try:
-        content = path.read_bytes()
-        if content.startswith(LFS_POINTER):
-            raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
         # Given bytes, json finds the encoding, with or without a byte order mark.
         values = json.loads(content, object_pairs_hook=without_repeats)
-    except (OSError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} cannot be read as JSON: {error}") from None
     if not isinstance(values, dict):
         raise ModelError(f"{path} must hold a JSON object")
     return values
 
 
-class ModelSource(Struct, frozen=True):
+class ModelSource(Struct, frozen=True, dict=True):
     name: str  # a folder, or a repository on the Hub
     revision: str | None = None
     cache_dir: str | None = None
     is_folder: bool = False
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None, cache_dir: str | None = None) -> Self:
-        """The source, pinned to an absolute folder or to one commit, so that every host agrees."""
-        folder = Path(name).expanduser()
+    def find(
+        cls,
+        name: str,
+        revision: str | None = None,
+        cache_dir: str | None = None,
+        marks: Sequence[str] = ("config.json",),
+    ) -> Self:
+        """The source, pinned to an absolute folder or to one commit, so that every host agrees.
+
+        It must have one of the files `marks`.
+        """
+        folder, wanted = Path(name).expanduser(), " or ".join(marks)
         if name and folder.is_dir():
-            if not (folder / "config.json").is_file():
-                raise ModelError(f"the folder {name!r} has no config.json")
+            if not any((folder / mark).is_file() for mark in marks):
+                raise ModelError(f"the folder {name!r} has no {wanted}")
             return cls(str(folder.absolute()), is_folder=True)
         if folder.is_file():
-            raise ModelError(f"{name!r} is a file; give the folder that holds config.json")
+            raise ModelError(f"{name!r} is a file; give the folder that holds {marks[0]}")
         if name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise ModelError(f"there is no folder {name!r}")
         source = cls(name, revision, cache_dir and str(Path(cache_dir).expanduser().absolute()))
-        if (config := source.file("config.json")) is None:
-            raise ModelError(f"{name!r} has no config.json, on the Hub or in the offline cache")
-        return replace(source, revision=config.parent.name)
-
-    def file(self, name: str) -> Path | None:
-        """One file, downloaded if need be, or `None` if the model has none of that name."""
-        if self.is_folder:
-            path = Path(self.name, name)
-            return path if path.is_file() else None
-
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(
-                hf_hub_download(self.name, name, revision=self.revision, cache_dir=self.cache_dir)
-            )
-        except errors.GatedRepoError:
-            cause = "is gated: accept its terms on huggingface.co and set HF_TOKEN"
-        except errors.RevisionNotFoundError:
-            cause = f"has no revision {self.revision!r}"
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            cause = (
-                "is neither a folder nor a model on the Hub: check the spelling, "
-                "and set HF_TOKEN if it is private"
-            )
-        except errors.LocalEntryNotFoundError as error:
-            if name != "config.json":
-                return None
-            reason = str(error.__cause__ or "HF_HUB_OFFLINE is set").strip().splitlines()[0]
-            cause = f"is neither a folder nor in the cache, and the Hub did not give it ({reason})"
-        except errors.EntryNotFoundError:
-            return None
-        except OSError as error:
-            cause = f"could not be downloaded ({name}: {str(error).strip().splitlines()[0]})"
-        raise ModelError(f"the model {self.name!r} {cause}")
-
-    def json(self, name: str) -> dict[str, Any]:
-        path = self.file(name)
-        return read_json(path) if path else {}
-
-    def weight_files(self) -> list[Path]:
-        for name in _LAYOUTS:
-            if single := self.file(name):
-                return [single]
-            if index := self.file(f"{name}.index.json"):
-                with ThreadPoolExecutor(4) as pool:
-                    return list(pool.map(self._shard_of(index), _shard_names(index)))
+        for mark in marks:
+            if path := source._hub.download(mark):
+                return replace(source, revision=path.parent.name)
         raise ModelError(
-            f"the model {self.name!r} has no {' or '.join(_LAYOUTS)}, whole or sharded"
+            f"{name!r} is not a folder, and the Hub has no {wanted} for it: check the spelling"
         )
 
-    def _shard_of(self, index: Path) -> Callable[[str], Path]:
-        def shard(name: str) -> Path:
-            if (path := self.file(name)) is None:
-                raise ModelError(f"{index} lists {name}, which is missing")
-            return path
+    @cached_property
+    def _hub(self) -> "Repository":
+        from lockstep.workers.hub import Repository
 
-        return shard
+        return Repository(self.name, self.revision, self.cache_dir)
+
+    def _at_hand(self, name: str) -> Path | None:
+        if not self.is_folder:
+            return self._hub.cached(name)
+        path = Path(self.name, name)
+        if path.is_symlink() and not path.exists():  # as in a snapshot copied without its blobs
+            raise ModelError(f"{path} is a link to {path.readlink()}, which does not exist")
+        return path if path.is_file() else None
+
+    def _fetched(self, name: str) -> Path | None:
+        return self._at_hand(name) or (None if self.is_folder else self._hub.download(name))
+
+    def file(self, name: str, vital: bool = True) -> Path | None:
+        """One file, downloaded if need be, or `None` if the model has none of that name.
+
+        Unless it is `vital`, a Hub that is away costs only a warning.
+        """
+        return self._at_hand(name) if self.is_folder else self._hub.file(name, vital)
+
+    def json(self, name: str, vital: bool = True) -> dict[str, Any]:
+        path = self.file(name, vital)
+        return read_json(path) if path else {}
+
+    def first_of(self, *names: str) -> Path | None:
+        """The first that the model has, of files that stand in for each other."""
+        for at, name in enumerate(names):
+            spare = any(map(self._at_hand, names[at + 1 :]))
+            if path := self.file(name, vital=False) if spare else self._fetched(name):
+                return path
+        return None
+
+    def weight_files(self) -> list[Path]:
+        names: list[str] = []
+        for whole in _LAYOUTS:  # Shards that are at hand hold what the whole would.
+            names += sorted([whole, f"{whole}.index.json"], key=lambda n: not self._at_hand(n))
+        if (path := self.first_of(*names)) is None:
+            raise ModelError(
+                f"the model {self.name!r} has no {' or '.join(_LAYOUTS)}, whole or sharded"
+            )
+        if not path.name.endswith(".index.json"):
+            return [path]
+
+        def shard(name: str) -> Path:
+            if (found := self._fetched(name)) is None:
+                raise ModelError(f"{path} lists {name}, which is missing")
+            return found
+
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(shard, _shard_names(path)))
 
 
 def _shard_names(index: Path) -> list[str]:
