@@ -152,6 +152,7 @@ class Translator:
         """Raises an `ApiError` if the engine failed one of its requests."""
         name = self._hash(row.key)[16:48]
         body = response_body(call, outputs, call.id_prefix + name, created=0, cached_tokens=False)
+        body.pop("identity", None)  # Rows of format 1 have none.
         response = {"status_code": 200, "request_id": f"req_{name}", "body": body}
         return _result(row, name, response, None)
 
