@@ -94,6 +94,9 @@ class Settings:
     placement_timeout: Positive = setting(
         300.0, "Seconds to wait at start for room on the cluster."
     )
+    rendezvous_timeout: Positive = setting(
+        120.0, "Seconds that ranks may take to connect through NCCL or Gloo at start."
+    )
     heartbeat_timeout: Positive = setting(
         10.0, "Seconds of silence after which a rank or driver counts as frozen or cut off."
     )
