@@ -1,13 +1,14 @@
 """Sampling parameters as users give them, by vLLM's names and meanings."""
 
 import copy
+import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import InitVar, dataclass
 from enum import Enum
-from numbers import Integral, Real
 from typing import Any, Self
 
+from lockstep.scheduler import plain
 from lockstep.scheduler.constraint import StructuredOutputsParams
 
 GREEDY_BELOW = 1e-5
@@ -22,60 +23,57 @@ class RequestOutputKind(Enum):
     FINAL_ONLY = 2  # everything, once, at the end
 
 
-def _shown(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
-
-
-def _integer(name: str, value: object, least: float = -math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise ValueError(f"{name} must be an integer, not {_shown(value)}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return int(value)
-
-
-def _number(name: str, value: Any, least: float, most: float, above: bool = False) -> float:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not (is_number and least <= value <= most) or (above and value == least):
-        bounds = f"{'(' if above else '['}{least:g}, {most:g}]"
-        raise ValueError(f"{name} must be a number in {bounds}, not {_shown(value)}")
-    return float(value)
-
-
-def _items(name: str, values: object) -> list[Any]:
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        raise ValueError(f"{name} must be a list, not {_shown(values)}")
-    return list(values)
-
-
-def _token_ids(name: str, values: object) -> list[int]:
-    return [_integer(f"each of {name}", value, 0) for value in _items(name, values)]
-
-
 def _strings(name: str, values: object) -> list[str]:
-    strings = [values] if isinstance(values, str) else _items(name, values)
-    for string in strings:
-        if not isinstance(string, str) or not string:
-            raise ValueError(
-                f"each of {name} must be a string with some text, not {_shown(string)}"
-            )
+    values = plain.unboxed(values)
+    given = [values] if isinstance(values, str) else plain.items(name, values)
+    strings = [plain.text(f"each of {name}", value) for value in given]
+    if not all(strings):
+        raise ValueError(f"each of {name} must be a string with some text, not ''")
     return strings
 
 
 def _biases(biases: object) -> dict[int, float]:
     if not isinstance(biases, Mapping):
-        raise ValueError(f"logit_bias must map token ids to numbers, not {_shown(biases)}")
-    checked = {}
-    for token, bias in biases.items():
-        # JSON has only strings for keys.
-        key = (
-            int(token) if isinstance(token, str) and token.isascii() and token.isdigit() else token
-        )
-        checked[_integer("each token id of logit_bias", key, 0)] = (
-            bias if bias == -math.inf else _number("each logit_bias", bias, -_LARGEST, _LARGEST)
-        )
-    return checked
+        raise ValueError(f"logit_bias must map token ids to numbers, not {plain.shown(biases)}")
+    # JSON has only strings for keys.
+    keys = [
+        int(key)
+        if isinstance(key, str) and key.isascii() and key.isdigit() and not key[20:]
+        else key
+        for key in biases
+    ]
+    values = [bias if type(bias) is float else plain.as_float(bias) for bias in biases.values()]
+    for value, bias in zip(values, biases.values(), strict=True):
+        if not (value == -math.inf or -_LARGEST <= value <= _LARGEST):
+            plain.number("each logit_bias", bias, -_LARGEST, _LARGEST)
+    return dict(zip(plain.token_ids("logit_bias", keys, "each token id of"), values, strict=True))
+
+
+def _structure(wanted: object) -> StructuredOutputsParams:
+    if isinstance(wanted, StructuredOutputsParams):
+        wanted = {f.name: getattr(wanted, f.name) for f in dataclasses.fields(wanted)}
+    if not isinstance(wanted, Mapping):
+        raise ValueError("structured_outputs must be a StructuredOutputsParams")
+    return StructuredOutputsParams.from_mapping(plain.data("structured_outputs", wanted))
+
+
+def _kind(kind: object) -> RequestOutputKind:
+    if isinstance(kind, RequestOutputKind):
+        return kind
+    if (value := plain.integer("output_kind", kind, 0)) >= len(RequestOutputKind):
+        raise ValueError(f"output_kind must be a RequestOutputKind, not {plain.shown(kind)}")
+    return RequestOutputKind(value)
+
+
+def _unused(default: object = None) -> Any:
+    """A field of vLLM's that changes no answer."""
+    return dataclasses.field(default=default, repr=False, compare=False)
+
+
+def _lacking(*neutral: object) -> Any:
+    """A field of vLLM's that may be its default, which comes first, or else ask for nothing."""
+    metadata = {"neutral": (*neutral, None)}
+    return dataclasses.field(default=neutral[0], repr=False, compare=False, metadata=metadata)
 
 
 @dataclass(kw_only=True)
@@ -108,36 +106,33 @@ class SamplingParams:
     detokenize: bool = True
     structured_outputs: StructuredOutputsParams | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    flat_logprobs: bool = False
 
-    # Accepted when they ask for nothing.
-    use_beam_search: InitVar[bool] = False
+    stream_interval: int | None = _unused()
+    skip_clone: bool = _unused(False)
+    skip_reading_prefix_cache: bool | None = _unused()
+    output_text_buffer_length: int = _unused(0)
+
     best_of: InitVar[int | None] = None
-    length_penalty: InitVar[float] = 1.0
-    early_stopping: InitVar[bool] = False
-    logits_processors: InitVar[list[Any] | None] = None
-    extra_args: InitVar[dict[str, Any] | None] = None
+    use_beam_search: bool = _lacking(False)
+    length_penalty: float = _lacking(1.0)
+    early_stopping: bool = _lacking(False)
+    logits_processors: list[Any] | None = _lacking(None, [], ())
+    guided_decoding: None = _lacking(None)
+    extra_args: dict[str, Any] | None = _lacking(None, {})
+    watermarking: bool | None = _lacking(None, False)
+    logprob_token_ids: list[int] | None = _lacking(None, [])
+    prompt_logprob_token_ids: None = _lacking(None)
+    prompt_logprob_start: None = _lacking(None)
+    thinking_token_budget: int | None = _lacking(None, -1)
+    repetition_detection: None = _lacking(None)
+    routed_experts_prompt_start: int = _lacking(0)
+    trace_decode_token_ids: None = _lacking(None)
 
-    def __post_init__(
-        self,
-        use_beam_search: bool,
-        best_of: int | None,
-        length_penalty: float,
-        early_stopping: bool,
-        logits_processors: list[Any] | None,
-        extra_args: dict[str, Any] | None,
-    ) -> None:
-        lacking = {
-            "use_beam_search": use_beam_search,
-            "best_of": best_of not in (None, self.n),
-            "length_penalty": length_penalty != 1,
-            "early_stopping": early_stopping,
-            "logits_processors": logits_processors,
-            "extra_args": extra_args,
-        }
-        for name, asked in lacking.items():
-            if asked:
-                raise ValueError(f"Lockstep does not support {name}")
+    def __post_init__(self, best_of: int | None) -> None:
         self._check()
+        if best_of is not None and plain.integer("best_of", best_of) != self.n:
+            raise ValueError("Lockstep does not support best_of")
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
@@ -155,17 +150,20 @@ class SamplingParams:
         return other
 
     def _check(self) -> None:
-        self.n = _integer("n", self.n, 1)
-        self.temperature = _number("temperature", self.temperature, 0, _LARGEST)
-        self.top_p = _number("top_p", self.top_p, 0, 1, above=True)
-        self.top_k = _integer("top_k", self.top_k, -1)
-        self.min_p = _number("min_p", self.min_p, 0, 1)
-        self.repetition_penalty = _number(
+        for name, neutral in _NEUTRAL.items():
+            if plain.unboxed(getattr(self, name)) not in neutral:
+                raise ValueError(f"Lockstep does not support {name}")
+        self.n = plain.integer("n", self.n, 1)
+        self.temperature = plain.number("temperature", self.temperature, 0, _LARGEST)
+        self.top_p = plain.number("top_p", self.top_p, 0, 1, above=True)
+        self.top_k = plain.integer("top_k", self.top_k, -1)
+        self.min_p = plain.number("min_p", self.min_p, 0, 1)
+        self.repetition_penalty = plain.number(
             "repetition_penalty", self.repetition_penalty, 1 / _LARGEST, _LARGEST
         )
-        self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
-        self.min_tokens = _integer("min_tokens", self.min_tokens, 0)
+        self.frequency_penalty = plain.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.presence_penalty = plain.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.min_tokens = plain.integer("min_tokens", self.min_tokens, 0)
         for name, least in (
             ("seed", -math.inf),
             ("max_tokens", 1),
@@ -173,33 +171,33 @@ class SamplingParams:
             ("prompt_logprobs", -1),
             ("truncate_prompt_tokens", -1),
         ):
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, _integer(name, value, least))
+            value = getattr(self, name)
+            if value is True and name.endswith("logprobs"):
+                value = 1  # as in vLLM
+            if value is not None:
+                setattr(self, name, plain.integer(name, value, least))
         if self.seed == -1:
             self.seed = None
 
         self.stop = [] if self.stop is None else _strings("stop", self.stop)
         self.bad_words = [] if self.bad_words is None else _strings("bad_words", self.bad_words)
         stops = self.stop_token_ids
-        self.stop_token_ids = [] if stops is None else _token_ids("stop_token_ids", stops)
+        self.stop_token_ids = [] if stops is None else plain.token_ids("stop_token_ids", stops)
         if self.logit_bias is not None:
             self.logit_bias = _biases(self.logit_bias)
         if self.allowed_token_ids is not None:
-            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            self.allowed_token_ids = plain.token_ids("allowed_token_ids", self.allowed_token_ids)
         for name in (
             "include_stop_str_in_output",
             "ignore_eos",
             "skip_special_tokens",
             "detokenize",
+            "flat_logprobs",
         ):
-            if (value := getattr(self, name)) not in (True, False):
-                raise ValueError(f"{name} must be True or False, not {_shown(value)}")
-            setattr(self, name, bool(value))
-        if isinstance(self.structured_outputs, Mapping):
-            self.structured_outputs = StructuredOutputsParams.from_mapping(self.structured_outputs)
-        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
-            raise ValueError("structured_outputs must be a StructuredOutputsParams")
-        self.output_kind = RequestOutputKind(self.output_kind)
+            setattr(self, name, plain.flag(name, getattr(self, name)))
+        if self.structured_outputs is not None:
+            self.structured_outputs = _structure(self.structured_outputs)
+        self.output_kind = _kind(self.output_kind)
         self._check_together()
 
     def _check_together(self) -> None:
@@ -213,3 +211,6 @@ class SamplingParams:
             raise ValueError("truncate_prompt_tokens must be at least 1, or -1 for the context")
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
+
+
+_NEUTRAL = {f.name: f.metadata["neutral"] for f in dataclasses.fields(SamplingParams) if f.metadata}
