@@ -13,14 +13,15 @@ from msgspec.structs import replace
 from lockstep.api.answer import Answer, Sample
 from lockstep.api.chat import ChatRenderer, load_chat_template
 from lockstep.api.engine_args import EngineArgs
+from lockstep.api.identity import Identities
 from lockstep.api.inputs import Prepared, Preparer, PromptType
 from lockstep.api.model_config import ModelConfig
 from lockstep.api.outputs import Origin, RequestOutput
-from lockstep.api.tokenizer import Tokenizer, get_tokenizer
+from lockstep.api.tokenizer_files import load_tokenizer
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.deploy import deploy
 from lockstep.cluster.deployment import Deployment
-from lockstep.cluster.model import Model, find_model
+from lockstep.cluster.model import find_model
 from lockstep.cluster.status import Status
 from lockstep.scheduler.messages import Request
 from lockstep.scheduler.sampling_params import SamplingParams
@@ -41,13 +42,6 @@ def _template_date(text: str | None) -> datetime | None:
         return datetime.fromisoformat(text) if text else None
     except ValueError as error:
         raise SettingError(f"chat_template_date cannot be {text!r}: {error}") from None
-
-
-def _load_tokenizer(args: EngineArgs, model: Model) -> Tokenizer:
-    name, revision = model.source.name, args.tokenizer_revision or model.source.revision
-    if args.tokenizer and args.tokenizer != args.model:
-        name, revision = args.tokenizer, args.tokenizer_revision
-    return Tokenizer(get_tokenizer(name, revision=revision, download_dir=args.download_dir))
 
 
 def _close(deployment: Deployment, owner: int) -> None:
@@ -72,7 +66,7 @@ class LLMEngine:
         self._deployment = deploy(args, model)
         self._finalizer = weakref.finalize(self, _close, self._deployment, os.getpid())
         try:
-            self.text = _load_tokenizer(args, model)  # While the ranks start.
+            self.text = load_tokenizer(args, model)  # While the ranks start.
             self._deployment.wait_until_ready()
         except BaseException:
             self.shutdown()
@@ -80,10 +74,12 @@ class LLMEngine:
         self.tokenizer = self.text.hf
         self.chat = ChatRenderer(self.tokenizer, template, date)
         profile = self._deployment.profile
+        self.model_config.fit_to(profile.limits)
         self.preparer = preparer = Preparer(self.model_config, self.text, profile.limits)
         self.prepare = preparer.prepare
         self.identity = profile.identity
         self.fingerprint = profile.identity.fingerprint(preparer.vocabulary)
+        self.identities = Identities(self)
 
         self._router = self._deployment.router
         self._seeds, self._ids = Seeds(args.seed), itertools.count()
@@ -121,7 +117,8 @@ class LLMEngine:
         if seed is None:
             seed = self._seeds.give(request.prompt, params.greedy)
         samples = [Sample(next(self._ids), _nth_seed(seed, index)) for index in range(params.n)]
-        origin = Origin(params, request.sampling, self.identity)
+        identity = request.identity or self.identities.offline()
+        origin = Origin(params, request.sampling, self.identity, identity)
         answer = Answer(request_id, request, samples, self.text, self.fingerprint, origin)
         self._answers[request_id] = answer
         sampling = request.sampling

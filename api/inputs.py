@@ -6,6 +6,7 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any, NotRequired, TypeAlias, TypedDict
 
+from lockstep.api.identity import AnswerIdentity
 from lockstep.api.model_config import ModelConfig
 from lockstep.api.structured import grammar_of
 from lockstep.api.tokenizer import Tokenizer, TooLongError, check_text
@@ -48,6 +49,7 @@ class Prepared:
     claim: list[int] | None = None
     """An answer to check by one prefill. The output has what the sampler draws, and ends with
     "abort" if it leaves the claim, or reaches the claim's end, without finishing."""
+    identity: AnswerIdentity | None = None  # if it is not the engine's own
 
 
 def _parts(prompt: Any) -> tuple[str | None, Any, str]:

@@ -41,8 +41,10 @@ class Settings:
     )
     seed: int = setting(0, "Offline, the seeds of requests that have none derive from this.")
 
-    max_model_len: Count | None = setting(
-        None, "The most tokens in a prompt and its answer together. By default, the model's."
+    max_model_len: Count | Literal["auto"] | None = setting(
+        None,
+        "The most tokens in a prompt and its answer together. By default, the model's. auto or -1 "
+        "is the longest that the KV cache holds.",
     )
     max_num_seqs: Count = setting(256, "The most requests that a replica runs in one step.")
     max_num_batched_tokens: Count = setting(2048, "The most tokens that one step computes.")
