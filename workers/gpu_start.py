@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from lockstep.kernels.accuracy import check_accuracy
-from lockstep.kernels.findings import Finding, digest_of, failures
+from lockstep.kernels.checks.accuracy import check_accuracy
+from lockstep.kernels.checks.findings import Finding, digest_of, failures
+from lockstep.kernels.checks.invariance import check_invariance, kernel_result
+from lockstep.kernels.checks.speed import nucleus_batch
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
-from lockstep.kernels.invariance import check_invariance, kernel_result
-from lockstep.kernels.speed import nucleus_batch
 from lockstep.workers.decoder import Decoder
 from lockstep.workers.gpu_runner import GpuRunner
 from lockstep.workers.graphs import graph_sizes, padding

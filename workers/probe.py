@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.kernels.findings import Finding, same_bits
+from lockstep.kernels.checks.findings import Finding, same_bits
 from lockstep.kernels.interface import Array, Layout, Stream
 from lockstep.kernels.known_answer import made_up
 from lockstep.workers.decoder import Decoder

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from lockstep.kernels.checks.speed import filler
 from lockstep.kernels.interface import Stored
 from lockstep.kernels.rotary import Rope
-from lockstep.kernels.speed import filler
 from lockstep.workers.sharding import Shard
 from lockstep.workers.source import ModelSource
 from lockstep.workers.spec import LayerSpec, ModelSpec

@@ -19,7 +19,7 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lockstep.cluster.doctor import diagnose
+    from lockstep.cluster.doctor.quick import diagnose
 
     results = []
     for section in diagnose(engine_args(args), not args.skip_speed):

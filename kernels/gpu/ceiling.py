@@ -2,8 +2,8 @@
 
 import torch
 
+from lockstep.kernels.checks.speed import Ceiling
 from lockstep.kernels.gpu.device import Gpu
-from lockstep.kernels.speed import Ceiling
 
 
 def measure_ceiling(gpu: Gpu, side: int = 8192) -> Ceiling:

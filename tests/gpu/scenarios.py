@@ -5,7 +5,7 @@ Each is a generator for `doctor.in_processes`, and needs no Ray, ZMQ or compiled
 
 import numpy as np
 
-from lockstep.kernels.findings import same_bits
+from lockstep.kernels.checks.findings import same_bits
 from lockstep.scheduler.messages import Request, Sampling
 from lockstep.scheduler.scheduler import Limits, Scheduler
 from lockstep.workers.worker import Worker

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
+from lockstep.kernels.checks.speed import wall_seconds
 from lockstep.kernels.gpu import device
-from lockstep.kernels.speed import wall_seconds
 from lockstep.workers import collectives
 
 _capturing = threading.local()

@@ -15,11 +15,12 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from lockstep.cluster import doctor, doctor_rank
+from lockstep.cluster.doctor import quick as doctor
+from lockstep.cluster.doctor import quick_rank as doctor_rank
 from lockstep.cluster.settings import Settings
-from lockstep.kernels.accuracy import check_accuracy
-from lockstep.kernels.invariance import check_invariance
-from lockstep.kernels.speed import Sizes
+from lockstep.kernels.checks.accuracy import check_accuracy
+from lockstep.kernels.checks.invariance import check_invariance
+from lockstep.kernels.checks.speed import Sizes
 from lockstep.workers.synthetic import SMALL, MadeUpWeights
 from lockstep.workers.worker import WorkerSetup
 from tests.gpu.apart import interpreted

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lockstep.kernels import host
-from lockstep.kernels.accuracy import bf16_values, blank_stream, check_accuracy
-from lockstep.kernels.findings import failures
+from lockstep.kernels.checks.accuracy import bf16_values, blank_stream, check_accuracy
+from lockstep.kernels.checks.findings import failures
 from lockstep.kernels.interface import TAIL, AttentionShape, Layout
 from lockstep.kernels.known_answer import made_up
 from lockstep.kernels.sampling import EDIT, NOT_FINITE, NOTHING_TO_DRAW, ROW, SampleBatch

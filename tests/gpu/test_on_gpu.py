@@ -3,9 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from lockstep.cluster import doctor, doctor_rank
+from lockstep.cluster.doctor import quick as doctor
+from lockstep.cluster.doctor import quick_rank as doctor_rank
 from lockstep.cluster.settings import Settings
-from lockstep.kernels.findings import failures
+from lockstep.kernels.checks.findings import failures
 from lockstep.workers.synthetic import LLAMA_8B, SMALL, MadeUpWeights
 from lockstep.workers.worker import WorkerSetup
 from tests.gpu import scenarios

@@ -61,7 +61,7 @@ def test_tiles_that_round_differently_give_way_to_one_tile(small):
 
 @interpreted
 def test_no_rank_serves_if_one_would_break_the_promise(small):
-    from lockstep.kernels.findings import Finding
+    from lockstep.kernels.checks.findings import Finding
     from lockstep.workers import gpu_start
 
     def check_model(decoder, *_):

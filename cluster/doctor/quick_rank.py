@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from lockstep.kernels import host, known_answer
-from lockstep.kernels.accuracy import check_accuracy
-from lockstep.kernels.findings import Finding, failures, same_bits
+from lockstep.kernels.checks.accuracy import check_accuracy
+from lockstep.kernels.checks.findings import Finding, failures, same_bits
+from lockstep.kernels.checks.invariance import check_invariance
+from lockstep.kernels.checks.speed import Ceiling, Sizes, cases, wall_seconds
 from lockstep.kernels.interface import Backend
-from lockstep.kernels.invariance import check_invariance
-from lockstep.kernels.speed import Ceiling, Sizes, cases, wall_seconds
 from lockstep.workers.collectives import Group, SharedMemoryGroup, TorchGroup
 from lockstep.workers.probe import Probe
 from lockstep.workers.sizing import in_units

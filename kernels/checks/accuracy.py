@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16, known_answer
-from lockstep.kernels.findings import Finding, near, same_bits
+from lockstep.kernels.checks.findings import Finding, near, same_bits
 from lockstep.kernels.interface import Array, AttentionShape, Backend, Layout, Stream
 from lockstep.kernels.known_answer import made_up
 

@@ -11,10 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.cluster.devices import local_device
-from lockstep.cluster.doctor_rank import Place, Timing, examine_kernels, examine_model, time_kernels
+from lockstep.cluster.doctor.quick_rank import (
+    Place,
+    Timing,
+    examine_kernels,
+    examine_model,
+    time_kernels,
+)
 from lockstep.cluster.model import find_model
 from lockstep.cluster.settings import Settings
-from lockstep.kernels.findings import Finding, same_bits
+from lockstep.kernels.checks.findings import Finding, same_bits
 from lockstep.workers.sharding import check_ranks
 from lockstep.workers.sizing import DoesNotFitError
 from lockstep.workers.spec import ModelError

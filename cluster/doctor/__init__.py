@@ -1,0 +1,1 @@
+"""`lockstep doctor`: a quick check of any host, and the full check of a GPU."""
