@@ -12,7 +12,6 @@ from lockstep.cluster.in_process import InProcess
 from lockstep.cluster.model import Model
 from lockstep.cluster.settings import Settings
 from lockstep.cluster.status import Status
-from lockstep.kernels.cpu import chosen_instruction_set
 from lockstep.workers.checkpoint import Checkpoint
 
 
@@ -68,6 +67,8 @@ def deploy(settings: Settings, model: Model) -> Deployment:
         raise SettingError("resources_per_rank needs a cluster: set ray_address")
     device = local_device(settings)
     if device == "cpu":
+        from lockstep.kernels.cpu import chosen_instruction_set
+
         chosen_instruction_set()
     Checkpoint(model.source.weight_files(), model.spec)
     if single:

@@ -19,3 +19,7 @@ def rounded(values: Stored) -> NDArray[np.float32]:
     result[size < (127 - 50) << 23] = 0
     result[size > 0x7F800000] = 0x7FC00000
     return result.view(np.float32)
+
+
+def narrow(values: Stored) -> NDArray[np.uint16]:
+    return (rounded(values).view(np.uint32) >> 16).astype(np.uint16)

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 from lockstep.kernels.checks.accuracy import check_accuracy
+from lockstep.kernels.checks.audit import AuditedBackend
 from lockstep.kernels.checks.findings import Finding, digest_of, failures
 from lockstep.kernels.checks.invariance import check_invariance, kernel_result
+from lockstep.kernels.checks.sampler import check_sampler
 from lockstep.kernels.checks.speed import nucleus_batch
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
@@ -36,17 +38,29 @@ class UnfitGpuError(RuntimeError):
     """The kernels are wrong on this GPU, or would break the promise."""
 
 
-def check_model(decoder: Decoder, runner: GpuRunner, probe: Probe) -> tuple[Trace, list[Finding]]:
-    """Every way to run a step, against the plainest: one tile, all-reduce and no graph."""
-    backend = runner.backend
-    before = backend.one_tile, decoder.scatter_rows
-    backend.one_tile, decoder.scatter_rows = True, None
+def check_model(
+    decoder: Decoder, runner: GpuRunner, probe: Probe
+) -> tuple[Trace, list[Finding], list[Finding]]:
+    """Run the probe in the plainest way: with one tile, all-reduce and no graph.
+
+    Returns its trace, its kernels against their formulas, and every other way against its bits.
+    """
+    backend, scatter_rows = runner.backend, decoder.scatter_rows
+    audited = AuditedBackend(backend.plain(), every_call=False)
+    decoder.backend, decoder.scatter_rows = audited, None
     try:
         wanted = probe.trace(runner.eager)
     finally:
-        backend.one_tile, decoder.scatter_rows = before
-    return wanted, probe.compare(
-        wanted, runner.eager, runner.forward if runner.graph_sizes else None
+        decoder.backend, decoder.scatter_rows = backend, scatter_rows
+    formulas = [*audited.findings(), check_sampler(backend, decoder.spec.vocab_size, 4)]
+    graphs = runner.forward if runner.graph_sizes else None
+    return wanted, formulas, probe.compare(wanted, runner.eager, graphs)
+
+
+def _unfit(backend: GpuBackend, why: str) -> UnfitGpuError:
+    return UnfitGpuError(
+        f"on the {backend.gpu.name} ({backend.device_class}), {why}. "
+        "Please send us the report of `lockstep doctor --full --out DIR`"
     )
 
 
@@ -92,26 +106,27 @@ class GpuStart:
         backend, head_dim = self._backend, decoder.spec.head_dim
         for backend.one_tile in (False, True):
             runner.allocate(probe.blocks)
-            findings = check_invariance(backend, backend.plain(), head_dim)
-            trace, model_findings = check_model(decoder, runner, probe)
-            failed = failures(findings + model_findings)
-            # Ranks decide as one, or some would go on to other collectives than the rest.
-            votes = backend.upload(np.array([bool(failed)], np.int64))
-            decoder.group.all_reduce(votes)
-            if not backend.download(votes)[0]:
+            kernels = check_invariance(backend, backend.plain(), head_dim)
+            trace, formulas, ways = check_model(decoder, runner, probe)
+            if wrong := self._of_any_rank(decoder, formulas):
+                raise _unfit(backend, f"kernels disagree with their reference: {wrong}")
+            if not (failed := self._of_any_rank(decoder, kernels + ways)):
                 self.results = kernel_result(backend.plain(), head_dim), digest_of(trace)
                 return
-            failed = failed or "another rank failed the check"
             if not backend.one_tile:
                 logger.warning(
                     "on the %s, bits depend on the tile (%s); trying one tile for every step, "
                     "which is slower",
                     *(backend.gpu.name, failed),
                 )
-        raise UnfitGpuError(
-            f"on the {backend.gpu.name} ({backend.device_class}), answers would depend on how a "
-            f"step is run: {failed}. Please report this, with the output of `lockstep doctor`"
-        )
+        raise _unfit(backend, f"answers would depend on how a step is run: {failed}")
+
+    def _of_any_rank(self, decoder: Decoder, findings: list[Finding]) -> str:
+        """What failed. Ranks decide as one, or some would go on to other collectives."""
+        failed = failures(findings)
+        votes = self._backend.upload(np.array([bool(failed)], np.int64))
+        decoder.group.all_reduce(votes)
+        return failed or "another rank failed the check" if self._backend.download(votes)[0] else ""
 
     def _peak(self, decoder: Decoder, runner: GpuRunner) -> int:
         """Everything taken since the start, by graphs, NCCL, code and PyTorch's allocator too."""
@@ -128,8 +143,5 @@ class GpuStart:
 def open_gpu(index: int) -> GpuBackend:
     backend = GpuBackend(Gpu(index))
     if failed := failures(check_accuracy(backend)):
-        raise UnfitGpuError(
-            f"on the {backend.gpu.name} ({backend.device_class}), kernels disagree with their "
-            f"reference: {failed}. Please report this, with the output of `lockstep doctor`"
-        )
+        raise _unfit(backend, f"kernels disagree with their reference: {failed}")
     return backend

@@ -5,17 +5,22 @@ import math
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from lockstep.kernels.checks.speed import filler
+from lockstep.kernels import bf16
 from lockstep.kernels.interface import Stored
+from lockstep.kernels.known_answer import made_up
 from lockstep.kernels.rotary import Rope
 from lockstep.workers.sharding import Shard
 from lockstep.workers.source import ModelSource
 from lockstep.workers.spec import LayerSpec, ModelSpec
 
 _ROPE = Rope(5e5)
+_SHIFT = 17  # values between the starts of two rows
 
 LLAMA_8B = ModelSpec(128256, 4096, 14336, 32, 8, 128, (LayerSpec(_ROPE),) * 32, 1e-5, 128**-0.5)
+
+LLAMA_70B = ModelSpec(128256, 8192, 28672, 64, 8, 128, (LayerSpec(_ROPE),) * 80, 1e-5, 128**-0.5)
 
 SMALL = ModelSpec(
     *(1000, 256, 1024, 16, 4, 64, (LayerSpec(_ROPE, window=200), LayerSpec(_ROPE)), 1e-5, 0.125),
@@ -28,16 +33,29 @@ SMALL = ModelSpec(
 """It has most of the families' features, and divides among up to 16 ranks."""
 
 
+def _deviation(spec: ModelSpec, name: str, inputs: int) -> float:
+    """Activations stay near 1, a few keys stand out in attention, and a few tokens in the logits."""
+    if name.startswith(("model.embed_tokens", "lm_head")):
+        return min(4 / math.sqrt(inputs), 1 / spec.embedding_scale)
+    return (1.6 if "q_proj" in name or "k_proj" in name else 1) / math.sqrt(inputs)
+
+
+def _tensor(spec: ModelSpec, name: str, shape: tuple[int, ...]) -> Stored:
+    if len(shape) == 1:
+        centre = 1 - spec.norm_offset if "norm" in name else 0
+        return bf16.narrow(made_up(name, *shape) + np.float32(centre))
+    rows, inputs = shape
+    scale = np.float32(math.sqrt(12) * _deviation(spec, name, inputs))
+    values = bf16.narrow(made_up(name, rows * _SHIFT + inputs) * scale)
+    return sliding_window_view(values, inputs)[::_SHIFT][:rows]
+
+
 class MadeUpWeights:
-    """Views of one array, so even a large model takes little of the host's memory."""
+    """They follow from the tensors' names. Rows overlap, so a large model takes little memory."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        shapes = {name: part.shape for name, part in Shard(spec).parts().items()}
-        values = filler(max(map(math.prod, shapes.values())) + len(shapes))
-        self.tensors: dict[str, Stored] = {
-            name: values[nth : nth + math.prod(shape)].reshape(shape)
-            for nth, (name, shape) in enumerate(shapes.items())
-        }
+        parts = Shard(spec).parts()
+        self.tensors = {name: _tensor(spec, name, part.shape) for name, part in parts.items()}
 
     def write(self, folder: Path) -> ModelSource:
         ends = np.cumsum([tensor.nbytes for tensor in self.tensors.values()]).tolist()
@@ -49,5 +67,5 @@ class MadeUpWeights:
         header += b" " * (-len(header) % 8)
         with (folder / "model.safetensors").open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
-            file.writelines(tensor.data for tensor in self.tensors.values())
+            file.writelines(tensor.tobytes() for tensor in self.tensors.values())
         return ModelSource(str(folder), is_folder=True)

@@ -9,16 +9,23 @@ from lockstep.api.cli.common import (
     engine_args,
     print_table,
 )
+from lockstep.api.cli.doctor_full import add_full_flags, refuse_full_flags, run_full
 
 
 def register(commands: Commands) -> None:
     summary = "Check this host's kernels, the promise and a collective, and time each kernel."
-    parser = add_command(commands, "doctor", run, summary, "[--model MODEL] [-tp N] [options]")
+    parser = add_command(
+        commands, "doctor", run, summary, "[--model MODEL] [-tp N | --full] [options]"
+    )
     parser.add_argument("--skip-speed", action="store_true", help="Do not time the kernels.")
+    add_full_flags(parser)
     add_model_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.full:
+        return run_full(args)
+    refuse_full_flags(args)
     from lockstep.cluster.doctor.quick import diagnose
 
     results = []

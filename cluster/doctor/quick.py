@@ -1,18 +1,16 @@
-"""Checks this host: its kernels, the promise and a collective, in processes of its own."""
+"""The quick check of this host, on either device: its kernels, the promise and a collective."""
 
-import multiprocessing
 import platform
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
-from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 from lockstep.cluster.devices import local_device
+from lockstep.cluster.doctor.processes import RankFailedError, in_processes
 from lockstep.cluster.doctor.quick_rank import (
-    Place,
     Timing,
     examine_kernels,
     examine_model,
@@ -23,11 +21,10 @@ from lockstep.cluster.settings import Settings
 from lockstep.kernels.checks.findings import Finding, same_bits
 from lockstep.workers.sharding import check_ranks
 from lockstep.workers.sizing import DoesNotFitError
-from lockstep.workers.spec import ModelError
 from lockstep.workers.synthetic import SMALL, MadeUpWeights
 from lockstep.workers.worker import WorkerSetup
 
-_PACKAGES = ("lockstep-serve", "numpy", "torch", "triton", "ray")
+_PACKAGES = ("lockstep-serve", "numpy", "torch", "triton", "transformers", "ray")
 _LENGTH = 600  # more than one segment of attention on every backend
 
 
@@ -39,69 +36,8 @@ class Section:
     timings: list[Timing] = field(default_factory=list)
 
 
-class _RankFailedError(Exception):
-    pass
-
-
-def _child(
-    pipe: Connection, work: Callable[..., Iterator[Any]], place: Place, *arguments: object
-) -> None:
-    try:
-        for result in work(place, *arguments):
-            pipe.send(("result", result))
-        pipe.send(("done", None))
-    except ModelError as error:
-        pipe.send(("refused", (isinstance(error, DoesNotFitError), str(error))))
-    except Exception as error:
-        pipe.send(("failed", f"{type(error).__name__}: {error}"))
-    wait([pipe])  # Peers may still need this process. The parent ends it, or has itself ended.
-
-
-def in_processes(
-    settings: Settings, ranks: int, work: Callable[..., Iterator[Any]], *arguments: object
-) -> list[list[Any]]:
-    """What `work` yields on each rank. A crash, or a hang before its first result, is an error."""
-    context, on_gpu = multiprocessing.get_context("spawn"), local_device(settings) == "cuda"
-    addresses = context.SimpleQueue()
-    results: list[list[Any]] = [[] for _ in range(ranks)]
-    waiting: dict[Any, int] = {}
-    children, pipes = [], []
-    try:
-        for rank in range(ranks):
-            ours, theirs = context.Pipe()
-            place = Place(rank, ranks, on_gpu, addresses)
-            child = context.Process(target=_child, args=(theirs, work, place, *arguments))
-            child.start()
-            theirs.close()
-            children.append(child)
-            pipes.append(ours)
-            waiting[ours] = rank
-        while waiting:
-            silent = [rank for rank in waiting.values() if not results[rank]]
-            ready: Any = wait(list(waiting), settings.placement_timeout if silent else None)
-            if not ready:
-                raise _RankFailedError(
-                    f"ranks {silent} gave no sign in {settings.placement_timeout:g} s"
-                )
-            rank = waiting[ready[0]]
-            try:
-                kind, value = ready[0].recv()
-            except EOFError:
-                children[rank].join()
-                kind, value = "failed", f"it ended with code {children[rank].exitcode}"
-            if kind == "failed":
-                raise _RankFailedError(f"rank {rank} of {ranks}: {value}")
-            if kind == "refused":
-                raise (DoesNotFitError if value[0] else ModelError)(value[1])
-            if kind == "done":
-                del waiting[ready[0]]
-            else:
-                results[rank].append(value)
-        return results
-    finally:
-        for child in children:
-            child.kill()
-            child.join()
+def _in_processes(settings: Settings, ranks: int, *work: Any) -> list[list[Any]]:
+    return in_processes(ranks, local_device(settings) == "cuda", settings.placement_timeout, *work)
 
 
 def _version(package: str) -> str:
@@ -111,14 +47,19 @@ def _version(package: str) -> str:
         return f"no {package}"
 
 
+def versions() -> list[str]:
+    system = f"{platform.platform()}, Python {platform.python_version()}"
+    return [system, ", ".join(map(_version, _PACKAGES))]
+
+
 def _kernels(section: Section, settings: Settings) -> None:
-    [[hardware, (section.findings, notes)]] = in_processes(settings, 1, examine_kernels)
+    [[hardware, (section.findings, notes)]] = _in_processes(settings, 1, examine_kernels)
     section.notes = [hardware, *notes]
 
 
 def _model(section: Section, settings: Settings, setup: WorkerSetup) -> None:
     ranks = settings.tensor_parallel_size
-    results = in_processes(settings, ranks, examine_model, setup)
+    results = _in_processes(settings, ranks, examine_model, setup)
     everyone = [collectives + findings for collectives, (_, findings) in results]
     for same in zip(*everyone, strict=True):
         rank = next((rank for rank, finding in enumerate(same) if not finding.passed), 0)
@@ -132,7 +73,7 @@ def _model(section: Section, settings: Settings, setup: WorkerSetup) -> None:
     section.findings.append(same_bits("model: rank against rank", *((t, trace) for t in others)))
     for fewer in range(1, ranks):
         try:
-            _, (wanted, _) = in_processes(settings, fewer, examine_model, setup)[0]
+            _, (wanted, _) = _in_processes(settings, fewer, examine_model, setup)[0]
         except DoesNotFitError:
             continue
         section.findings.append(same_bits(f"model: TP {ranks} against {fewer}", (trace, wanted)))
@@ -141,7 +82,7 @@ def _model(section: Section, settings: Settings, setup: WorkerSetup) -> None:
 
 
 def _speed(section: Section, settings: Settings) -> None:
-    [[ceiling, *section.timings]] = in_processes(settings, 1, time_kernels)
+    [[ceiling, *section.timings]] = _in_processes(settings, 1, time_kernels)
     section.notes = [ceiling]
 
 
@@ -149,8 +90,9 @@ def _section(title: str, fill: Callable[..., None], *arguments: Any) -> Section:
     section = Section(title)
     try:
         fill(section, *arguments)
-    except _RankFailedError as error:
-        section.findings.append(Finding("run", False, str(error)))
+    except RankFailedError as error:
+        cause, *section.notes = str(error).splitlines()
+        section.findings.append(Finding("run", False, cause))
     return section
 
 
@@ -173,8 +115,7 @@ def diagnose(settings: Settings, speed: bool = True) -> Iterator[Section]:
             gpu_memory_utilization=settings.gpu_memory_utilization,
             enforce_eager=settings.enforce_eager,
         )
-        system = f"{platform.platform()}, Python {platform.python_version()}"
-        yield Section("Versions", [system, ", ".join(map(_version, _PACKAGES))])
+        yield Section("Versions", versions())
         yield _section("Kernels", _kernels, settings)
         title = f"{settings.model or 'A made-up model'} at TP {ranks}"
         yield _section(title, _model, settings, setup)

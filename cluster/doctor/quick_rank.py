@@ -1,6 +1,5 @@
 """What the doctor's processes do. Each function yields its results as it has them."""
 
-import os
 import platform
 import re
 from collections.abc import Iterator
@@ -11,57 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from lockstep.cluster.doctor.processes import Place
 from lockstep.kernels import host, known_answer
 from lockstep.kernels.checks.accuracy import check_accuracy
 from lockstep.kernels.checks.findings import Finding, failures, same_bits
 from lockstep.kernels.checks.invariance import check_invariance
 from lockstep.kernels.checks.speed import Ceiling, Sizes, cases, wall_seconds
 from lockstep.kernels.interface import Backend
-from lockstep.workers.collectives import Group, SharedMemoryGroup, TorchGroup
+from lockstep.workers.collectives import Group, TorchGroup
 from lockstep.workers.probe import Probe
 from lockstep.workers.sizing import in_units
-from lockstep.workers.worker import Seat, Worker, WorkerSetup
+from lockstep.workers.worker import Worker, WorkerSetup
 
-_LOOPBACK = "127.0.0.1"
 _CPU_SIZES = Sizes(rows=96, requests=8, context=1024)
-
-
-@dataclass(frozen=True)
-class Place:
-    rank: int
-    ranks: int
-    on_gpu: bool
-    addresses: Any  # a queue, on which rank 0 tells the others where to meet
-
-    def seat(self) -> Seat:
-        threads = max(1, host.cores() // self.ranks)
-        return Seat(threads, self.ranks, self.rank if self.on_gpu else None)
-
-    def backend(self) -> Any:
-        """Untested, unlike a worker's, so that the doctor can say what is wrong with it."""
-        if self.on_gpu:
-            from lockstep.kernels.gpu.backend import GpuBackend
-            from lockstep.kernels.gpu.device import Gpu
-
-            return GpuBackend(Gpu(self.rank))
-        from lockstep.kernels.cpu import CpuBackend
-
-        return CpuBackend(self.seat().threads)
-
-    def join(self) -> Group:
-        """As the engine's ranks would on one host, but that one GPU goes through NCCL too."""
-        if self.rank == 0:
-            address: Any = (
-                TorchGroup.open(_LOOPBACK) if self.on_gpu else SharedMemoryGroup.open(self.ranks)
-            )
-            for _ in range(self.ranks - 1):
-                self.addresses.put(address)
-        else:
-            address = self.addresses.get()
-        if not self.on_gpu:
-            return SharedMemoryGroup(address, self.rank, self.ranks, spin=False)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
-        return TorchGroup(address, self.rank, self.ranks, _LOOPBACK, self.rank)
 
 
 @dataclass(frozen=True)
@@ -127,7 +88,8 @@ def examine_model(place: Place, setup: WorkerSetup) -> Iterator[Any]:
     if place.on_gpu:
         from lockstep.workers.gpu_start import check_model
 
-        yield check_model(decoder, worker.runner, probe)
+        trace, formulas, ways = check_model(decoder, worker.runner, probe)
+        yield trace, formulas + ways
     else:
         wanted = probe.trace(worker.runner.forward)
         yield wanted, probe.compare(wanted, worker.runner.forward, None)
@@ -152,11 +114,9 @@ def time_kernels(place: Place, sizes: Sizes | None = None) -> Iterator[Any]:
     else:
         sizes = sizes or _CPU_SIZES
         ceiling, by = _cpu_ceiling(), "numpy's float32 BLAS"
-    yield (
-        f"The ceiling, by {by}: {ceiling.bytes_per_second / 1e9:.0f} GB/s and "
-        f"{ceiling.operations_per_second / 1e9:.0f} GFLOP/s."
-    )
+    yield f"The ceiling, by {by}: {ceiling}."
     for case in cases(backend, sizes):
         clock = backend.gpu.seconds if place.on_gpu and not case.waits else wall_seconds
         seconds = clock(case.run)
-        yield Timing(case.kernel, case.shape, seconds, *ceiling.share(case, seconds))
+        share, limit = ceiling.share(case.bytes, case.operations, seconds)
+        yield Timing(case.kernel, case.shape, seconds, share, limit)

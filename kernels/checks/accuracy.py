@@ -17,7 +17,7 @@ _ROWS, _HIDDEN, _OUTPUTS, _EPS = 5, 192, 80, 1e-5
 
 
 def bf16_values(name: str, *shape: int) -> NDArray[np.uint16]:
-    return (bf16.rounded(made_up(name, *shape)).view(np.uint32) >> 16).astype(np.uint16)
+    return bf16.narrow(made_up(name, *shape))
 
 
 def blank_stream(backend: Backend, rows: int) -> Stream:

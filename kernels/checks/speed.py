@@ -45,17 +45,21 @@ class Ceiling:
     bytes_per_second: float
     operations_per_second: float
 
-    def share(self, case: Case, seconds: float) -> tuple[float, str]:
-        """How near the case comes to the limit that binds it, and which that is."""
-        memory = case.bytes / self.bytes_per_second, "memory"
-        least, limit = max(memory, (case.operations / self.operations_per_second, "arithmetic"))
+    def share(self, moved: int, operations: int, seconds: float) -> tuple[float, str]:
+        """How near some work comes to the limit that binds it, and which that is."""
+        memory = moved / self.bytes_per_second, "memory"
+        least, limit = max(memory, (operations / self.operations_per_second, "arithmetic"))
         return least / seconds, limit
 
+    def __str__(self) -> str:
+        rates = self.bytes_per_second / 1e9, self.operations_per_second / 1e9
+        return "{:.0f} GB/s and {:.0f} GFLOP/s".format(*rates)
 
-def wall_seconds(work: Callable[[], object]) -> float:
+
+def wall_seconds(work: Callable[[], object], repeats: int = 3) -> float:
     """The best of a few calls, after one to warm up."""
     times = []
-    for _ in range(4):
+    for _ in range(1 + repeats):
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)

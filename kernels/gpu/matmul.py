@@ -98,6 +98,8 @@ def _columns(
     to_up = tl.cast(outputs, tl.int64) * inputs
     result = tl.zeros((OUTPUTS, ROWS), tl.float32)
     up = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    # If the loop might not run, ptxas makes each `wgmma` wait for the last (its warning C7515).
+    tl.assume(inputs > 0)
     for k in range(0, inputs, DEPTH):
         early = depth < inputs - k
         tokens = _operand(x_at + k, row < rows, early[:, None], RAGGED)

@@ -16,7 +16,7 @@ _children = {}
 def _start(interpret):
     os.environ["TRITON_INTERPRET"] = "1" if interpret else "0"
     if interpret:
-        importlib.import_module("tests.gpu.stand_in").install()
+        importlib.import_module("lockstep.kernels.gpu.simulated.stand_in").install()
 
 
 def _call(module, name, arguments):

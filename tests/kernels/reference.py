@@ -5,18 +5,9 @@ from fractions import Fraction
 
 import numpy as np
 
+from lockstep.kernels.checks.reference import exp, fma, uniform
+
 F = np.float32
-
-
-def fma(a, b, c):
-    """In float64 rounded to odd, which a second rounding then cannot spoil."""
-    product, c = np.float64(a) * np.float64(b), np.float64(c)
-    total = product + c
-    part = total - product
-    error = (product - (total - part)) + (c - part)
-    even = np.asarray(total).view(np.int64) % 2 == 0
-    inexact = (error != 0) & np.isfinite(total)
-    return F(np.where(inexact & even, np.nextafter(total, np.copysign(np.inf, error)), total))
 
 
 def bf16(x):
@@ -42,17 +33,6 @@ def tree(sums):
 
 def sixteens(row):
     return np.pad(row, (0, -len(row) % 16)).reshape(-1, 16)
-
-
-def exp(x):
-    x = F(x)
-    n = fma(x, F(float.fromhex("0x1.715476p+0")), F(1.5 * 2**23)) - F(1.5 * 2**23)
-    r = fma(n, F(-float.fromhex("0x1.62e4p-1")), x)
-    r = fma(n, F(-float.fromhex("0x1.7f7d1cp-20")), r)
-    p = F(1) / F(720)
-    for k in (5, 4, 3, 2, 1, 0):
-        p = fma(p, r, F(1) / F(math.factorial(k)))
-    return F(np.where(x < -86, 0, np.where(x > 88, np.inf, p * np.exp2(np.float64(n)))))
 
 
 def soft_cap(x, cap):
@@ -119,25 +99,8 @@ def attend(query, keys, values, scale, cap, window):
     return bf16(total / denominator)
 
 
-def philox(counter, key):
-    for _ in range(10):
-        a, b = divmod(0xD2511F53 * counter[0], 2**32), divmod(0xCD9E8D57 * counter[2], 2**32)
-        counter = b[0] ^ counter[1] ^ key[0], b[1], a[0] ^ counter[3] ^ key[1], a[1]
-        key = (key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32
-    return counter
-
-
 def weights(logits):
     return [math.floor(float(share) * 2**40) for share in exp(logits - logits.max())]
-
-
-def logprobs(logits):
-    half, exponent = math.frexp(float(sum(weights(logits))))
-    s, series = (2 * half - 1) / (2 * half + 1), 0.0
-    for odd in range(19, 0, -2):
-        series = series * (s * s) + 1 / odd
-    log = (exponent - 41) * float.fromhex("0x1.62e42fefa39efp-1") + 2 * s * series
-    return (logits - logits.max()) - F(log)
 
 
 def ranking(logits):
@@ -175,8 +138,5 @@ def draw(logits, sampling, prompt, output, prompt_key):
     for token in order:
         kept[token] = 0 if reached >= goal else kept[token]
         reached += kept[token]
-    words = philox(
-        (len(output), 0, prompt_key % 2**32, prompt_key >> 32), (s.seed % 2**32, s.seed >> 32)
-    )
-    point = (words[1] << 32 | words[0]) * sum(kept) >> 64
+    point = uniform(s.seed, len(output), prompt_key) * sum(kept) >> 64
     return next(token for token in range(len(x)) if sum(kept[: token + 1]) > point)

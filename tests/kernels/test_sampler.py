@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from lockstep.kernels.checks.reference import logprobs as logprobs_of
+from lockstep.kernels.checks.reference import philox
+from lockstep.kernels.checks.sampler import check_sampler
 from lockstep.kernels.sampling import NOT_FINITE, NOTHING_TO_DRAW
 from lockstep.scheduler.messages import Admission, Chunk, Sampling
 from lockstep.scheduler.seeds import prompt_key
@@ -50,7 +53,7 @@ def test_against_the_reference(backends, rng):
     results = [backend.sample(logits, batch_of(requests, width)) for backend in backends]
     for row, (sampling, prompt, output) in enumerate(requests):
         token = ref.draw(logits[row], sampling, prompt, output, prompt_key(prompt))
-        logprobs, order = ref.logprobs(logits[row]), ref.ranking(logits[row, : sampling.vocabulary])
+        logprobs, order = logprobs_of(logits[row]), ref.ranking(logits[row, : sampling.vocabulary])
         best = order[: sampling.logprobs]
         for samples in results:
             assert samples.tokens[row] == (NOTHING_TO_DRAW if token is None else token)
@@ -61,10 +64,15 @@ def test_against_the_reference(backends, rng):
                 assert samples.top_logprobs[row, : len(best)].tobytes() == logprobs[best].tobytes()
 
 
+@pytest.mark.parametrize(("width", "rows"), [(3, 50), (77, 100), (128256, 16)])
+def test_the_reference_that_checks_gpus_gives_the_cpus_bits(backends, width, rows):
+    assert (finding := check_sampler(backends[0], width, rows)).passed, finding
+
+
 def test_the_references_philox_gives_random123s_published_vectors():
-    assert ref.philox((0,) * 4, (0, 0)) == (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)
+    assert philox((0,) * 4, (0, 0)) == (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)
     ones = 2**32 - 1
-    assert ref.philox((ones,) * 4, (ones, ones)) == (0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD)
+    assert philox((ones,) * 4, (ones, ones)) == (0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD)
 
 
 def test_a_flat_row_of_a_large_vocabulary_does_not_overflow(backends):

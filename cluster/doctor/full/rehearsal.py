@@ -1,0 +1,36 @@
+"""Sets a process up for cases that run without a GPU."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from unittest import mock
+
+from lockstep.cluster.doctor.full.case import Context
+from lockstep.kernels.gpu.simulated import dry_run, stand_in
+from lockstep.workers import gpu_start
+
+REHEARSED_GPUS = 2
+
+
+def start_rehearsal() -> None:
+    stand_in.install(REHEARSED_GPUS)
+
+
+def start_dry_run(chip: dry_run.Chip) -> None:
+    dry_run.install(chip)
+    # Every result is zero, which must not keep a rank from starting.
+    mock.patch.object(gpu_start, "failures", return_value="").start()
+
+
+@contextmanager
+def without_start_up_check() -> Iterator[None]:
+    with (
+        mock.patch.object(gpu_start, "check_accuracy", return_value=[]),
+        mock.patch.object(gpu_start.GpuStart, "_keep_promise"),
+        mock.patch.object(gpu_start.GpuStart, "_peak", return_value=0),
+    ):
+        yield
+
+
+def later_start(context: Context) -> AbstractContextManager[None]:
+    """The check at start is slow under the interpreter, so a rehearsal runs only the first."""
+    return without_start_up_check() if context.mode == "rehearsal" else nullcontext()

@@ -1,0 +1,63 @@
+"""Requests through a real worker and scheduler, with no engine around them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lockstep.cluster.doctor.full.steps.models import Scored
+from lockstep.kernels.checks.findings import Finding, same_bits
+from lockstep.scheduler.messages import Request, Sampling, Score
+from lockstep.scheduler.scheduler import Limits, Scheduler
+from lockstep.workers.worker import Worker, WorkerSetup
+
+KV_CACHE_BYTES = 256 << 20
+
+
+class Answers:
+    """Every rank of a group schedules alike, so each can run this for itself."""
+
+    def __init__(
+        self, worker: Worker, setup: WorkerSetup, lengths: Sequence[int], **sampling: Any
+    ) -> None:
+        """A made-up prompt of each length, all at once."""
+        size, width = worker.readiness.block_size, setup.spec.vocab_size
+        blocks = len(lengths) * -(-setup.max_length // size)
+        worker.allocate(blocks)
+        scheduler = Scheduler(Limits(blocks, size, setup.max_requests, setup.token_budget))
+        self.prompts = [
+            np.random.default_rng(nth).integers(1, width, length).tolist()
+            for nth, length in enumerate(lengths)
+        ]
+        for nth, prompt in enumerate(self.prompts):
+            scheduler.add(Request(nth, prompt, Sampling(nth, vocabulary=width, **sampling)))
+        self.prompt_scores: list[list[Score]] = [[] for _ in lengths]
+        self.scores: list[list[Score]] = [[] for _ in lengths]
+        self.digests: list[int] = []  # what the rank check compares, besides the scores
+        self.identity = worker.readiness.identity
+        while step := scheduler.schedule():
+            outcomes = worker.run(step).outcomes
+            self.digests += [d for o in outcomes for d in (o.hidden_digest, o.logits_digest)]
+            for update in scheduler.finish(step, outcomes):
+                if update.error:
+                    raise RuntimeError(f"request {update.request} failed: {update.error}")
+                self.prompt_scores[update.request] += update.prompt_scores
+                self.scores[update.request] += update.scores
+
+    def texts(self) -> list[Scored]:
+        return [
+            Scored(prompt + [s.token for s in drawn], [s.logprob for s in given + drawn])
+            for prompt, given, drawn in zip(
+                self.prompts, self.prompt_scores, self.scores, strict=True
+            )
+        ]
+
+    def numbers(self) -> list[float]:
+        scores = [score for scores in self.prompt_scores + self.scores for score in scores]
+        ranked = [(s.token, s.logprob, s.rank, *sum(s.alternatives, ())) for s in scores]
+        return [number for numbers in ranked for number in numbers]
+
+
+def same_numbers(name: str, wanted: Sequence[float], *others: Sequence[float]) -> Finding:
+    """Token ids and float32 logprobs, each of which a float64 holds exactly."""
+    return same_bits(name, *((np.array(got, float), np.array(wanted, float)) for got in others))

@@ -1,0 +1,76 @@
+"""Each family against float32 transformers, at the size of head that its real models have."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lockstep.cluster.doctor.full.case import Context, Result
+from lockstep.cluster.doctor.full.rehearsal import later_start
+from lockstep.cluster.doctor.full.steps.answers import KV_CACHE_BYTES, Answers
+from lockstep.cluster.doctor.full.steps.models import against_transformers, shape, write_model
+from lockstep.workers.collectives import Alone
+from lockstep.workers.worker import Seat, Worker, WorkerSetup
+
+_SCALED = {"factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
+_LLAMA_3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_SCALED}
+_WINDOW = {"sliding_window": 200}
+_GEMMA = {"head_dim": 256, "num_attention_heads": 4}
+
+CONFIGS: dict[str, dict[str, Any]] = {
+    "Llama 3.2": {
+        "model_type": "llama",
+        "head_dim": 64,
+        "tie_word_embeddings": True,
+        "rope_parameters": _LLAMA_3,
+    },
+    "Llama with biases, yarn and odd sizes": {
+        "model_type": "llama",
+        "hidden_size": 200,
+        "intermediate_size": 1100,
+        "head_dim": 80,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "max_position_embeddings": 1024,
+        "rope_parameters": {"rope_type": "yarn", **_SCALED, "factor": 16.0},
+    },
+    "Mistral": {"model_type": "mistral", **_WINDOW},
+    "Qwen 2": {"model_type": "qwen2", "num_attention_heads": 7, "num_key_value_heads": 1},
+    "Qwen 3": {"model_type": "qwen3"},
+    "Gemma": {"model_type": "gemma", **_GEMMA, "num_key_value_heads": 1},
+    "Gemma 2": {
+        "model_type": "gemma2",
+        **_GEMMA | _WINDOW,
+        "query_pre_attn_scalar": 144,
+        "attn_logit_softcapping": 4.0,
+        "final_logit_softcapping": 5.0,
+    },
+    "Gemma 3": {
+        "model_type": "gemma3_text",
+        **_GEMMA | _WINDOW,
+        "query_pre_attn_scalar": 64,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+}
+
+
+def config_of(name: str, context: Context) -> dict[str, Any]:
+    config = shape(4000, 512, 1408, 2, 8, 2, 128) | CONFIGS[name]
+    if context.mode == "rehearsal":
+        small = shape(100, 32, 64, 2, 2, 1, 16)
+        del small["max_position_embeddings"]
+        shrunk = {"sliding_window": 10, "query_pre_attn_scalar": 9}
+        config |= small | {field: value for field, value in shrunk.items() if field in config}
+    return config
+
+
+def run(name: str, context: Context) -> Iterator[Result]:
+    source, spec = write_model(context, config_of(name, context))
+    lengths, tokens = context.size(([600, 70, 3], 12), ([40], 2))
+    setup = WorkerSetup(
+        source, spec, 640, KV_CACHE_BYTES, device="cuda", token_budget=512, max_requests=1
+    )
+    with later_start(context):
+        worker = Worker(setup, Alone(), Seat(gpu=0))
+    answers = Answers(worker, setup, lengths, max_tokens=tokens, prompt_logprobs=0)
+    yield against_transformers(context, source.name, answers.texts())

@@ -1,0 +1,180 @@
+"""Kernels beside cuBLAS and PyTorch's SDPA, and whole steps of a model of Llama-3.1-8B's shape."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace as changed
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from lockstep.cluster.doctor.full.case import (
+    CannotRunError,
+    Context,
+    Measurement,
+    Result,
+    SpeedOptions,
+)
+from lockstep.kernels.checks.accuracy import blank_stream
+from lockstep.kernels.checks.speed import Ceiling, filler, paged_layout
+from lockstep.kernels.gpu.backend import GpuBackend
+from lockstep.kernels.gpu.ceiling import measure_ceiling
+from lockstep.kernels.gpu.device import Gpu
+from lockstep.kernels.interface import AttentionShape
+from lockstep.scheduler.messages import Admission, Chunk, Sampling, Step
+from lockstep.workers.collectives import Alone
+from lockstep.workers.decoder import Decoder
+from lockstep.workers.gpu_runner import GpuRunner
+from lockstep.workers.graphs import graph_sizes
+from lockstep.workers.sharding import Shard
+from lockstep.workers.sizing import in_units
+from lockstep.workers.spec import ModelSpec
+from lockstep.workers.synthetic import LLAMA_8B, MadeUpWeights
+from lockstep.workers.weights import load_weights
+
+_COLD_BYTES = 256 << 20  # of weights between two uses of one matrix, so that none stays in L2
+_WORKING_BYTES = 2 << 30
+_REHEARSED = ModelSpec(64, 64, 64, 2, 1, 16, LLAMA_8B.layers[:1], 1e-5, 0.25)
+
+
+def _set_up(context: Context) -> tuple[GpuBackend, ModelSpec, SpeedOptions]:
+    backend, spec, options = GpuBackend(Gpu(0)), LLAMA_8B, context.speed
+    backend.one_tile = options.one_tile
+    if context.mode == "rehearsal":
+        spec, options = _REHEARSED, changed(options, batches=(2,), context=3, steps=2)
+    elif context.mode == "dry":  # More layers or steps would launch the same binaries.
+        spec, options = replace(spec, layers=spec.layers[:1]), changed(options, steps=1)
+    return backend, spec, options
+
+
+def _beside(name: str, peer: str, ours: float, theirs: float) -> Measurement:
+    return Measurement(name, ours, theirs / ours, peer)
+
+
+def _each(gpu: Gpu, work: Callable[[Any], object], matrices: Sequence[object]) -> float:
+    return gpu.seconds(lambda: [work(matrix) for matrix in matrices]) / len(matrices)
+
+
+def _matmuls(
+    backend: GpuBackend, spec: ModelSpec, batches: Sequence[int], cold: int
+) -> Iterator[Measurement]:
+    """Ours include their epilogues: the activation, or the slices' integer sums."""
+    shard, hidden, inner = Shard(spec), spec.hidden_size, spec.intermediate_size
+    attended, layer = spec.heads * spec.head_dim, np.zeros((len(batches), 2))
+    for name, outputs, inputs, borders in (
+        ("qkv", attended + 2 * spec.kv_heads * spec.head_dim, hidden, None),
+        ("output", hidden, attended, shard.output_borders),
+        ("gate and up", inner, hidden, None),
+        ("down", hidden, inner, shard.down_borders),
+    ):
+        values, gated = filler(outputs, inputs), name == "gate and up"
+        matrices = [
+            backend.gated_matrix(values, values) if gated else backend.matrix([values])
+            for _ in range(min(8, -(-cold // values.nbytes)))
+        ]
+        transposed = [matrix.weights.T for matrix in matrices]
+        for nth, rows in enumerate(batches):
+            x = backend.upload(filler(rows, inputs))
+            work = partial(backend.matmul, x)
+            if gated:
+                work = partial(backend.gated_matmul, x, activation=spec.activation)
+            elif borders:
+                cuts, stream = (
+                    backend.upload(np.array(borders, np.int32)),
+                    blank_stream(backend, rows),
+                )
+                work = partial(backend.exact_matmul, x, borders=cuts, stream=stream)
+            times = _each(backend.gpu, work, matrices), _each(backend.gpu, x.mm, transposed)
+            layer[nth] += times
+            yield _beside(f"{name}, batch {rows}", "cuBLAS", *times)
+    for rows, (ours, theirs) in zip(batches, layer.tolist(), strict=True):
+        yield _beside(f"all four, batch {rows}", "cuBLAS", ours, theirs)
+
+
+def _attention(
+    backend: GpuBackend, spec: ModelSpec, batches: Sequence[int], context: int
+) -> Iterator[Measurement]:
+    size, head_map = spec.head_dim, backend.upload(np.array(Shard(spec).head_map, np.int32))
+    shape = AttentionShape(head_map, size, size**-0.5, 0.0, 0)
+    random = partial(torch.randn, dtype=torch.bfloat16, device=backend.gpu.where)
+    for requests, count in [*((rows, 1) for rows in batches), (1, context)]:
+        layout = paged_layout(backend, requests, count, context)
+        cache = backend.cache(layout.tables.numel(), spec.kv_heads, size).normal_()
+        queries = random(requests * count, spec.heads * size)
+        keys, values = random(2, requests, spec.kv_heads, context, size)
+        theirs = partial(
+            torch.nn.functional.scaled_dot_product_attention,
+            *(random(requests, spec.heads, count, size), keys, values),
+            is_causal=count > 1,
+            enable_gqa=True,
+        )
+        ours = partial(backend.attention, queries, cache, layout, shape)
+        name = f"attention, {requests} x {count} of {context}"
+        yield _beside(name, "SDPA", backend.gpu.seconds(ours), backend.gpu.seconds(theirs))
+
+
+def kernels(context: Context) -> Iterator[Result]:
+    backend, spec, options = _set_up(context)
+    cold = context.size(_COLD_BYTES, 1)
+    yield from _matmuls(backend, spec, [*options.batches, options.context], cold)
+    yield from _attention(backend, spec, options.batches, options.context)
+
+
+def _against(ceiling: Ceiling, name: str, seconds: float, moved: int, work: int) -> Measurement:
+    share, limit = ceiling.share(moved, work, seconds)
+    return Measurement(name, seconds, share, f"the ceiling of {limit}")
+
+
+def steps(context: Context) -> Iterator[Result]:
+    """By the wall clock: inputs, the graph, logits, the sampler and the copy back."""
+    backend, spec, options = _set_up(context)
+    ceiling = measure_ceiling(backend.gpu, 2 * spec.hidden_size)
+    yield f"the ceilings, by a copy and by cuBLAS: {ceiling}"
+    backend.gpu.release_unused()
+
+    shard, prompt_length = Shard(spec), options.context
+    length = prompt_length + options.steps
+    blocks = -(-length // backend.block_size)
+    room = backend.free_memory() - shard.weight_bytes - _WORKING_BYTES
+    fit = room // (blocks * backend.block_size * shard.kv_bytes_per_token)
+    if not (batches := [requests for requests in options.batches if requests <= fit]):
+        raise CannotRunError(f"the model does not fit in {in_units(backend.free_memory())}")
+    if len(batches) < len(options.batches):
+        yield f"this GPU has room for only {fit} requests"
+    weights = load_weights(MadeUpWeights(spec), shard, backend)
+    decoder = Decoder(shard, weights, backend, Alone(), length)
+    runner = GpuRunner(decoder, backend, graph_sizes(max(batches)), length)
+    runner.allocate(max(batches) * blocks)
+
+    def timed(admitted: list[Admission], chunks: list[Chunk]) -> float:
+        start = time.perf_counter()
+        reply = runner.run(Step(0, [], admitted, chunks))
+        if failed := [outcome.failure for outcome in reply.outcomes if outcome.failure]:
+            raise RuntimeError(f"the made-up model failed: {failed[0]}")
+        return time.perf_counter() - start
+
+    # Only rows of the embedding are read, and a prefill takes one row through the LM head.
+    table = 2 * spec.vocab_size * spec.hidden_size
+    read, pair = shard.weight_bytes - table, 4 * len(spec.layers) * spec.heads * spec.head_dim
+    prefills, sampling = [], Sampling(0, options.steps + 1, spec.vocab_size, temperature=0)
+    for requests in batches:
+        for nth in range(requests):
+            prompt = np.random.default_rng(nth).integers(spec.vocab_size, size=prompt_length)
+            own = list(range(nth * blocks, (nth + 1) * blocks))
+            admission = Admission(nth, prompt.tolist(), prompt_length, sampling)
+            prefills.append(timed([admission], [Chunk(nth, 0, prompt_length, 1, own)]))
+        seconds = statistics.median(
+            timed([], [Chunk(nth, at, 1, 1, []) for nth in range(requests)])
+            for at in range(prompt_length, length)
+        )
+        seen = requests * (prompt_length + length) // 2
+        name = f"decode, batch {requests}, {requests / seconds:.0f} tokens/s"
+        moved, work = read + seen * shard.kv_bytes_per_token, requests * read + seen * pair
+        yield _against(ceiling, name, seconds, moved, work)
+    seconds = statistics.median(prefills)
+    name = f"prefill of {prompt_length}, {prompt_length / seconds:.0f} tokens/s"
+    work = prompt_length * (read - table) + pair * prompt_length**2 // 2
+    yield _against(ceiling, name, seconds, read, work)
