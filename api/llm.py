@@ -109,7 +109,9 @@ class LLM:
                 tools,
                 chat_template_kwargs,
             )
-            return engine.prepare(text, params, options)
+            request = engine.prepare(text, params, options)
+            request.identity = engine.identities.offline(template)
+            return request
 
         many = not messages or any(isinstance(item, list | tuple) for item in messages)
         batch = list(messages) if many else [messages]

@@ -47,7 +47,7 @@ class Deployment(ABC):
                 "the %s weights are rounded to bf16", " and ".join(profile.rounded_types)
             )
         room = profile.limits.blocks * profile.limits.block_size
-        if room < self.plan.setup.max_length - 1:
+        if room < self.plan.setup.max_length - 1 and self.plan.settings.max_model_len != "auto":
             logger.warning(
                 "the KV cache holds %d tokens, fewer than max_model_len (%d); a request that could "
                 "outgrow it is refused",

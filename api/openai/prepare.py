@@ -238,4 +238,7 @@ def prepare_call(kind: Kind, body: Any, engine: LLMEngine, options: Options) -> 
         _prepare_chat(call, request, text, fields, engine, options)
     else:
         _prepare_completion(call, request, fields, engine, options)
+    identity = engine.identities.served(options)
+    for prepared in call.requests:
+        prepared.identity = identity
     return call

@@ -31,6 +31,7 @@ class _Response:
             "created": created,
             "model": call.model,
             "system_fingerprint": call.fingerprint,
+            "identity": (identity := call.requests[0].identity) and identity.as_dict(),
             "seed": call.seed,
         }
         self._choices: dict[tuple[int, int], Choice] = {}
