@@ -1,0 +1,28 @@
+"""How an answer is to be read."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+Thinking: TypeAlias = Literal["may start", "may have started", "started"]
+CallFormat: TypeAlias = Literal["hermes", "llama3_json", "mistral", "forced"]
+
+
+class Reading(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """With the sampling parameters, all that decides where an answer stops and how it is split.
+
+    Receipts store it, so a field keeps its name and meaning.
+    """
+
+    rules: Literal[1, 2] = 2
+    """Under 1, a stop cuts any part of an answer, and never matches a skipped special token."""
+    thinking: Thinking | None = None  # where the prompt ends
+    tools: CallFormat | None = None
+    parallel: bool = True  # If not, only the first call counts.
+    names: tuple[str, ...] | None = None  # the only tools whose calls count
+    either: bool = False  # The answer is calls or content, as its start shows, and never both.
+    prefill: str = ""  # what the prompt has of the content, in which a call may have begun
+    only_markers: bool = False  # Of the special tokens, the text keeps only the parsers' tags.
+
+
+VERSION_1 = Reading(rules=1)
