@@ -7,6 +7,7 @@ from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.settings import Settings
 from lockstep.workers.families import read_config
 from lockstep.workers.identity import Identity, grammar_engine
+from lockstep.workers.overrides import overridden
 from lockstep.workers.sharding import check_ranks
 from lockstep.workers.sizing import Footprint, footprints, in_units
 from lockstep.workers.source import ModelSource, read_bytes, read_json
@@ -42,10 +43,8 @@ def find_model(settings: Settings) -> Model:
         raise SettingError("model is not set: name a model on the Hub, or a folder")
     source = ModelSource.find(settings.model, settings.revision, settings.download_dir)
     config = source.json("config.json")
-    for name, value in (settings.hf_overrides or {}).items():
-        nested = name == "text_config" and isinstance(value, dict)
-        config[name] = (config.get(name) or {}) | value if nested else value
     try:
+        config = overridden(config, settings.hf_overrides or {})
         spec, longest = read_config(config)
     except ModelError as error:
         raise ModelError(f"cannot run {settings.model!r}: {error}") from None

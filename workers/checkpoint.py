@@ -1,20 +1,29 @@
 """Maps a checkpoint's files and holds them to the spec. Nothing is read until it is used."""
 
 import json
+import logging
 import math
 import mmap
+import os
 import re
+import time
+import weakref
 import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
+from lockstep.kernels import bf16
 from lockstep.kernels.interface import Stored
 from lockstep.workers.sharding import Shard
 from lockstep.workers.source import LFS_POINTER
 from lockstep.workers.spec import ModelError, ModelSpec
+
+logger = logging.getLogger("lockstep")
 
 _TYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype("<u2"),
@@ -22,6 +31,8 @@ _TYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("<f4"),
 }
 _LARGEST_HEADER = 100 << 20
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_COMPARED_ROWS = 1024
 _UNUSED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.|.*\.rotary_emb\.inv_freq$")
 _TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
@@ -30,13 +41,35 @@ def _wrong_type(path: Path, name: str, kind: object) -> ModelError:
     return ModelError(f"{path}: {name} is {kind}; Lockstep reads bfloat16, float16 and float32")
 
 
-def _safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
+class WeightFile:
+    """A file that is held open, so that all that is said of it is true of the bytes that are read.
+
+    Its path may be given to another file at any time.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.stat = os.fstat(self.descriptor)
+
+    def check_unchanged(self) -> None:
+        then, now = self.stat, os.fstat(self.descriptor)
+        written = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+        # A copy can put the modification time back, but not the change time. That also moves when
+        # the file is renamed or replaced, which leaves its bytes alone.
+        if not written and now.st_ctime_ns != then.st_ctime_ns:
+            with suppress(OSError):
+                written = os.path.samestat(now, self.path.stat())
+        if written:
+            raise ModelError(f"{self.path} was changed while it was being loaded; start again")
+
+
+def _safetensors(file: WeightFile) -> Iterator[tuple[str, Stored]]:
     """The safetensors library gives numpy no bf16 and no views, and names no damaged tensor."""
-    with path.open("rb") as file:
-        data_at = 8 + int.from_bytes(file.read(8), "little")
-        if data_at > min(path.stat().st_size, _LARGEST_HEADER):
-            raise ModelError(f"{path} is not a safetensors file, or is cut off in its header")
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    path, data_at = file.path, 8 + int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
+    if data_at > min(file.stat.st_size, _LARGEST_HEADER):
+        raise ModelError(f"{path} is not a safetensors file, or is cut off in its header")
+    memory = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
     try:
         entries: list[Any] = sorted(
             (*entry["data_offsets"], name, str(entry["dtype"]), tuple(entry["shape"]))
@@ -66,11 +99,12 @@ def _safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
         yield name, np.ndarray(shape, _TYPES[kind], memory, data_at + begin)
 
 
-def _pickled(path: Path) -> Iterator[tuple[str, Stored]]:
+def _pickled(file: WeightFile) -> Iterator[tuple[str, Stored]]:
     import torch
 
+    path, held = file.path, f"/proc/self/fd/{file.descriptor}"  # torch maps only what has a path
     try:
-        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)).items()
+        tensors = torch.load(held, "cpu", weights_only=True, mmap=zipfile.is_zipfile(held)).items()
     except Exception as error:  # A damaged pickle can raise anything.
         raise ModelError(
             f"{path} is damaged, or holds more than tensors and would run code "
@@ -86,44 +120,73 @@ def _pickled(path: Path) -> Iterator[tuple[str, Stored]]:
         yield str(name), (plain.view(torch.uint16) if kind == torch.bfloat16 else plain).numpy()
 
 
-def _tensors(path: Path) -> Iterator[tuple[str, Stored]]:
+def _open(path: Path) -> tuple[WeightFile, list[tuple[str, Stored]]]:
     try:
-        with path.open("rb") as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise ModelError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
-        yield from _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+        file = WeightFile(path)
+        if os.pread(file.descriptor, len(LFS_POINTER), 0) == LFS_POINTER:
+            raise ModelError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
+        return file, list(_safetensors(file) if path.suffix == ".safetensors" else _pickled(file))
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _same_in_bf16(one: Stored, other: Stored) -> bool:
+    for at in range(0, len(one), _COMPARED_ROWS):
+        a, b = one[at : at + _COMPARED_ROWS], other[at : at + _COMPARED_ROWS]
+        stored_alike = a.dtype == b.dtype and a.tobytes() == b.tobytes()
+        if not (stored_alike or np.array_equal(bf16.rounded(a), bf16.rounded(b))):
+            return False
+    return True
 
 
 class Checkpoint:
     """Exactly the tensors that the spec needs, or a `ModelError` that names file and tensor."""
 
     def __init__(self, files: Sequence[Path], spec: ModelSpec) -> None:
-        self.files = list(files)
+        self.spec, self.opened = spec, time.time()
+        self.files: list[WeightFile] = []
         self.tensors: dict[str, Stored] = {}
+        self._spare_head: Stored | None = None
         wanted = Shard(spec).parts()
         for path in files:
-            for stored_name, tensor in _tensors(path):
+            file, tensors = _open(path)
+            self.files.append(file)
+            for stored_name, tensor in tensors:
                 name = _TEXT_MODEL.sub("", stored_name)
-                if name == "lm_head.weight" and spec.tied_embeddings:
-                    continue
-                if name not in wanted:
+                if (part := wanted.get(_EMBEDDING if name == _HEAD else name)) is None:
                     raise ModelError(
                         f"{path} has {stored_name}, which config.json does not call for"
                     )
                 if name in self.tensors:
                     raise ModelError(f"{path} has {stored_name}, which the checkpoint already has")
-                if tensor.shape != wanted[name].shape:
+                if tensor.shape != part.shape:
                     raise ModelError(
                         f"{path}: {stored_name} has shape {list(tensor.shape)}, "
-                        f"and config.json calls for {list(wanted[name].shape)}"
+                        f"and config.json calls for {list(part.shape)}"
                     )
                 self.tensors[name] = tensor
+        # Of two tied tensors, a checkpoint may keep either or both.
+        head = self.tensors.pop(_HEAD, None) if spec.tied_embeddings else None
+        if head is not None and self.tensors.setdefault(_EMBEDDING, head) is not head:
+            self._spare_head = head
         if missing := [name for name in wanted if name not in self.tensors]:
             where = files[0] if len(files) == 1 else f"{files[0]} and the files beside it"
             more = f", with {len(missing) - 1} more" if len(missing) > 1 else ""
             raise ModelError(f"{missing[0]} is missing from {where}{more}")
+
+    def untie_if_head_differs(self) -> None:
+        """As in transformers, a stored head that is not the embeddings overrules the config."""
+        head = self._spare_head
+        if head is not None and not _same_in_bf16(head, self.tensors[_EMBEDDING]):
+            logger.warning(
+                "the config ties lm_head to the embeddings, but the stored lm_head differs from "
+                "them, so it is used"
+            )
+            self.spec, self.tensors[_HEAD] = replace(self.spec, tied_embeddings=False), head
+
+    def check_unchanged(self) -> None:
+        for file in self.files:
+            file.check_unchanged()
 
     @property
     def rounded_types(self) -> list[str]:

@@ -16,6 +16,9 @@ from lockstep.kernels.interface import Stored
 from lockstep.workers.checkpoint import Checkpoint
 from lockstep.workers.spec import ModelSpec
 
+_CLOCK_TICK = 2.0
+"""In seconds. A file that is younger may be written again without a change to its times."""
+
 
 def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(value, order="sorted")).hexdigest()
@@ -77,17 +80,28 @@ def _hash_tensors(tensors: dict[str, Stored]) -> str:
 
 
 def weights_digest(checkpoint: Checkpoint) -> str:
-    """A hash of the tensors, whatever files they lie in. A host computes it once."""
-    stats = [(str(path.resolve()), path.stat()) for path in checkpoint.files]
+    """A hash of the tensors, whatever files they lie in. A host computes it once.
+
+    Call it after loading them: it refuses files that were written to since they were opened.
+    """
+
+    def computed() -> str:
+        digest = _hash_tensors(checkpoint.tensors)
+        checkpoint.check_unchanged()
+        return digest
+
+    stats = [file.stat for file in checkpoint.files]
     # The change time too, since a copy can keep the modification time of what it overwrote.
-    files = [(os.fsencode(p), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in stats]
-    entry = cache_folder() / "weights" / _digest([files, sorted(checkpoint.tensors)])
+    files = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+    paths = [os.fsencode(file.path.absolute()) for file in checkpoint.files]
+    entry = cache_folder() / "weights" / _digest([paths, files, sorted(checkpoint.tensors)])
     digest = ""
-    with suppress(OSError):  # The cache only saves time.
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock")):
-            if entry.exists() and len(kept := entry.read_bytes()) == 32:
-                return kept.hex()
-            digest = _hash_tensors(checkpoint.tensors)
-            entry.write_bytes(bytes.fromhex(digest))
-    return digest or _hash_tensors(checkpoint.tensors)
+    if all(abs(checkpoint.opened - s.st_ctime) > _CLOCK_TICK for s in stats):
+        with suppress(OSError):  # The cache only saves time.
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(entry.with_suffix(".lock")):
+                if entry.exists() and len(kept := entry.read_bytes()) == 32:
+                    checkpoint.check_unchanged()
+                    return kept.hex()
+                entry.write_bytes(bytes.fromhex(digest := computed()))
+    return digest or computed()

@@ -54,6 +54,7 @@ class ModelSource(Struct, frozen=True, dict=True):
     revision: str | None = None
     cache_dir: str | None = None
     is_folder: bool = False
+    ignores_tied_head: bool = False  # a stored lm_head, even if it differs from the embeddings
 
     @classmethod
     def find(

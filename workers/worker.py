@@ -79,8 +79,6 @@ class Worker:
         if (setup.device == "cuda") != (seat.gpu is not None):
             raise ValueError(f"the device is {setup.device}, and the rank's GPU is {seat.gpu}")
         backend: Any = open_backend(seat)
-        shard = Shard(setup.spec, group.rank, group.size)
-        needs = footprint(setup.spec, group.size)
         free, size, on_gpu = backend.free_memory(), backend.block_size, None
         if setup.device == "cuda":
             from lockstep.workers.gpu_start import GpuStart
@@ -89,14 +87,19 @@ class Worker:
             free = on_gpu.allowed
         # No rank loads until all have measured, or each would count its neighbours' weights twice.
         group.all_reduce(backend.upload(np.zeros(1, np.int64)))
-        # On a GPU this only refuses early: the number comes from a measured peak, below.
-        blocks = cache_blocks(
-            needs, size, free, setup.kv_cache_bytes, _CPU_CACHE_SHARE, setup.least_blocks
-        )
 
+        def blocks_beside(spec: ModelSpec) -> int:
+            needs, asked = footprint(spec, group.size), setup.kv_cache_bytes
+            return cache_blocks(needs, size, free, asked, _CPU_CACHE_SHARE, setup.least_blocks)
+
+        blocks_beside(setup.spec)  # Refuse before anything is downloaded.
         checkpoint = Checkpoint(setup.source.weight_files(), setup.spec)
+        if not setup.source.ignores_tied_head:
+            checkpoint.untie_if_head_differs()
+        blocks = blocks_beside(checkpoint.spec)  # On a GPU, a measured peak replaces this below.
+        shard = Shard(checkpoint.spec, group.rank, group.size)
         weights = load_weights(checkpoint, shard, backend)
-        digests = config_digest(setup.spec), weights_digest(checkpoint)
+        digests = config_digest(checkpoint.spec), weights_digest(checkpoint)
         self.decoder = Decoder(shard, weights, backend, group, setup.max_length)
         self.runner = Runner(self.decoder)
         results = known_answer.CPU_ANSWER, ""

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lockstep import LLM, ModelError
+from lockstep.workers import worker
 from tests import models
 from tests.golden import GOLDEN, family_jobs
 from tests.threaded import ThreadedRanks
@@ -63,6 +64,80 @@ def test_tied_embeddings_with_a_stored_head(family_model, tmp_path):
     rewrite(folder, lambda ts: ts | {"lm_head.weight": ts["model.embed_tokens.weight"].clone()})
     assert ThreadedRanks(folder).digests(family_jobs()) == GOLDEN["families"]["llama3"]
     assert identity(folder) == identity(family_model("llama3"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stored_head_that_differs_overrules_a_tied_config(tiny, folder, ranks, caplog):
+    models.edit_json(folder / "config.json", tie_word_embeddings=True)
+    loaded = ThreadedRanks(folder, ranks)
+    assert loaded.digests(family_jobs()) == GOLDEN["families"]["llama"]
+    assert loaded.workers[0].readiness.identity == identity(tiny)
+    assert "the stored lm_head differs" in caplog.text
+
+
+@pytest.mark.parametrize("form", ["the head alone", "the head in float32"])
+def test_other_ways_to_store_tied_embeddings(family_model, tmp_path, form):
+    def change(tensors):
+        if form == "the head alone":
+            return {n.replace("model.embed_tokens", "lm_head"): t for n, t in tensors.items()}
+        return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].float()}
+
+    folder = shutil.copytree(family_model("llama3"), tmp_path / "model")
+    rewrite(folder, change)
+    assert identity(folder) == identity(family_model("llama3"))
+
+
+def while_loading(monkeypatch, action):
+    load = worker.load_weights
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(worker, "load_weights", load)
+        action()
+        return load(*arguments)
+
+    monkeypatch.setattr(worker, "load_weights", interrupted)
+
+
+@pytest.fixture
+def newer(tiny, tmp_path, monkeypatch):
+    """Other weights of the same size. Their digests are cached although the files are young."""
+    monkeypatch.setattr("lockstep.workers.identity._CLOCK_TICK", -1)
+    other = shutil.copytree(tiny, tmp_path / "newer")
+    content = bytearray((other / "model.safetensors").read_bytes())
+    content[-1] ^= 0x80
+    (other / "model.safetensors").write_bytes(content)
+    return other
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_weights_renamed_into_place_while_a_rank_loads(tiny, folder, newer, monkeypatch, name):
+    old, new = identity(tiny), identity(newer)
+    if name.endswith(".bin"):
+        as_bin(folder), as_bin(newer)
+    while_loading(monkeypatch, lambda: (newer / name).replace(folder / name))
+    loaded = ThreadedRanks(folder)
+    assert loaded.digests(family_jobs()) == GOLDEN["families"]["llama"]
+    assert loaded.workers[0].readiness.identity == old
+    assert identity(folder) == new != old  # So a rank that replaces this one is refused.
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_weights_overwritten_while_a_rank_loads_are_refused(folder, newer, monkeypatch, cached):
+    path = folder / "model.safetensors"
+    stat = path.stat()
+    if cached:
+        identity(folder)
+
+    def overwrite():
+        while path.stat().st_ctime_ns == stat.st_ctime_ns:
+            with path.open("r+b") as file:
+                file.write((newer / path.name).read_bytes())
+            os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))  # as `cp -p` does
+
+    while_loading(monkeypatch, overwrite)
+    with pytest.raises(ModelError, match="changed while it was being loaded"):
+        identity(folder)
+    assert identity(folder) == identity(newer)
 
 
 def test_the_fingerprint_follows_one_weight_and_the_config_but_no_label(folder):
