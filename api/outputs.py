@@ -45,7 +45,7 @@ class Origin:
     params: SamplingParams
     sampling: Sampling
     model: Identity
-    identity: AnswerIdentity | None = None
+    identity: AnswerIdentity
 
 
 @dataclass
@@ -66,7 +66,7 @@ class RequestOutput:
     identity: dict[str, Any] | None = None  # what reached it besides the fingerprint's model
 
     def __post_init__(self) -> None:
-        if self.identity is None and self.origin and self.origin.identity:
+        if self.identity is None and self.origin:
             self.identity = self.origin.identity.as_dict()
 
     def receipt(self, index: int = 0) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The receipt: a record of one answer, with all that it takes to check it.
 
 These classes are the stored format, which docs/receipts.md describes, and serve nothing else.
-Every later release must read version 1 as it stands here: a change is a new version beside it.
+Every later release must read each version as it stands here: a change is a new version.
 """
 
 import hashlib
@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 if TYPE_CHECKING:
     from lockstep.api.outputs import CompletionOutput, Origin
 
 VERSION_KEY = "lockstep_receipt"
-VERSION = 1
+VERSION = 2
 
 _Token = Annotated[int, Meta(ge=0, lt=1 << 31)]
 _Tokens = Annotated[list[_Token], Meta(min_length=1)]
@@ -40,6 +40,17 @@ class ModelRecord(Struct, forbid_unknown_fields=True):
     config: str
     weights: str
     vocabulary: int
+
+
+class IdentityRecord(Struct, forbid_unknown_fields=True):
+    """What reached the answer besides the model."""
+
+    tokenizer: str
+    chat_template: str
+    generation_config: str
+    max_model_len: int
+    parsers: str
+    grammar_engine: str
 
 
 class SamplingRecord(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -68,9 +79,14 @@ class SamplingRecord(Struct, forbid_unknown_fields=True, omit_defaults=True):
     detokenize: bool = True
 
 
-class Receipt(Struct, forbid_unknown_fields=True):
-    version: Literal[1] = msgspec.field(name=VERSION_KEY)
+_FIELDS = SamplingRecord.__struct_fields__
+_SINCE_VERSION_2 = frozenset(_FIELDS[_FIELDS.index("detokenize") + 1 :])
+
+
+class Receipt(Struct, forbid_unknown_fields=True, kw_only=True):
+    version: Literal[1, 2] = msgspec.field(name=VERSION_KEY)
     fingerprint: str
+    identity: IdentityRecord | UnsetType = UNSET  # from version 2 on
     model: ModelRecord
     prompt_token_ids: _Tokens
     sampling: SamplingRecord
@@ -104,8 +120,9 @@ def write_receipt(
     identity, sampling, params = origin.model, origin.sampling, origin.params
     seed = output.seed % (1 << 64)
     receipt = Receipt(
-        version=1,
+        version=2,
         fingerprint=fingerprint,
+        identity=IdentityRecord(**origin.identity.as_dict()),
         model=ModelRecord(
             arithmetic=identity.arithmetic,
             device_class=identity.device_class,
@@ -152,7 +169,15 @@ def write_receipt(
     return plain
 
 
-_LEFT_OUT = [(field.name, field.default) for field in msgspec.structs.fields(SamplingRecord)]
+_LEFT_OUT = list(msgspec.structs.asdict(SamplingRecord(0, 0, 0, [])).items())[4:]
+"""The fields that have a default, each with it."""
+
+
+def in_version_1(receipt: dict[str, Any]) -> dict[str, Any]:
+    """For a job whose rows have format 1. One that needs a rule of version 2 stays as it is."""
+    if receipt["sampling"].keys() & _SINCE_VERSION_2:
+        return receipt
+    return {k: v for k, v in receipt.items() if k != "identity"} | {VERSION_KEY: 1}
 
 
 def read_receipt(value: object) -> Receipt:
@@ -165,6 +190,13 @@ def read_receipt(value: object) -> Receipt:
         receipt = msgspec.convert(value, Receipt)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ReceiptError(f"the receipt is malformed: {str(error)!r:.200}") from None
+    given = [name for name, usual in _LEFT_OUT if getattr(receipt.sampling, name) != usual]
+    later = ["identity"] * (receipt.identity is not UNSET)
+    later += [name for name in given if name in _SINCE_VERSION_2]
+    if receipt.version == 1 and later:
+        raise ReceiptError(f"the receipt is malformed: version 1 has no {later[0]}")
+    if receipt.version > 1 and receipt.identity is UNSET:
+        raise ReceiptError("the receipt is malformed: it has no identity")
     if int(receipt.sampling.seed) >> 64:
         raise ReceiptError("the receipt is malformed: its seed is not below 2^64")
     return receipt

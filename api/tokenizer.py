@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -43,8 +44,8 @@ class TooLongError(ValueError):
 class Tokenizer:
     """Any thread may use it."""
 
-    def __init__(self, hf: Any, digest: str = "") -> None:
-        self.hf, self.digest = hf, digest
+    def __init__(self, hf: Any, digest: str = "", folder: Path | None = None) -> None:
+        self.hf, self.digest, self.folder = hf, digest, folder
         added = hf.added_tokens_decoder
         self.size: int = max(len(hf), max(added, default=0) + 1)
         self.special_ids = frozenset([*hf.all_special_ids, *(i for i in added if added[i].special)])

@@ -171,7 +171,8 @@ def read_tokenizer(source: ModelSource, **options: Any) -> Tokenizer:
     added = [(i, token.content, token.special) for i, token in hf.added_tokens_decoder.items()]
     roles = {role: token for role, token in arguments.items() if role.endswith("_token")}
     flags = [bool(hf.split_special_tokens), bool(hf.clean_up_tokenization_spaces)]
-    return Tokenizer(hf, digest([content, sorted(added), roles, sorted(hf.all_special_ids), flags]))
+    whole = digest([content, sorted(added), roles, sorted(hf.all_special_ids), flags])
+    return Tokenizer(hf, whole, path.parent)
 
 
 def _find(name: str, revision: str | None, download_dir: str | None) -> ModelSource:

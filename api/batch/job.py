@@ -9,30 +9,36 @@ from dataclasses import dataclass, field
 from datetime import date, datetime
 from typing import Any, TypeAlias
 
-from lockstep.api.batch import lock
+from lockstep.api.batch import lock, state_v1
+from lockstep.api.batch.meter import JobMeter
 from lockstep.api.batch.parts import Parts, remove_parts
-from lockstep.api.batch.progress import Progress
 from lockstep.api.batch.rows import Translator, read_rows
 from lockstep.api.batch.runner import Runner
 from lockstep.api.batch.source import Source
 from lockstep.api.batch.state import (
     ROW_FORMAT,
+    VERSION,
     Outcome,
     RefusedError,
     State,
-    digest,
     engine_basis,
     read_state,
     write_state,
 )
 from lockstep.api.batch.storage import Location, StorageError
 from lockstep.api.engine import LLMEngine
+from lockstep.api.identity import digest
 from lockstep.api.openai import Options
 
 logger = logging.getLogger("lockstep")
 
 STATE_SUFFIX = ".lockstep"
 _RAY_WORKING_DIR = "/runtime_resources/working_dir_files/"
+_MAY_DIFFER = (
+    "an earlier release began this job. Its rows keep their format, but of the %d that are left, "
+    "those that a correction touches (in tokenising, chat templates, stops, bad words, structured "
+    "output, tools or reasoning) may differ from what that release would have written"
+)
 
 StartEngine: TypeAlias = Callable[[], AbstractContextManager[LLMEngine]]
 
@@ -49,6 +55,7 @@ class Job:
     model_name: str | None = None
     overwrite: bool = False
     fail_unrunnable_rows: bool = False
+    same_tokenizer: bool = False  # as when a job of version 1 began, whatever its digest says
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,16 @@ def _sha256(pieces: Iterable[bytes]) -> str:
     return running.hexdigest()
 
 
+def _saved_state(output: Location, overwrite: bool) -> State | None:
+    if overwrite:
+        return None
+    state, exists = read_state(output.plus(STATE_SUFFIX)), output.kind() is not None
+    if exists and state is None:
+        raise RefusedError(f"{output} exists; --overwrite replaces it")
+    # Whoever takes a finished output away leaves nothing to lose.
+    return None if state and state.finished and not exists else state
+
+
 class _Run:
     def __init__(self, job: Job, start_engine: StartEngine) -> None:
         self._job, self._start_engine = job, start_engine
@@ -96,18 +113,12 @@ class _Run:
         )
 
     def _earlier_state(self) -> State | None:
-        if self._job.overwrite:
-            return None
-        state, exists = read_state(self._folder), self._output.kind() is not None
-        if exists and state is None:
-            raise RefusedError(f"{self._output} exists; --overwrite replaces it")
-        # Whoever takes a finished output away leaves nothing to lose.
-        return None if state and state.finished and not exists else state
+        return _saved_state(self._output, self._job.overwrite)
 
     def _own_basis(self, state: State | None) -> dict[str, Any]:
         job = self._job
         basis = {
-            "row_format": ROW_FORMAT,
+            "row_format": 1 if state and state.basis.get("row_format") == 1 else ROW_FORMAT,
             "input": self._source.digest,
             "seed": job.seed,
             "date": job.date or (state and state.basis.get("date")) or date.today().isoformat(),
@@ -119,23 +130,38 @@ class _Run:
             state.require(basis, self._output)
         return basis
 
+    def _options(self, basis: Mapping[str, Any]) -> Options:
+        return Options(
+            defaults=self._job.defaults,
+            date=datetime.fromisoformat(basis["date"]),
+            receipts=self._job.receipts,
+            streaming=False,
+            **self._job.protocol,
+        )
+
+    def _require_engine(self, state: State, engine: LLMEngine, options: Options) -> None:
+        if state.version == 1:
+            state_v1.require_engine(state, engine, self._output, self._job.same_tokenizer)
+        else:
+            state.require(engine_basis(engine, options), self._output)
+
     def run(self) -> Summary:
         if not ((state := self._earlier_state()) and state.finished):
             self._folder.make_folder()
             with lock.hold(self._folder) as check_lock:
                 if not ((state := self._earlier_state()) and state.finished):
                     return self._work(state, check_lock)
-        self._own_basis(state)
+        options = self._options(self._own_basis(state))
         if _sha256(self._output.pieces()) != state.finished.sha256:
             raise self._in_the_way()
         with self._start_engine() as engine:
-            state.require(engine_basis(engine), self._output)
+            self._require_engine(state, engine, options)
         remove_parts(self._folder)
         return Summary(state.rows, state.finished.failed, state.rows)
 
     def _begin(self, basis: dict[str, Any], model: str) -> State:
         """The old job goes only now that the new one is known to start."""
-        state = State(1, digest([basis, model])[:32], model, self._source.rows, basis)
+        state = State(VERSION, digest([basis, model])[:32], model, self._source.rows, basis)
         self._output.remove()
         remove_parts(self._folder)
         write_state(self._folder, state)
@@ -143,31 +169,29 @@ class _Run:
 
     def _work(self, state: State | None, check_lock: Callable[[], None]) -> Summary:
         job, basis = self._job, self._own_basis(state)
-        options = Options(
-            defaults=job.defaults,
-            date=datetime.fromisoformat(basis["date"]),
-            receipts=job.receipts,
-            streaming=False,
-            **job.protocol,
-        )
+        options = self._options(basis)
         with self._start_engine() as engine:
             started = time.monotonic()
             check_lock()
             if state:
-                state.require(engine_basis(engine), self._output)
+                self._require_engine(state, engine, options)
             else:
                 self._earlier_state()  # A model can take minutes to load.
                 model = job.model_name or engine.model_config.model
-                state = self._begin(basis | engine_basis(engine), model)
+                state = self._begin(basis | engine_basis(engine, options), model)
             parts = Parts(self._folder, state.job, state.rows, check_lock)
             if (resumed := parts.done) < state.rows and self._output.kind():
                 raise self._in_the_way()
             logger.info("%d rows, of which %d are done already", state.rows, resumed)
-            translator = Translator(engine, options, job.seed, state.model)
+            if state.version == 1 and resumed < state.rows:
+                logger.warning(_MAY_DIFFER, state.rows - resumed)
+                state = state_v1.upgraded(state, engine_basis(engine, options))
+                write_state(self._folder, state)
+            translator = Translator(engine, options, job.seed, state.model, basis["row_format"])
             runner = Runner(engine, translator, parts, job.fail_unrunnable_rows)
             try:
-                with Progress(state.rows, resumed) as progress:
-                    runner.run(read_rows(self._source), progress)
+                with JobMeter(state.rows, resumed) as meter:
+                    runner.run(read_rows(self._source), meter)
             except BaseException:
                 with suppress(StorageError, lock.BusyError):
                     parts.save()
@@ -194,6 +218,12 @@ class _Run:
         state.finished = Outcome(parts.failed, written.hexdigest())
         write_state(self._folder, state)
         remove_parts(self._folder)
+
+
+def began_in_version_1(job: Job) -> bool:
+    """Whether there is a job to go on with, whose model was loaded by the rules of version 1."""
+    state = _saved_state(Location.of(job.output), job.overwrite)
+    return state is not None and state.basis.get("row_format") == 1
 
 
 def run_job(job: Job, start_engine: StartEngine) -> Summary:

@@ -16,6 +16,7 @@ from lockstep.api.batch.records import Record, RecordError
 from lockstep.api.engine import LLMEngine
 from lockstep.api.openai import ApiError, Call, Kind, Options, prepare_call, response_body
 from lockstep.api.outputs import RequestOutput
+from lockstep.api.receipts import in_version_1
 from lockstep.cluster.declaration import nearest
 from lockstep.scheduler.seeds import SEED_LIMIT
 
@@ -106,7 +107,10 @@ def _request(fields: dict[str, Any]) -> tuple[Kind, Any]:
 
 
 class Translator:
-    def __init__(self, engine: LLMEngine, options: Options, seed: int, model: str) -> None:
+    def __init__(
+        self, engine: LLMEngine, options: Options, seed: int, model: str, row_format: int
+    ) -> None:
+        self._row_format = row_format
         self._engine, self._options, self._model = engine, options, model
         self._seed = b"%d " % seed
         self._noticed: set[str] = set()
@@ -152,7 +156,11 @@ class Translator:
         """Raises an `ApiError` if the engine failed one of its requests."""
         name = self._hash(row.key)[16:48]
         body = response_body(call, outputs, call.id_prefix + name, created=0, cached_tokens=False)
-        body.pop("identity", None)  # Rows of format 1 have none.
+        if self._row_format == 1:
+            del body["identity"]
+            for choice in body["choices"]:
+                if "receipt" in choice:
+                    choice["receipt"] = in_version_1(choice["receipt"])
         response = {"status_code": 200, "request_id": f"req_{name}", "body": body}
         return _result(row, name, response, None)
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from lockstep.api.batch.meter import JobMeter
 from lockstep.api.batch.parts import Parts
-from lockstep.api.batch.progress import Progress
 from lockstep.api.batch.rows import Row, Translator
 from lockstep.api.engine import LLMEngine
 from lockstep.api.inputs import CacheTooSmallError
@@ -52,7 +52,7 @@ class Runner:
         self._samples = self._logged = self._unrunnable = self.tokens = 0
         self._first_unrunnable = ""
 
-    def run(self, rows: Iterable[Row], progress: Progress) -> None:
+    def run(self, rows: Iterable[Row], meter: JobMeter) -> None:
         # A step's worth runs, one waits at the drivers, and up to two for whichever is first free.
         # Rows are read and written in bursts, which costs less than a few between any two steps.
         burst = self._engine.args.max_num_seqs * self._engine.args.data_parallel_size
@@ -62,8 +62,8 @@ class Runner:
                     if row.number not in self._parts:
                         self._start(row)
                     if self._samples >= 4 * burst:
-                        self._run_down_to(3 * burst, progress)
-                self._run_down_to(0, progress)
+                        self._run_down_to(3 * burst, meter)
+                self._run_down_to(0, meter)
         finally:
             if self._running:
                 self._engine.abort_request(self._running)
@@ -86,7 +86,7 @@ class Runner:
             self._engine.add_prepared(name, request)
             self._samples += request.params.n
 
-    def _run_down_to(self, samples: int, progress: Progress) -> None:
+    def _run_down_to(self, samples: int, meter: JobMeter) -> None:
         while self._samples > samples:
             deadline = time.monotonic() + _BURST_SECONDS
             while self._samples > samples and time.monotonic() < deadline:
@@ -94,7 +94,7 @@ class Runner:
                     self._take(output)
             self._record_finished()
             self._parts.save_if_due()
-            progress.show(self._parts.done, self._parts.failed, self.tokens)
+            meter.show(self._parts.done, self._parts.failed, self.tokens)
 
     def _take(self, output: RequestOutput) -> None:
         running, index = self._running.pop(output.request_id)

@@ -1,27 +1,27 @@
 """`job.json`: what a job's rows depend on, and whether it has finished.
 
-docs/batch.md describes the format. Every later release must read version 1 as it stands here.
+docs/batch.md describes the format. Every later release must read each version as it stands here.
 """
 
-import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 import msgspec
 from msgspec import Struct
 
 from lockstep.api.batch.storage import Location
-from lockstep.api.chat import load_chat_template
 from lockstep.api.engine import LLMEngine
+from lockstep.api.identity import PART_NAMES
+from lockstep.api.openai import Options
 
 VERSION_KEY = "lockstep_batch"
-VERSION = 1
+VERSION: Final = 2
 
-ROW_FORMAT = 1
-"""Goes up with any change to the bytes that an input row gives, so no file mixes two kinds."""
+ROW_FORMAT = 2
+"""Goes up with any change to the fields of a row. A job keeps the format with which it began."""
 
-_NAMES = {
+_NAMES = PART_NAMES | {
     "row_format": "this release's way of writing rows",
     "input": "the input",
     "seed": "--seed",
@@ -30,9 +30,6 @@ _NAMES = {
     "defaults": "the sampling flags",
     "protocol": "the settings for tools, reasoning and requests' limits",
     "fingerprint": "the model's fingerprint",
-    "tokenizer": "the tokenizer",
-    "chat_template": "the chat template",
-    "generation_config": "the generation config",
 }
 _HASHED = ("input", "tokenizer", "chat_template")
 
@@ -47,7 +44,7 @@ class Outcome(Struct):
 
 
 class State(Struct):
-    version: Literal[1] = msgspec.field(name=VERSION_KEY)
+    version: Literal[1, 2] = msgspec.field(name=VERSION_KEY)
     job: str  # goes into the name of each part
     model: str  # as the rows name it, though another host may have it at another path
     rows: int
@@ -55,11 +52,12 @@ class State(Struct):
     finished: Outcome | None = None
 
     def require(self, basis: Mapping[str, Any], output: Location) -> None:
+        saved = _flat(self.basis)
         changes = [
             _NAMES.get(name, name)
             + ("" if name in _HASHED else f" (from {then!r:.200} to {now!r:.200})")
-            for name, now in json.loads(json.dumps(basis)).items()
-            if (then := self.basis.get(name)) != now
+            for name, now in _flat(json.loads(json.dumps(basis))).items()
+            if (then := saved.get(name)) != now
         ]
         if changes:
             raise RefusedError(
@@ -68,30 +66,19 @@ class State(Struct):
             )
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+def _flat(basis: Mapping[str, Any]) -> dict[str, Any]:
+    """With the identity's parts beside the other fields, so that each is named by itself."""
+    fields = dict(basis)
+    identity = fields.pop("identity", None)
+    return fields | identity if isinstance(identity, dict) else fields
 
 
-def _tokenizer_digest(tokenizer: Any) -> str:
-    if backend := getattr(tokenizer, "backend_tokenizer", None):
-        rules = json.loads(backend.to_str()) | {"truncation": None, "padding": None}  # A call's.
-    else:
-        rules = tokenizer.get_vocab()
-    return digest([rules, {role: str(t) for role, t in tokenizer.special_tokens_map.items()}])
-
-
-def engine_basis(engine: LLMEngine) -> dict[str, Any]:
+def engine_basis(engine: LLMEngine, options: Options) -> dict[str, Any]:
     """All of an engine that can reach a row. Its size and its batching cannot."""
-    config = engine.model_config
-    template = load_chat_template(engine.args.chat_template) or engine.tokenizer.chat_template
     return {
         "fingerprint": engine.fingerprint,
-        "tokenizer": _tokenizer_digest(engine.tokenizer),
-        "chat_template": digest(template),
-        "generation_config": config.get_diff_sampling_param()
-        | {"eos_token_id": sorted(set(config.eos_token_ids))},
-        "max_model_len": config.max_model_len,
-        "max_logprobs": config.max_logprobs,
+        "identity": engine.identities.served(options).as_dict(),
+        "max_logprobs": engine.model_config.max_logprobs,
     }
 
 

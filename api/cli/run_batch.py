@@ -63,6 +63,11 @@ def register(commands: Commands) -> None:
         action="store_true",
         help="Make error rows of those that this cluster cannot run, and finish without them.",
     )
+    add(
+        "--same-tokenizer",
+        action="store_true",
+        help="Resume a job of version 1 although transformers now builds its tokenizer otherwise.",
+    )
     add("--served-model-name", metavar="NAME", help="The model's name in the results.")
     add_sampling_flags(parser)
     add_flags(parser, RequestSettings, "requests")
@@ -96,6 +101,7 @@ def _job(args: argparse.Namespace, settings: EngineArgs) -> "Job":
         model_name=next(iter(as_list(args.served_model_name)), None),
         overwrite=args.overwrite,
         fail_unrunnable_rows=args.fail_unrunnable_rows,
+        same_tokenizer=args.same_tokenizer,
     )
 
 

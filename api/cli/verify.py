@@ -49,17 +49,25 @@ def run(args: argparse.Namespace) -> int:
     from lockstep.api.verify import numbered, verify
 
     counts: Counter[str] = Counter()
+    differing: set[str] = set()
     try:
         records = numbered("/dev/stdin" if args.file == "-" else args.file)
         with LLM.from_engine_args(engine_args(args)) as llm:
             for verdict in verify(llm.llm_engine, records):
                 counts[verdict.status] += 1
+                differing.update(verdict.differs if verdict else ())
                 if not (verdict and args.quiet):
                     fields = dataclasses.asdict(verdict)
                     print(json.dumps(fields) if args.json else _describe(verdict), flush=True)
     except StorageError as error:
         print(f"lockstep: {error}", file=sys.stderr)
         return 1
+    if differing:
+        print(
+            f"lockstep: answers verified that differ from this engine in "
+            f"{', '.join(sorted(differing))}; their receipts have what came of those",
+            file=sys.stderr,
+        )
     print(
         f"{counts['verified']} verified, {counts['wrong']} wrong, "
         f"{counts['not_checkable']} not checkable here, {counts['skipped']} error rows skipped",

@@ -21,7 +21,7 @@ _LARGEST_COMPILED_GRAMMAR = 8 * LARGEST_GRAMMAR  # It has been quoted on the way
 def _check_model(receipt: Receipt, engine: LLMEngine) -> None:
     theirs, ours = receipt.model, engine.identity
     differences = [
-        f"{what} ({str(there)!r:.20} there, {str(here)!r:.20} here)"
+        f"{what} ({str(there)[:16]!r} there, {str(here)[:16]!r} here)"
         for what, there, here in (
             ("other weights", theirs.weights, ours.weights),
             ("another model config", theirs.config, ours.config),
@@ -32,7 +32,10 @@ def _check_model(receipt: Receipt, engine: LLMEngine) -> None:
         if there != here
     ]
     if differences:
-        raise Finding("not_checkable", f"it was made with {' and '.join(differences)}")
+        reason = f"it was made with {' and '.join(differences)}"
+        if receipt.version == 1 and theirs.config != ours.config:
+            reason += "; if hf_overrides or a tied lm_head are the cause, set load_as_v1"
+        raise Finding("not_checkable", reason)
     if receipt.fingerprint != engine.fingerprint:
         raise Finding("wrong", "its fingerprint is not that of the model that it describes")
     length = len(receipt.prompt_token_ids) + max(len(receipt.token_ids), 1)

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec import UNSET, structs
+
 from lockstep.api.engine import LLMEngine
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.receipts import LaterReceiptError, ReceiptError, read_receipt
@@ -19,6 +21,7 @@ class _Check:
         self._record, self._claim, self._engine = record, claim, engine
         self.verdict: Verdict | None = None
         self.name = ""
+        self._differences: dict[str, str] = {}
         try:
             self._start()
         except LaterReceiptError as error:
@@ -32,11 +35,18 @@ class _Check:
         if self._claim.finding:
             raise self._claim.finding
         self._receipt = receipt = read_receipt(self._claim.receipt)
+        if receipt.identity is not UNSET:
+            identity = structs.asdict(receipt.identity)
+            if self._claim.response.get("identity") not in (None, identity):
+                raise Finding("wrong", "the response's identity does not agree with its receipt")
+            self._differences = self._engine.identities.offline().differences(identity)
         self._shown = Shown(self._claim, len(receipt.token_ids)) if self._claim.choice else None
         counts = (
             (self._shown.logprobs, self._shown.prompt_logprobs) if self._shown else (None, None)
         )
         self._request = replay.request_for(receipt, self._engine, *counts)
+        if tokenizer := self._differences.get("tokenizer"):
+            raise Finding("not_checkable", f"it differs from this engine in {tokenizer}")
         self.name = f"verify-{id(self)}"
         self._engine.add_prepared(self.name, self._request)
 
@@ -46,7 +56,10 @@ class _Check:
             if self._shown:
                 self._shown.judge(self._request, result, self._engine.text)
         except Finding as finding:
-            self._end(finding)
+            # Another version of llguidance may well give the same masks, so it is tried.
+            masks = self._receipt.sampling.grammar and self._differences.get("grammar_engine")
+            excuse = f"it differs from this engine in {masks}, and here {finding}"
+            self._end(Finding("not_checkable", excuse) if masks else finding)
         else:
             self._end(None)
 
@@ -58,6 +71,7 @@ class _Check:
             id=self._claim.id,
             position=finding.position if finding else None,
             reason=str(finding) if finding else None,
+            differs=tuple(self._differences),
         )
 
 

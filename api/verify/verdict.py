@@ -17,6 +17,7 @@ class Verdict:
     id: str | None = None  # a row's custom_id, or a response's id
     position: int | None = None  # of the first token that is wrong, from 0
     reason: str | None = None
+    differs: tuple[str, ...] = ()  # the parts of its identity that this engine has otherwise
 
     def __bool__(self) -> bool:
         return self.status == "verified"

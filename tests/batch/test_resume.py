@@ -204,7 +204,7 @@ def test_an_output_that_would_be_lost_or_do_harm_is_refused(rows, tmp_path, name
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [('{"lockstep_batch": 2}', "has version 2"), ('{"lockst', "is damaged")]
+    ("content", "cause"), [('{"lockstep_batch": 3}', "has version 3"), ('{"lockst', "is damaged")]
 )
 def test_a_state_that_cannot_be_read_is_refused(rows, out, content, cause):
     jobs.state_folder(out).mkdir()

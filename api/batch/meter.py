@@ -14,7 +14,7 @@ logger = logging.getLogger("lockstep")
 _LOG_SECONDS = 10.0
 
 
-class Progress:
+class JobMeter:
     def __init__(self, rows: int, done: int) -> None:
         self._rows, self._first = rows, done
         self._started = self._logged = time.monotonic()
