@@ -15,6 +15,7 @@ from lockstep.cluster.bus import DriverBus, RankBus
 from lockstep.cluster.devices import assigned_gpu
 from lockstep.cluster.driver import Driver
 from lockstep.cluster.errors import HostRefusedError
+from lockstep.cluster.output import print_to
 from lockstep.cluster.plan import Endpoint, Host, Plan, Profile
 from lockstep.cluster.sockets import Listener
 from lockstep.cluster.wire import Command, Faulted, Load, Report
@@ -57,7 +58,9 @@ def _interface_of(address: str) -> str:
 
 
 class _Actor:
-    def describe(self, plan: Plan, environment: dict[str, str]) -> Host:
+    def describe(self, plan: Plan, environment: dict[str, str], output: str | None) -> Host:
+        if output:
+            print_to(output)
         # As an argument, since Ray logs a runtime_env's variables.
         os.environ.update(environment)
         self.plan = plan
@@ -80,20 +83,25 @@ class WorkerActor(_Actor):
     def open_group(self, size: int, shared_memory: bool) -> MemoryAddress | StoreAddress:
         return SharedMemoryGroup.open(size) if shared_memory else TorchGroup.open(self.host.address)
 
-    def load(
+    def join(
         self, address: MemoryAddress | StoreAddress | None, rank: int, size: int, seat: Seat
-    ) -> Readiness:
+    ) -> None:
+        """Connect to the other ranks. It comes before the load, so that its deadline is short."""
         if self.plan.setup.device == "cuda":
             seat = replace(seat, gpu=assigned_gpu())
             interface = self.plan.settings.network_interface or _interface_of(self.host.address)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        group: Group = Alone()
+        self._seat = seat
+        self._group: Group = Alone()
         if isinstance(address, MemoryAddress):
             spin = seat.threads * seat.ranks_on_host <= self.host.cores
-            group = SharedMemoryGroup(address, rank, size, spin)
+            self._group = SharedMemoryGroup(address, rank, size, spin)
         elif isinstance(address, StoreAddress):
-            group = TorchGroup(address, rank, size, self.host.address, seat.gpu)
-        self.worker = Worker(self.plan.setup, group, seat)
+            self._group = group = TorchGroup(address, rank, size, self.host.address, seat.gpu)
+            group.connect()
+
+    def load(self) -> Readiness:
+        self.worker = Worker(self.plan.setup, self._group, self._seat)
         return self.worker.readiness
 
     def connect(self, blocks: int, steps: Endpoint) -> Endpoint:

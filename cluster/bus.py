@@ -72,7 +72,7 @@ class DriverBus:
         time.sleep(_CAUSE_SECONDS)
         self._check_lost(dict(self._poller.poll(0)), f"during step {step.number}")
         cause = f"{self._names[rank]} failed at step {step.number}: {message.error}"
-        raise Faulted(Fault("failed", cause))
+        raise Faulted(Fault("failed", cause, traceback=message.traceback))
 
     def _check_lost(self, ready: dict[Socket, int], when: str) -> None:
         for name, connection in zip(self._names, self._ranks, strict=True):
@@ -95,6 +95,6 @@ class RankBus:
             try:
                 message = RankMessage(run(decode(step)))
             except Exception as error:
-                traceback.print_exc()
-                message = RankMessage(None, f"{type(error).__name__}: {error}")
+                cause = f"{type(error).__name__}: {error}"
+                message = RankMessage(None, cause, traceback.format_exc())
             self._replies.socket.send(encode(message))

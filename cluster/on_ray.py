@@ -176,13 +176,16 @@ class OnRay(Deployment):
             self._mismatches += 1
             name = self.router.name(mismatch.request)
             error = RankMismatchError(mismatch.step, name, mismatch.answers)
+        if fault.traceback:
+            error.add_note(fault.traceback.rstrip())
         self._faults_in_a_row += self.router.requests_on(index) > 0
         if max(self._faults_in_a_row, 1) > self._settings.max_restarts:
             self._give_up(error)
             return
         replica = self._replicas[index]
         replica.restarts, replica.cause = replica.restarts + 1, str(error)
-        logger.warning("restarting replica %d (restart %d): %s", index, replica.restarts, error)
+        told = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        logger.warning("restarting replica %d (restart %d): %s", index, replica.restarts, told)
         self._rebuild(index, fault)
 
     def _handle(self, index: int, event: Event) -> list[Update]:

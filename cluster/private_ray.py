@@ -21,6 +21,7 @@ from msgspec import Struct
 
 from lockstep.cluster import errors
 from lockstep.cluster.errors import ClusterError
+from lockstep.cluster.output import Follower
 from lockstep.cluster.plan import Diagnosis, Launched, Plan
 from lockstep.cluster.settings import Settings
 from lockstep.kernels import host
@@ -28,6 +29,7 @@ from lockstep.workers.identity import cache_folder
 from lockstep.workers.sizing import DoesNotFitError
 
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's least. No step passes through it.
+_OUTPUT = "actors.log"
 _QUIET = {
     # Ray would start an idle Python for each CPU.
     "enable_worker_prestart": False,
@@ -53,6 +55,7 @@ class _Stop(Struct, tag=True):
 class _Failure(Struct, tag=True):
     kind: str
     message: str
+    notes: list[str]
 
 
 class _Success(Struct, tag=True):
@@ -94,6 +97,7 @@ class PrivateRay:
             raise ClusterError(
                 f"the private Ray's keeper exited with {self._keeper.wait()}"
             ) from None
+        self._output = Follower(self._folder / _OUTPUT)
 
     def _call(self, order: _Start | _Stop) -> msgspec.Raw:
         try:
@@ -107,7 +111,10 @@ class PrivateRay:
         if isinstance(answer, _Success):
             return answer.value
         kind = {**vars(errors), "DoesNotFitError": DoesNotFitError}.get(answer.kind)
-        raise kind(answer.message) if kind else ClusterError(f"{answer.kind}: {answer.message}")
+        error = kind(answer.message) if kind else ClusterError(f"{answer.kind}: {answer.message}")
+        for note in answer.notes:
+            error.add_note(note)
+        raise error
 
     def start(self, plan: Plan, least_ranks: int, wait: float) -> Launched:
         return msgspec.msgpack.decode(self._call(_Start(plan, least_ranks, wait)), type=Launched)
@@ -127,6 +134,7 @@ class PrivateRay:
             with suppress(ProcessLookupError):
                 os.killpg(self._keeper.pid, signal.SIGKILL)
             shutil.rmtree(self._folder, ignore_errors=True)
+        self._output.close()
         if self._keeper.stdin:
             self._keeper.stdin.close()
         with self._lock:
@@ -167,7 +175,7 @@ def serve(channel: Connection, cpus: float, folder: Path) -> None:
 
             if launcher is None:
                 _start_ray(cpus, folder)
-                launcher = RayLauncher(None)
+                launcher = RayLauncher(None, str(folder / _OUTPUT))
             result = (
                 launcher.start(order.plan, order.least_ranks, order.wait)
                 if isinstance(order, _Start)
@@ -175,5 +183,5 @@ def serve(channel: Connection, cpus: float, folder: Path) -> None:
             )
             answer = _Success(msgspec.Raw(msgspec.msgpack.encode(result)))
         except Exception as error:
-            answer = _Failure(type(error).__name__, str(error))
+            answer = _Failure(type(error).__name__, str(error), getattr(error, "__notes__", []))
         channel.send_bytes(msgspec.msgpack.encode(answer))

@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 import threading
+import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
@@ -29,6 +31,7 @@ from lockstep.workers.worker import Seat
 
 _PASSED_ON = ("HF_", "NCCL_", "LOCKSTEP_ISA")
 _DEATH_NOTICE_SECONDS = 1.5
+_COLOURS = re.compile(r"\x1b\[\d+m")
 
 
 @dataclass
@@ -51,11 +54,13 @@ class _Replica:
         self.actors.append(actor.remote())
         return self.actors[-1]
 
-    def results(self, calls: Sequence[Any]) -> list[Any]:
+    def results(self, calls: Sequence[Any], seconds: float = math.inf) -> list[Any]:
         """Call `i` runs on rank `i`'s host. The first to fail ends the wait, and is named."""
-        waiting = list(calls)
+        waiting, deadline = list(calls), time.monotonic() + seconds
         while waiting:
-            done, waiting = ray.wait(waiting, timeout=3)
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError
+            done, waiting = ray.wait(waiting, timeout=min(left, 3))
             try:
                 ray.get(done)
             except RayError as error:
@@ -80,6 +85,15 @@ def _name(node: Node) -> str:
 
 
 def _explain(error: RayError, node: Node) -> Exception:
+    """What to raise for an actor's failure. An unforeseen one has the traceback as a note."""
+    explained = _translate(error, node)
+    if isinstance(error, RayTaskError) and not isinstance(error.cause, ModelError | ClusterError):
+        trace = _COLOURS.sub("", str(error)).strip()
+        explained.add_note(f"The traceback on {_name(node)}:\n{trace}")
+    return explained
+
+
+def _translate(error: RayError, node: Node) -> Exception:
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, DoesNotFitError):
         return DoesNotFitError(f"on {_name(node)}: {cause}")
@@ -111,8 +125,9 @@ def _seats(plan: Plan, hosts: Sequence[Host], nodes: Sequence[Node], usable: int
 
 
 class RayLauncher:
-    def __init__(self, board: StatusBoard | None) -> None:
-        self._board = board
+    def __init__(self, board: StatusBoard | None, output: str | None = None) -> None:
+        """`output` is a file for what the actors print, if Ray does not forward that."""
+        self._board, self._output = board, output
         self._replicas: dict[str, _Replica] = {}
         self._lock, self._closed = threading.Lock(), False
 
@@ -139,7 +154,7 @@ class RayLauncher:
         driver = replica.actor(DriverActor, 0)
         environment = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
         *hosts, driver_host = results(
-            [a.describe.remote(plan, environment) for a in replica.actors]
+            [a.describe.remote(plan, environment, self._output) for a in replica.actors]
         )
         for host in hosts:
             if host.version != (own := version("lockstep-serve")):
@@ -153,7 +168,18 @@ class RayLauncher:
                 [workers[0].open_group.remote(size, one_host and plan.setup.device == "cpu")]
             )
         seats = _seats(plan, hosts, replica.nodes, usable)
-        ranks = results([w.load.remote(address, r, size, seats[r]) for r, w in enumerate(workers)])
+        seconds = plan.settings.rendezvous_timeout
+        try:
+            joins = [w.join.remote(address, r, size, seats[r]) for r, w in enumerate(workers)]
+            results(joins, seconds)
+        except TimeoutError:
+            raise ClusterError(
+                f"the ranks on {', '.join(dict.fromkeys(map(str, hosts)))} did not connect to each "
+                f"other within rendezvous_timeout ({seconds:g} s). Set network_interface to one "
+                "on which they reach each other on every port; on GPUs, NCCL_DEBUG=INFO shows "
+                "what NCCL tries"
+            ) from None
+        ranks = results([worker.load.remote() for worker in workers])
         check_identities([rank.identity for rank in ranks], hosts, plan.pinned)
         profile = profile_of(ranks, plan)
 

@@ -34,6 +34,7 @@ class Fault(Struct):
     kind: Literal["lost", "failed", "late", "mismatch"]
     message: str = ""
     mismatch: Mismatch | None = None
+    traceback: str = ""
 
 
 class Faulted(Exception):
@@ -51,3 +52,4 @@ class Report(Struct, array_like=True):
 class RankMessage(Struct, array_like=True):
     reply: Reply | None
     error: str = ""
+    traceback: str = ""

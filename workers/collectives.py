@@ -111,7 +111,7 @@ class TorchGroup:
 
         dist: Any = torch.distributed
         self.rank, self.size = rank, size
-        self._torch = torch
+        self._torch, self._gpu = torch, gpu
         store = dist.TCPStore(
             address.host,
             address.port,
@@ -137,6 +137,21 @@ class TorchGroup:
         self._scatter = kinds.ReduceScatterOptions()
         # NCCL then runs on the kernels' own stream, with no events between the two.
         self._reduce.asyncOp = self._gather.asyncOp = self._scatter.asyncOp = False
+
+    def connect(self) -> None:
+        """Run each kind of collective once, since NCCL only connects when it is first used."""
+        torch, where = self._torch, None
+        if self._gpu is not None:
+            from lockstep.kernels.gpu.device import Gpu
+
+            where = Gpu(self._gpu).where
+        ones = torch.ones(self.size, dtype=torch.int64, device=where)
+        gathered, own = self.all_gather(ones), self.reduce_scatter(ones)
+        self.all_reduce(ones)
+        # Reading the results waits for the GPU.
+        sums = [*ones.tolist(), *own.tolist(), *gathered.sum(0).tolist()]
+        if set(sums) != {self.size}:
+            raise ConnectionError(f"{self.size} ranks each added 1, and got {sums}")
 
     def all_reduce(self, values: Array) -> None:
         _finish(self._group.allreduce([self._torch.as_tensor(values)], self._reduce))

@@ -1,10 +1,14 @@
 """One wrong bit on one rank is caught at that step."""
 
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from lockstep.cluster.wire import Command, Faulted
 from lockstep.scheduler.messages import Request, Sampling
+from lockstep.workers.collectives import TorchGroup
 from tests.threaded import ThreadedRanks
 
 
@@ -70,3 +74,17 @@ def _embed_scaled_wrongly():
 
     embed = CpuBackend.embed
     return lambda self, table, rows, scale: embed(self, table, rows, scale * (1 + 2**-22))
+
+
+def test_ranks_that_join_run_each_collective_once():
+    address = TorchGroup.open("127.0.0.1")
+
+    def join(rank):
+        group = TorchGroup(address, rank, 3, "127.0.0.1")
+        group._group = spy = mock.Mock(wraps=group._group)
+        group.connect()
+        return group, sorted(call[0] for call in spy.method_calls)
+
+    with ThreadPoolExecutor(3) as pool:
+        for _, calls in list(pool.map(join, range(3))):
+            assert calls == ["_allgather_base", "_reduce_scatter_base", "allreduce"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lockstep import RankLostError, RankMismatchError, SamplingParams
+from lockstep import LLM, ClusterError, RankLostError, RankMismatchError, SamplingParams
 from tests.cluster.workload import Workload, undisturbed
 
 POISON = 271
@@ -62,6 +62,7 @@ def test_a_fault_mid_generation(pair, expected, sabotage, caplog, victim, how, c
     assert pair.finish() == expected
     assert pair.status()["replicas"][0]["restarts"] == before["restarts"] + 1
     assert cause in caplog.messages[0]
+    assert ("in bad_logits" in caplog.messages[0]) == (how == "raise")  # its traceback
 
 
 def test_a_frozen_driver_is_noticed_while_idle(pair, expected):
@@ -131,3 +132,22 @@ def test_without_restarts_a_dead_rank_raises(tiny):
         for _ in range(2):  # And goes on saying so.
             with pytest.raises(RankLostError, match=r"rank 0 on .* died"):
                 workload.finish()
+
+
+def test_what_a_rank_prints_and_raises_at_start_reaches_the_user(
+    tiny, sabotage, monkeypatch, capfd
+):
+    monkeypatch.setenv("SABOTAGE_START", "raise")
+    with pytest.raises(ClusterError, match="KeyError: 'as ordered'") as raised:
+        LLM(tiny, device="cpu", distributed_executor_backend="ray")
+    assert "in bad_start" in raised.value.__notes__[0]
+    printed = capfd.readouterr().err
+    assert "from a native library\nfrom a logger\n" in printed
+    assert ":actor_name:" not in printed and ":task_name:" not in printed
+
+
+def test_ranks_that_never_connect_have_a_deadline(tiny, sabotage, monkeypatch):
+    monkeypatch.setenv("SABOTAGE_START", "hang")
+    words = r"ranks on .*127.0.0.1.* rendezvous_timeout \(1 s\).*network_interface.*NCCL_DEBUG"
+    with pytest.raises(ClusterError, match=words):
+        LLM(tiny, device="cpu", tensor_parallel_size=2, rendezvous_timeout=1)
