@@ -18,7 +18,10 @@ from pathlib import Path
 
 import psutil
 
+from lockstep.cluster.short_path import short_path
+
 _PR_SET_CHILD_SUBREAPER = 36
+_LONGEST_FOLDER = 32  # Ray puts some 70 bytes after it in its sockets' paths.
 
 
 def sealed_environment(home: Path) -> dict[str, str]:
@@ -61,17 +64,14 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay our descendants.
     stops = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
-    # Ray puts some 70 bytes after this in its sockets' paths, which may have 107.
-    usual = tempfile.gettempdir()
-    folder = Path(
-        tempfile.mkdtemp(prefix="ls-", dir=usual if len(usual.encode()) <= 20 else "/tmp")
-    )
+    folder = Path(tempfile.mkdtemp(prefix="ls-"))
     keeper = os.getpid()
     try:
         channel.send_bytes(os.fsencode(folder))
         if (child := os.fork()) == 0:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
-            _run_ray(channel, cpus, folder)
+            with short_path(folder, _LONGEST_FOLDER) as short:
+                _run_ray(channel, cpus, short)
             return
         channel.close()
         # A fork of the owner may hold our input open, so watch the owner itself too.

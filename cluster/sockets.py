@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeAlias
 
@@ -9,14 +10,9 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from lockstep.cluster.plan import Endpoint
+from lockstep.cluster.short_path import short_path
 
 Socket: TypeAlias = zmq.Socket[bytes]
-
-
-def short_temporary_folder() -> Path:
-    """A private folder in which a socket's path stays within the 107 bytes allowed."""
-    usual = tempfile.gettempdir()
-    return Path(tempfile.mkdtemp(prefix="ls-", dir=usual if len(usual.encode()) <= 60 else "/tmp"))
 
 
 def _socket(kind: int) -> Socket:
@@ -33,7 +29,7 @@ class Listener:
         self.socket = _socket(kind)
         if kind == zmq.XPUB:
             self.socket.xpub_verbose = True  # Report every subscriber, so that they can be counted.
-        self._folder = None if host else short_temporary_folder()
+        self._on_disk = ExitStack()
         key = b""
         if host:
             key, self.socket.curve_secretkey = zmq.curve_keypair()
@@ -41,13 +37,14 @@ class Listener:
             self.socket.ipv6 = ":" in host
             self.socket.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
         else:
-            self.socket.bind(f"ipc://{self._folder}/socket")
+            folder = Path(tempfile.mkdtemp(prefix="ls-"))
+            self._on_disk.callback(shutil.rmtree, folder, ignore_errors=True)
+            self.socket.bind(f"ipc://{self._on_disk.enter_context(short_path(folder, 100))}/socket")
         self.endpoint = Endpoint(self.socket.getsockopt_string(zmq.LAST_ENDPOINT), key)
 
     def remove_folder(self) -> None:
         """Once the peers are connected nothing need stay on disk, however this process ends."""
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        self._on_disk.close()
 
 
 class Connection:
