@@ -1,8 +1,9 @@
 """Logprobs in arrays, which take a tenth of the memory of a list of dicts."""
 
+import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Self, overload
+from typing import Any, Self, overload
 
 from lockstep.api.outputs import Logprob, Logprobs
 
@@ -17,12 +18,13 @@ class FlatLogprobs(Sequence[Logprobs]):
         self._tokens, self._logprobs, self._ranks = array("i"), array("f"), array("i")
         self._texts: list[str | None] = []
 
-    def append(self, table: Logprobs) -> None:
+    def append(self, table: Logprobs | None) -> None:
+        table = table or {}
         entries = table.values()
         self._tokens.extend(table)
         self._logprobs.extend([entry.logprob for entry in entries])
         self._ranks.extend([entry.rank or 0 for entry in entries])
-        self._texts += [entry.decoded_token for entry in entries]
+        self._texts += [(text := e.decoded_token) and sys.intern(text) for e in entries]
         self._bounds.append(len(self._tokens))
 
     def __iadd__(self, tables: Iterable[Logprobs]) -> Self:
@@ -48,7 +50,8 @@ class FlatLogprobs(Sequence[Logprobs]):
     def _table(self, position: int) -> Logprobs:
         span = slice(self._bounds[position], self._bounds[position + 1])
         entries = map(Logprob, self._logprobs[span], self._ranks[span], self._texts[span])
-        return dict(zip(self._tokens[span], entries, strict=True))
+        # Only a prompt's first position is empty, and a list has `None` there.
+        return dict(zip(self._tokens[span], entries, strict=True)) or None  # type: ignore[return-value]
 
     def __iter__(self) -> Iterator[Logprobs]:
         return map(self._table, range(len(self)))
@@ -77,6 +80,6 @@ class FlatLogprobs(Sequence[Logprobs]):
         return f"FlatLogprobs({list(self)})"
 
 
-def no_logprobs(flat: bool) -> list[Logprobs]:
+def no_logprobs(flat: bool) -> list[Any]:
     """An empty sequence to append to. The flat kind has what outputs use of a list."""
     return FlatLogprobs() if flat else []  # type: ignore[return-value]

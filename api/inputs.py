@@ -17,6 +17,7 @@ from lockstep.scheduler.sampling_params import SamplingParams
 from lockstep.scheduler.scheduler import Limits
 
 MOST_SAMPLES = 16384
+OUTGREW_CACHE = "the answer outgrew the KV cache"
 
 
 class CacheTooSmallError(ValueError):

@@ -11,6 +11,8 @@ from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.identity import Identity
 from lockstep.workers.worker import Readiness, WorkerSetup
 
+_CPU_SHARE = 64  # With more rows a CPU's step takes longer, and is hardly more efficient.
+
 
 class Host(Struct, frozen=True):
     """Where a process of a replica runs."""
@@ -49,6 +51,7 @@ def profile_of(ranks: Sequence[Readiness], plan: Plan) -> Profile:
     speculation = settings.speculative_config
     if speculation is None and plan.setup.device == "cpu":
         speculation = Speculation()
+    half_a_step = -(-settings.max_num_batched_tokens // 2)
     limits = Limits(
         blocks,
         first.block_size,
@@ -57,6 +60,7 @@ def profile_of(ranks: Sequence[Readiness], plan: Plan) -> Profile:
         settings.enable_chunked_prefill,
         settings.enable_prefix_caching,
         speculation if speculation and speculation.num_speculative_tokens else None,
+        settings.max_step_share or (_CPU_SHARE if plan.setup.device == "cpu" else half_a_step),
     )
     return Profile(first.identity, limits, first.rounded_types)
 

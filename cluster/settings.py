@@ -21,6 +21,11 @@ class Settings:
     tokenizer_revision: str | None = setting(None, "The tokenizer's, if not the model's.")
     download_dir: str | None = setting(None, "Where downloads go, if not to the Hub's cache.")
     hf_overrides: dict[str, Any] | None = setting(None, "Fields that replace those of config.json.")
+    load_as_v1: bool = setting(
+        False,
+        "Load the model as it was for receipts and jobs of version 1: a tied config's stored "
+        "lm_head is ignored, and rotary overrides are not merged.",
+    )
     generation_config: str = setting(
         "auto",
         "Where default sampling parameters come from: auto (the model's generation_config.json), "
@@ -48,6 +53,11 @@ class Settings:
     )
     max_num_seqs: Count = setting(256, "The most requests that a replica runs in one step.")
     max_num_batched_tokens: Count = setting(2048, "The most tokens that one step computes.")
+    max_step_share: Count | None = setting(
+        None,
+        "The most tokens of a step that one request of the server or of AsyncLLM takes, with all "
+        "its prompts and samples, while others run. By default 64 on CPUs and half a step on GPUs.",
+    )
     max_logprobs: Annotated[int, Meta(ge=-1)] = setting(
         20, "The most alternatives that a request may ask for; -1 for no limit."
     )

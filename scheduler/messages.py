@@ -5,6 +5,13 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 FinishReason: TypeAlias = Literal["stop", "length", "error", "abort"]
+FailureCode: TypeAlias = Literal[
+    "overflow",  # the model's activations were not finite
+    "nothing_to_draw",  # the sampling parameters mask every token
+    "grammar",  # the grammar cannot be followed
+    "cache_too_small",  # an answer with no max_tokens outgrew the KV cache
+    "crashed_ranks",  # it crashed a group of ranks while running alone
+]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -44,6 +51,10 @@ class Request(Struct, omit_defaults=True, gc=False):
     claim: list[int] | None = None
     """An answer to check. It is computed as one prefill, without the prefix cache, and the request
     is aborted at the first drawn token that the claim does not have."""
+    group: int = 0  # Groups take turns, and share a step fairly.
+    # In a message, these stand for what the request before it has. See sharing.py.
+    same_prompt: bool = False
+    same_lists: bool = False
 
 
 class Score(Struct, array_like=True, gc=False):
@@ -64,6 +75,8 @@ class Update(Struct, omit_defaults=True, gc=False):
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None
+    code: FailureCode | None = None  # with an error
+    offset: int = 0  # how many scores came before these, the prompt's included
 
 
 class Admission(Struct, array_like=True):
@@ -73,6 +86,8 @@ class Admission(Struct, array_like=True):
     tokens: list[int]
     prompt_length: int
     sampling: Sampling
+    sibling: int | None = None  # a running request, whose lists stand for those of `sampling`
+    shared: int = 0  # how many of the sibling's first tokens come before `tokens`
 
 
 class Chunk(Struct, array_like=True, gc=False):

@@ -1,11 +1,11 @@
 """Decides what runs in each step.
 
 There are no phases: a step hands one budget of tokens to requests that know more tokens than they
-have computed. Requests are served in order of arrival and only the youngest is ever preempted, so
-the oldest always advances and none starves.
+have computed. Running requests are served in the order that they started, and the youngest is
+preempted first, so the oldest always advances. Groups take turns to start theirs, and while there
+are several, none takes more than its share of a step.
 """
 
-from collections import OrderedDict
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -13,8 +13,10 @@ from msgspec import Struct
 from lockstep.scheduler.block_pool import BlockPool
 from lockstep.scheduler.constraint import Constraint
 from lockstep.scheduler.drafts import SPARE_ROWS, Speculation
+from lockstep.scheduler.groups import Group, Groups
 from lockstep.scheduler.messages import Admission, Chunk, Outcome, Request, Step, Update
-from lockstep.scheduler.progress import Progress
+from lockstep.scheduler.request_state import RequestState
+from lockstep.scheduler.sharing import SiblingFinder
 
 
 class Limits(Struct, frozen=True):
@@ -25,11 +27,16 @@ class Limits(Struct, frozen=True):
     chunked_prefill: bool = True
     prefix_caching: bool = True
     speculation: Speculation | None = None
+    share: int | None = None  # the most tokens of a step for one group, while there are others
+
+    @property
+    def positions(self) -> int:
+        return self.blocks * self.block_size
 
     def refusal(self, prompt_length: int, max_tokens: int) -> str | None:
         """Why such a request could not finish even with the whole pool, if it could not."""
         # The last token is drawn but never computed.
-        needed, room = prompt_length + max_tokens - 1, self.blocks * self.block_size
+        needed, room = prompt_length + max_tokens - 1, self.positions
         if needed <= room:
             return None
         return (
@@ -44,30 +51,39 @@ class Scheduler:
         self.limits = limits
         self.pool = BlockPool(limits.blocks)
         self.preemptions = 0
-        self._waiting: OrderedDict[int, Progress] = OrderedDict()
-        self._running: dict[int, Progress] = {}  # oldest first
+        self._states: dict[int, RequestState] = {}
+        self._groups, self._siblings = Groups(), SiblingFinder()
+        self._running: dict[int, RequestState] = {}  # oldest first
         self._dropped: list[int] = []
         self._steps = 0
 
     def __len__(self) -> int:
-        return len(self._waiting) + len(self._running)
+        return len(self._states)
 
     @property
     def running(self) -> int:
         return len(self._running)
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        if request.id in self._waiting or request.id in self._running:
+        if request.id in self._states:
             raise ValueError(f"request {request.id} is already scheduled")
         if refusal := self.limits.refusal(len(request.prompt), request.sampling.max_tokens):
             raise ValueError(refusal)
-        self._waiting[request.id] = Progress(request, constraint)
+        self._states[request.id] = state = RequestState(*self._siblings.join(request), constraint)
+        self._groups.add(state)
 
     def abort(self, request: int) -> None:
         """Forget a request, if it is still here. Call this between steps."""
-        if request in self._running:
-            self._stop_running(self._running[request])
-        self._waiting.pop(request, None)
+        if state := self._states.pop(request, None):
+            if request in self._running:
+                self._stop_running(state)
+            self._groups.remove(state)
+
+    def admission(self, request: int) -> Admission:
+        """All that a new rank needs to know of a running request."""
+        state = self._running[request]
+        prompt, sampling = state.request.prompt, state.request.sampling
+        return Admission(request, list(state.tokens), len(prompt), sampling)
 
     def schedule(self) -> Step | None:
         """The next step, which `finish` must get back before another is asked for."""
@@ -75,21 +91,26 @@ class Scheduler:
             return None
         step = Step(self._steps, [], [], [])
         self._steps += 1
-        budget, preemptions = self.limits.token_budget, self.preemptions
-        for progress in list(self._running.values()):
-            count = min(len(progress.tokens) - progress.computed, budget)
-            if count <= 0 or not self._make_room(progress, count):
-                break
-            step.chunks.append(self._chunk(progress, count, len(progress.blocks)))
-            budget -= count
+        budget = self.limits.token_budget
+        share = (self.limits.share if len(self._groups) > 1 else None) or budget
+        for each in self._groups:
+            each.allowance = share
+        if len(self._groups) > 1:
+            self._make_way()
+        preemptions = self.preemptions
+        for state in list(self._running.values()):
+            own = self._groups.of(state)
+            count = min(len(state.tokens) - state.computed, budget, own.allowance)
+            if count > 0 and self._make_room(state, count):
+                step.chunks.append(self._chunk(state, count, len(state.blocks)))
+                budget, own.allowance = budget - count, own.allowance - count
         while (
-            self._waiting
-            and budget > 0
-            and len(self._running) < self.limits.max_requests
+            budget > 0
             and self.preemptions == preemptions
-            and (count := self._admit_next(step, budget))
+            and (group := self._groups.in_turn())
+            and (count := self._admit_next(step, group, budget))
         ):
-            budget -= count
+            budget, group.allowance = budget - count, group.allowance - count
         self._complete(step, budget)
         step.dropped, self._dropped = self._dropped, []
         return step
@@ -97,12 +118,12 @@ class Scheduler:
     def finish(self, step: Step, outcomes: Sequence[Outcome]) -> list[Update]:
         updates = []
         for chunk, outcome in zip(step.chunks, outcomes, strict=True):
-            progress = self._running[chunk.request]
-            update = progress.advance(chunk, outcome)
-            if self._caches(progress) and not outcome.failure:
-                self._publish(progress, chunk)
+            state = self._running[chunk.request]
+            update = state.advance(chunk, outcome)
+            if self._caches(state) and not outcome.failure:
+                self._publish(state, chunk)
             if update.finish_reason:
-                self._stop_running(progress)
+                self.abort(chunk.request)
             if outcome.scores or update.finish_reason:
                 updates.append(update)
         return updates
@@ -112,88 +133,105 @@ class Scheduler:
         size, speculation = self.limits.block_size, self.limits.speculation
         spare = SPARE_ROWS - (self.limits.token_budget - budget)
         for chunk in step.chunks:
-            progress = self._running[chunk.request]
-            end, claimed = chunk.start + chunk.count, progress.request.claim is not None
-            if end < len(progress.tokens):
+            state = self._running[chunk.request]
+            end, claimed = chunk.start + chunk.count, state.request.claim is not None
+            if end < len(state.tokens):
                 continue
             if claimed or (speculation and spare > 0):
-                room = (len(progress.blocks) + self.pool.available) * size - end
+                room = (len(state.blocks) + self.pool.available) * size - end
                 most = min(budget, room, budget if claimed else spare)
-                chunk.drafts = progress.drafts(max(most, 0), speculation)
-            if progress.constraint:
-                chunk.masks = progress.constraint.masks(chunk.drafts)
+                chunk.drafts = state.drafts(max(most, 0), speculation)
+            if state.constraint:
+                chunk.masks = state.constraint.masks(chunk.drafts)
                 del chunk.drafts[len(chunk.masks) - 1 :]
             if drafted := len(chunk.drafts):
                 chunk.count, chunk.scored = chunk.count + drafted, chunk.scored + drafted
-                chunk.new_blocks += self._grow(progress, end + drafted)
+                chunk.new_blocks += self._grow(state, end + drafted)
                 budget, spare = budget - drafted, spare - drafted
 
-    def _caches(self, progress: Progress) -> bool:
-        return self.limits.prefix_caching and progress.request.claim is None
+    def _caches(self, state: RequestState) -> bool:
+        return self.limits.prefix_caching and state.request.claim is None
 
-    def _grow(self, progress: Progress, positions: int) -> list[int]:
-        new = [self.pool.take() for _ in range(self._blocks_for(positions) - len(progress.blocks))]
-        progress.blocks += new
+    def _grow(self, state: RequestState, positions: int) -> list[int]:
+        new = [self.pool.take() for _ in range(self._blocks_for(positions) - len(state.blocks))]
+        state.blocks += new
         return new
 
     def _blocks_for(self, positions: int) -> int:
         return -(-positions // self.limits.block_size)
 
-    def _make_room(self, progress: Progress, count: int) -> bool:
-        """Preempt the youngest until `progress` has room for `count` more, or is the one."""
-        needed = self._blocks_for(progress.computed + count) - len(progress.blocks)
-        while progress.request.id in self._running and needed > self.pool.available:
-            youngest = next(reversed(self._running.values()))
-            self._stop_running(youngest)
-            self._waiting[youngest.request.id] = youngest
-            self._waiting.move_to_end(youngest.request.id, last=False)
-            self.preemptions += 1
-        return progress.request.id in self._running
+    def _make_room(self, state: RequestState, count: int) -> bool:
+        """Preempt the youngest until `state` has room for `count` more, or is the one."""
+        needed = self._blocks_for(state.computed + count) - len(state.blocks)
+        while state.request.id in self._running and needed > self.pool.available:
+            self._preempt(next(reversed(self._running.values())))
+        return state.request.id in self._running
 
-    def _admit_next(self, step: Step, budget: int) -> int:
-        """Start the request that has waited longest, if it fits. Returns the tokens it takes."""
-        progress = next(iter(self._waiting.values()))
-        request, size = progress.request, self.limits.block_size
-        hits = []
-        if self._caches(progress):
-            hits = self.pool.find(progress.block_hashes(0, progress.next_scored // size, size))
+    def _make_way(self) -> None:
+        """A large group that has every place, or every block, gives some to the one in turn."""
+        if group := self._groups.in_turn():
+            places = self.limits.max_requests
+            while (other := self._groups.yielding_to(group, places)) and (
+                self._hits_if_it_fits(group.next) is None
+            ):
+                self._preempt(other)
+
+    def _preempt(self, state: RequestState) -> None:
+        self._stop_running(state)
+        waiting = self._groups.of(state).waiting
+        waiting[state.request.id] = state
+        waiting.move_to_end(state.request.id, last=False)
+        self.preemptions += 1
+
+    def _hits_if_it_fits(self, state: RequestState) -> list[int] | None:
+        """The cached blocks that a waiting request would start with, or `None` if it cannot."""
+        if len(self._running) >= self.limits.max_requests:
+            return None
+        size, hits = self.limits.block_size, []
+        if self._caches(state):
+            hits = self.pool.find(state.block_hashes(0, state.next_scored // size, size))
         # Room for all that it knows, or it would start only to be preempted.
-        needed = self._blocks_for(len(progress.tokens)) - len(hits)
-        if needed + self.pool.cost_of_sharing(hits) > self.pool.available:
+        needed = self._blocks_for(len(state.tokens)) - len(hits)
+        return hits if needed + self.pool.cost_of_sharing(hits) <= self.pool.available else None
+
+    def _admit_next(self, step: Step, group: Group, budget: int) -> int:
+        """Start the group's next request, if it fits. Returns the tokens that it takes."""
+        state = group.next
+        request, size = state.request, self.limits.block_size
+        if (hits := self._hits_if_it_fits(state)) is None:
             return 0
-        count = len(progress.tokens) - len(hits) * size
+        count = len(state.tokens) - len(hits) * size
         if self.limits.chunked_prefill:
-            count = min(count, budget)
+            count = min(count, budget, group.allowance)
         elif count > budget and any(chunk.count > 1 for chunk in step.chunks):
             return 0  # A prompt past the budget runs whole, but only as a step's first prompt.
 
-        self._running[request.id] = self._waiting.pop(request.id)
+        self._running[request.id] = group.running[request.id] = group.waiting.pop(request.id)
         self.pool.share(hits)
-        progress.blocks, progress.computed = hits, len(hits) * size
-        if progress.cached is None:
-            progress.cached = progress.computed
-        step.admitted.append(
-            Admission(request.id, list(progress.tokens), len(request.prompt), request.sampling)
-        )
-        step.chunks.append(self._chunk(progress, count, 0))
+        state.blocks, state.computed = hits, len(hits) * size
+        if state.cached is None:
+            state.cached = state.computed
+        step.admitted.append(state.siblings.admit(request, state.tokens))
+        step.chunks.append(self._chunk(state, count, 0))
         return count
 
-    def _chunk(self, progress: Progress, count: int, blocks_sent: int) -> Chunk:
-        end = progress.computed + count
-        self._grow(progress, end)
-        scored = max(0, end - progress.next_scored)
-        new_blocks = progress.blocks[blocks_sent:]
-        return Chunk(progress.request.id, progress.computed, count, scored, new_blocks)
+    def _chunk(self, state: RequestState, count: int, blocks_sent: int) -> Chunk:
+        end = state.computed + count
+        self._grow(state, end)
+        scored = max(0, end - state.next_scored)
+        new_blocks = state.blocks[blocks_sent:]
+        return Chunk(state.request.id, state.computed, count, scored, new_blocks)
 
-    def _publish(self, progress: Progress, chunk: Chunk) -> None:
+    def _publish(self, state: RequestState, chunk: Chunk) -> None:
         size = self.limits.block_size
-        begin, end = chunk.start // size, progress.computed // size
+        begin, end = chunk.start // size, state.computed // size
         if begin < end:
-            for index, name in enumerate(progress.block_hashes(begin, end, size), begin):
-                self.pool.publish(progress.blocks[index], name)
+            for index, name in enumerate(state.block_hashes(begin, end, size), begin):
+                self.pool.publish(state.blocks[index], name)
 
-    def _stop_running(self, progress: Progress) -> None:
-        del self._running[progress.request.id]
-        self.pool.release(progress.blocks)
-        progress.blocks, progress.computed = [], 0
-        self._dropped.append(progress.request.id)
+    def _stop_running(self, state: RequestState) -> None:
+        del self._running[state.request.id], self._groups.of(state).running[state.request.id]
+        state.siblings.drop(state.request.id)
+        self.pool.release(state.blocks)
+        state.blocks, state.computed = [], 0
+        self._dropped.append(state.request.id)

@@ -69,7 +69,8 @@ class Runner:
         for request in step.dropped:
             del self._sequences[request]
         for admission in step.admitted:
-            self._sequences[admission.request] = Sequence(admission, self._width)
+            sibling = None if admission.sibling is None else self._sequences[admission.sibling]
+            self._sequences[admission.request] = Sequence(admission, self._width, sibling)
         sequences = [self._sequences[chunk.request] for chunk in step.chunks]
         for sequence, chunk in zip(sequences, step.chunks, strict=True):
             sequence.blocks += chunk.new_blocks

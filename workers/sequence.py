@@ -10,17 +10,21 @@ from numpy.typing import NDArray
 from lockstep.kernels.sampling import EDIT, ROW, SampleBatch
 from lockstep.scheduler.messages import Admission, Chunk
 from lockstep.scheduler.seeds import prompt_key
+from lockstep.workers.sequence_lists import SequenceLists
 
 
 class Sequence:
     """All of it follows from the request's tokens, so a new rank can take over at any point."""
 
-    def __init__(self, admission: Admission, width: int) -> None:
+    def __init__(self, admission: Admission, width: int, sibling: "Sequence | None" = None) -> None:
+        """`sibling` is the one that the admission names."""
         self.sampling = sampling = admission.sampling
+        self._lists: SequenceLists = sibling._lists if sibling else SequenceLists(sampling, width)
+        tokens = (sibling.tokens[: admission.shared] if sibling else []) + admission.tokens
         self.prompt_length = admission.prompt_length
-        self.tokens = admission.tokens[: self.prompt_length]
+        self.tokens = tokens[: self.prompt_length]
         self.blocks: list[int] = []
-        self.known = len(admission.tokens)  # Tokens from here on are drafts.
+        self.known = len(tokens)  # Tokens from here on are drafts.
         self.settings = (
             sampling.seed,
             prompt_key(self.tokens) if sampling.temperature else 0,
@@ -32,27 +36,34 @@ class Sequence:
             sampling.presence_penalty,
         )
 
-        self.mask: NDArray[np.uint32] | None = None
-        if sampling.allowed_token_ids is not None:
-            allowed = np.zeros(-(-width // 32) * 32, np.bool_)
-            allowed[list(sampling.allowed_token_ids)] = True
-            self.mask = np.packbits(allowed, bitorder="little").view(np.uint32)
-
+        self._eos = np.array(sampling.eos_token_ids, np.int32).tobytes()
         repeats = sampling.repetition_penalty != 1
         self._penalised = bool(repeats or sampling.frequency_penalty or sampling.presence_penalty)
-        biases, seen = dict(sampling.logit_bias), dict.fromkeys(self.tokens if repeats else ())
-        self._in_prompt = seen
-        self._edit_of = {token: at for at, token in enumerate(biases | seen)}
-        self._edits = np.array([(t, biases.get(t, 0), t in seen, 0) for t in self._edit_of], EDIT)
-        for token in admission.tokens[self.prompt_length :]:
+        # The biases' edits come first. Penalties write to them, and add edits of their own.
+        self._edits = self._lists.edits.copy() if self._penalised else self._lists.edits
+        self._edit_count = len(self._edits)
+        self._added: dict[int, int] = {}
+        self._in_prompt = dict.fromkeys(self.tokens if repeats else ())
+        if seen := [self._edit_of(token) for token in self._in_prompt]:
+            self._edits["token"][seen], self._edits["seen"][seen] = list(self._in_prompt), 1
+        for token in tokens[self.prompt_length :]:
             self.append(token)
+
+    def _edit_of(self, token: int) -> int:
+        """Where the token's edit is. If it has none, a blank one is added."""
+        if (at := self._lists.edit_of.get(token)) is None:
+            at = self._added.setdefault(token, self._edit_count)
+        if at == self._edit_count:
+            self._edit_count += 1
+            if at == len(self._edits):
+                more = np.zeros(max(len(self._added), 64), EDIT)
+                self._edits = np.concatenate([self._edits, more])
+        return at
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
         if self._penalised:
-            at = self._edit_of.setdefault(token, len(self._edit_of))
-            if at == len(self._edits):
-                self._edits = np.concatenate([self._edits, np.zeros(max(at, 64), EDIT)])
+            at = self._edit_of(token)
             _, bias, _, count = self._edits.item(at)
             self._edits[at] = (token, bias, 1, count + 1)
 
@@ -61,31 +72,30 @@ class Sequence:
         while len(self.tokens) > self.known:
             token = self.tokens.pop()
             if self._penalised:
-                _, bias, _, count = self._edits.item(at := self._edit_of[token])
+                _, bias, _, count = self._edits.item(at := self._edit_of(token))
                 self._edits[at] = (token, bias, count > 1 or token in self._in_prompt, count - 1)
         for token in drawn:
             self.append(token)
         self.known = len(self.tokens)
 
     def mask_for(self, chunk: Chunk, nth_draw: int) -> NDArray[np.uint32] | None:
+        allowed = self._lists.mask
         if not chunk.masks:
-            return self.mask
+            return allowed
         grammar = np.frombuffer(chunk.masks[nth_draw], np.uint32)
-        return grammar if self.mask is None else grammar & self.mask
+        return grammar if allowed is None else grammar & allowed
 
     @property
     def edits(self) -> NDArray[np.void]:
-        return self._edits[: len(self._edit_of)]
+        return self._edits[: self._edit_count]
 
-    def bans(self) -> list[int]:
-        """The tokens that may not come next."""
-        sampling, generated = self.sampling, len(self.tokens) - self.prompt_length
-        early = generated < sampling.min_tokens
-        banned = [*sampling.eos_token_ids, *sampling.stop_token_ids] if early else []
-        for *start, last in sampling.bad_words:
-            if len(start) <= generated and self.tokens[len(self.tokens) - len(start) :] == start:
-                banned.append(last)
-        return banned
+    def bans(self) -> bytes:
+        """The tokens that may not come next, as int32s."""
+        generated = len(self.tokens) - self.prompt_length
+        banned = self._lists.bad_endings(self.tokens, generated)
+        if generated < self.sampling.min_tokens:
+            banned += self._eos, self._lists.stop_token_ids
+        return b"".join(banned)
 
     def alternatives(self, position: int) -> int:
         """How many to report for the token after `position`, or -1 for not even its rank."""
@@ -101,10 +111,10 @@ def sample_batch(rows: Iterable[tuple[Sequence, Chunk, int]], width: int) -> Sam
     """
     settings, edits = [], []
     masks: list[NDArray[np.uint32]] = []
-    bans: list[int] = []
-    edit_count = 0
+    bans: list[bytes] = []
+    edit_count = ban_count = 0
     for sequence, chunk, position in rows:
-        edits_begin, bans_begin, mask, target = edit_count, len(bans), -1, -1
+        edits_begin, bans_begin, mask, target = edit_count, ban_count, -1, -1
         if (nth_draw := position + 1 - sequence.known) < 0:
             target = sequence.tokens[position + 1]
         else:
@@ -112,7 +122,8 @@ def sample_batch(rows: Iterable[tuple[Sequence, Chunk, int]], width: int) -> Sam
                 sequence.append(chunk.drafts[nth_draw - 1])
             edits.append(sequence.edits.tobytes())
             edit_count += len(sequence.edits)
-            bans += sequence.bans()
+            bans.append(sequence.bans())
+            ban_count += len(bans[-1]) // 4
             if (allowed := sequence.mask_for(chunk, nth_draw)) is not None:
                 mask = len(masks)
                 masks.append(allowed)
@@ -122,12 +133,12 @@ def sample_batch(rows: Iterable[tuple[Sequence, Chunk, int]], width: int) -> Sam
                 *sequence.settings,
                 *(index, sequence.sampling.top_k, target, sequence.alternatives(position)),
                 *(sequence.sampling.vocabulary, mask),
-                *(edits_begin, edit_count, bans_begin, len(bans)),
+                *(edits_begin, edit_count, bans_begin, ban_count),
             )
         )
     return SampleBatch(
         np.array(settings, ROW),
         np.frombuffer(b"".join(edits), EDIT),
-        np.array(bans, np.int32),
+        np.frombuffer(bytearray().join(bans), np.int32),
         np.array(masks, np.uint32).reshape(len(masks), -(-width // 32)),
     )

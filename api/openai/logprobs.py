@@ -1,10 +1,26 @@
-"""Logprobs in the forms that the two routes have."""
+"""Logprobs in the forms that the two routes have.
 
-from collections.abc import Sequence
+Of `FlatLogprobs`, which the server asks for, each long list is an iterator. Its items are made
+only as they are written out, since they take a hundred times the memory of the arrays.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from lockstep.api.flat_logprobs import FlatLogprobs
 from lockstep.api.openai.call import Call
 from lockstep.api.outputs import Logprobs
+
+
+def joined(first: Sequence[Any], second: Sequence[Any]) -> Any:
+    """Two sequences of tables as one, which is flat if the first is."""
+    both: Any = first[:]
+    both += second
+    return both
+
+
+def _listed(items: Iterator[Any], tables: Sequence[Logprobs | None]) -> Iterable[Any]:
+    return items if isinstance(tables, FlatLogprobs) else list(items)
 
 
 def _label(call: Call, token: int) -> str:
@@ -29,13 +45,12 @@ def chat_logprobs(
         raw = list(call.tokenizer.token_bytes(token))
         return {"token": _label(call, token), "logprob": table[token].logprob, "bytes": raw}
 
-    return {
-        "content": [
-            entry(token, table)
-            | {"top_logprobs": [entry(top, table) for top in _best_first(table)[:alternatives]]}
-            for token, table in zip(tokens, tables, strict=True)
-        ]
-    }
+    content = (
+        entry(token, table)
+        | {"top_logprobs": [entry(top, table) for top in _best_first(table)[:alternatives]]}
+        for token, table in zip(tokens, tables, strict=True)
+    )
+    return {"content": _listed(content, tables)}
 
 
 def completion_logprobs(
@@ -47,20 +62,20 @@ def completion_logprobs(
             labelled.setdefault(_label(call, token), table[token].logprob)
         return labelled
 
+    own = (
+        table[token].logprob if table else None for token, table in zip(tokens, tables, strict=True)
+    )
     return {
         "text_offset": offsets,
-        "tokens": [_label(call, token) for token in tokens],
-        "token_logprobs": [
-            table[token].logprob if table else None
-            for token, table in zip(tokens, tables, strict=True)
-        ],
-        "top_logprobs": [top(table) if table else None for table in tables],
+        "tokens": _listed((_label(call, token) for token in tokens), tables),
+        "token_logprobs": _listed(own, tables),
+        "top_logprobs": _listed((top(table) if table else None for table in tables), tables),
     }
 
 
-def prompt_logprobs(tables: Sequence[Logprobs | None]) -> list[dict[str, Any] | None]:
+def prompt_logprobs(tables: Sequence[Logprobs | None]) -> Iterable[dict[str, Any] | None]:
     """vLLM's field."""
-    return [
+    positions = (
         {
             str(token): {"logprob": e.logprob, "rank": e.rank, "decoded_token": e.decoded_token}
             for token, e in table.items()
@@ -68,4 +83,5 @@ def prompt_logprobs(tables: Sequence[Logprobs | None]) -> list[dict[str, Any] | 
         if table
         else None
         for table in tables
-    ]
+    )
+    return _listed(positions, tables)

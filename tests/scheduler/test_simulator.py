@@ -1,8 +1,8 @@
 import pytest
 
-from lockstep.scheduler import progress
+from lockstep.scheduler import request_state
 from lockstep.scheduler.block_pool import BlockPool, block_hash
-from lockstep.scheduler.progress import Progress
+from lockstep.scheduler.request_state import RequestState
 from lockstep.scheduler.scheduler import Scheduler
 from tests.scheduler.simulator import simulate
 
@@ -19,7 +19,7 @@ def test_every_request_ends_as_it_would_alone():
 
 
 def hash_forgets_its_parent(patch):
-    patch.setattr(progress, "block_hash", lambda parent, tokens: block_hash(b"", tokens))
+    patch.setattr(request_state, "block_hash", lambda parent, tokens: block_hash(b"", tokens))
 
 
 def last_block_is_not_released(patch):
@@ -32,14 +32,14 @@ def hits_are_not_held(patch):
 
 
 def wrong_drafts_count_as_computed(patch):
-    advance = Progress.advance
+    advance = RequestState.advance
 
     def wrong(self, chunk, outcome):
         update = advance(self, chunk, outcome)
         self.computed = chunk.start + chunk.count
         return update
 
-    patch.setattr(Progress, "advance", wrong)
+    patch.setattr(RequestState, "advance", wrong)
 
 
 def failed_chunks_enter_the_cache(patch):
@@ -60,7 +60,9 @@ def the_preempted_go_to_the_back(patch):
     def wrong(self, *arguments):
         before, made = self.preemptions, make_room(self, *arguments)
         if self.preemptions > before:
-            self._waiting.move_to_end(next(iter(self._waiting)))
+            for group in self._groups:
+                if group.waiting:
+                    group.waiting.move_to_end(next(iter(group.waiting)))
         return made
 
     patch.setattr(Scheduler, "_make_room", wrong)

@@ -6,6 +6,7 @@ from lockstep.scheduler.block_pool import block_hash, root_hash
 from lockstep.scheduler.constraint import Constraint
 from lockstep.scheduler.drafts import Drafter, Speculation
 from lockstep.scheduler.messages import Chunk, FinishReason, Outcome, Request, Update
+from lockstep.scheduler.sharing import Siblings
 
 _CAUSES = {
     "overflow": "the model's activations overflowed or were not finite at position {}",
@@ -16,13 +17,14 @@ _CAUSES = {
 }
 
 
-class Progress:
+class RequestState:
     """A request has tokens known and tokens computed. It can run while the first are more."""
 
-    def __init__(self, request: Request, constraint: Constraint | None) -> None:
-        self.request, self.constraint = request, constraint
+    def __init__(self, request: Request, siblings: Siblings, constraint: Constraint | None) -> None:
+        self.request, self.siblings, self.constraint = request, siblings, constraint
         self.drafter = Drafter()
         self.tokens = request.prompt + request.output
+        self.delivered = request.prompt_scored + len(request.output)  # scores
         self.computed = 0
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []
@@ -49,7 +51,7 @@ class Progress:
         return self.drafter.propose(self.tokens, most, speculation) if speculation else []
 
     def advance(self, chunk: Chunk, outcome: Outcome) -> Update:
-        update = Update(self.request.id, cached_tokens=self.cached or 0)
+        update = Update(self.request.id, cached_tokens=self.cached or 0, offset=self.delivered)
         for score in outcome.scores:
             self.next_scored += 1
             if self.next_scored < len(self.request.prompt):
@@ -62,6 +64,7 @@ class Progress:
                 break
             if self.constraint:
                 self.constraint.advance(score.token)
+        self.delivered += len(update.prompt_scores) + len(update.scores)
         # A right draft was computed with the token that was then drawn.
         right = max(len(update.scores) - 1, 0)
         self.computed += chunk.count - len(chunk.drafts) + right
@@ -70,14 +73,15 @@ class Progress:
         if (failure := outcome.failure) and not update.finish_reason:
             update.finish_reason = "error"
             update.error = _CAUSES[failure.cause].format(failure.position)
+            update.code = "overflow" if failure.cause == "overflow" else "nothing_to_draw"
             if self.constraint and self.constraint.error:
-                update.error = self.constraint.error
+                update.error, update.code = self.constraint.error, "grammar"
         return update
 
     def _finish_reason(self, token: int) -> FinishReason | None:
         sampling, claim = self.request.sampling, self.request.claim
         generated = len(self.tokens) - len(self.request.prompt)
-        if token in sampling.stop_token_ids or (
+        if token in self.siblings.stop_token_ids or (
             token in sampling.eos_token_ids and not sampling.ignore_eos
         ):
             return "stop"

@@ -1,0 +1,58 @@
+"""Whose turn it is. A group is what one client asked for at once, such as a request's samples."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from lockstep.scheduler.request_state import RequestState
+
+_LARGE = 8  # A group with fewer running is never preempted to let another in.
+
+
+@dataclass(slots=True)
+class Group:
+    waiting: OrderedDict[int, RequestState] = field(default_factory=OrderedDict)
+    running: dict[int, RequestState] = field(default_factory=dict)  # oldest first
+    allowance: int = 0  # tokens that it may still take of this step
+
+    @property
+    def next(self) -> RequestState:
+        return next(iter(self.waiting.values()))
+
+
+class Groups:
+    """Within a group, requests start in order of arrival."""
+
+    def __init__(self) -> None:
+        self._groups: dict[int, Group] = {}
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self._groups.values())
+
+    def of(self, state: RequestState) -> Group:
+        return self._groups[state.request.group]
+
+    def add(self, state: RequestState) -> None:
+        self._groups.setdefault(state.request.group, Group()).waiting[state.request.id] = state
+
+    def remove(self, state: RequestState) -> None:
+        """Forget a request that is not running."""
+        group = self.of(state)
+        group.waiting.pop(state.request.id, None)
+        if not group.waiting and not group.running:
+            del self._groups[state.request.group]
+
+    def in_turn(self) -> Group | None:
+        """Of those that could start a request, the oldest with the fewest running."""
+        ready = (group for group in self if group.waiting and group.allowance > 0)
+        return min(ready, key=lambda group: len(group.running), default=None)
+
+    def yielding_to(self, group: Group, places: int) -> RequestState | None:
+        """The youngest request of the largest group, if that is far larger than `group`."""
+        largest = max((other.running for other in self), key=len)
+        if len(largest) < max(2 * (len(group.running) + 1), min(_LARGE, places)):
+            return None
+        return next(reversed(largest.values()))
