@@ -15,7 +15,7 @@ from lockstep.api.inputs import PromptType
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.streams import Stream, wake
 from lockstep.cluster.errors import ClusterError
-from lockstep.cluster.status import Status
+from lockstep.cluster.fleet.status import Status
 from lockstep.scheduler.sampling_params import SamplingParams
 
 _WATCH_SECONDS = 0.5

@@ -19,10 +19,10 @@ from lockstep.api.model_config import ModelConfig
 from lockstep.api.outputs import Origin, RequestOutput
 from lockstep.api.tokenizer_files import load_tokenizer
 from lockstep.cluster.declaration import SettingError
-from lockstep.cluster.deploy import deploy
-from lockstep.cluster.deployment import Deployment
+from lockstep.cluster.fleet.status import Status
+from lockstep.cluster.interface import Deployment
 from lockstep.cluster.model import find_model
-from lockstep.cluster.status import Status
+from lockstep.cluster.start import deploy
 from lockstep.scheduler.messages import Request
 from lockstep.scheduler.sampling_params import SamplingParams
 from lockstep.scheduler.seeds import Seeds

@@ -7,15 +7,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
-from lockstep.cluster.deployment import Deployment
 from lockstep.cluster.devices import Device, own_gpu
-from lockstep.cluster.driver import Driver
+from lockstep.cluster.fleet.router import Router
+from lockstep.cluster.fleet.status import ReplicaStatus, Status
+from lockstep.cluster.interface import Deployment
 from lockstep.cluster.model import Model
-from lockstep.cluster.plan import Host, Profile, profile_of
-from lockstep.cluster.router import Router
+from lockstep.cluster.replica.blueprint import Host, Profile, profile_of
+from lockstep.cluster.replica.driver import Driver
+from lockstep.cluster.replica.wire import Load
 from lockstep.cluster.settings import Settings
-from lockstep.cluster.status import ReplicaStatus, Status
-from lockstep.cluster.wire import Load
 from lockstep.kernels import host
 from lockstep.scheduler.messages import Update
 from lockstep.workers.collectives import Alone
@@ -32,12 +32,12 @@ class InProcess(Deployment):
             math.ceil(settings.cpus_per_rank or cores), gpu=own_gpu() if device == "cuda" else None
         )
         loader = ThreadPoolExecutor(1)
-        self._worker = loader.submit(Worker, self.plan.setup, Alone(), seat)
+        self._worker = loader.submit(Worker, self.blueprint.setup, Alone(), seat)
         loader.shutdown(wait=False)
 
     def _first_profile(self) -> Profile:
         worker = self._worker.result()
-        self.profile = profile_of([worker.readiness], self.plan)
+        self.profile = profile_of([worker.readiness], self.blueprint)
         worker.allocate(self.profile.limits.blocks)
         self.router = Router(1, self.profile.limits)
         self._start_driver()
@@ -82,7 +82,7 @@ class InProcess(Deployment):
             0,
         )
         return Status(
-            self.plan.settings.model, 1, [replica], self.router.queued, load.preemptions, 0
+            self.blueprint.settings.model, 1, [replica], self.router.queued, load.preemptions, 0
         )
 
     def _close(self) -> None:

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from lockstep.cluster.driver import Driver
-from lockstep.cluster.wire import Command
+from lockstep.cluster.replica.driver import Driver
+from lockstep.cluster.replica.wire import Command
 from lockstep.scheduler.messages import Request, Step
 from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.collectives import Alone, SharedMemoryGroup, TorchGroup

@@ -15,7 +15,7 @@ from lockstep.api.inputs import CacheTooSmallError
 from lockstep.api.openai import ApiError, Call
 from lockstep.api.outputs import RequestOutput
 from lockstep.cluster.errors import ClusterError
-from lockstep.cluster.router import BROUGHT_DOWN
+from lockstep.cluster.fleet.router import BROUGHT_DOWN
 
 logger = logging.getLogger("lockstep")
 

@@ -6,7 +6,6 @@ import msgspec
 
 from lockstep.api.cli.common import Commands, add_command, print_table
 from lockstep.api.flags import add_config_flag
-from lockstep.cluster.deploy import cluster_status
 
 
 def register(commands: Commands) -> None:
@@ -19,6 +18,8 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from lockstep.cluster.on_ray.status_board import cluster_status
+
     deployments = cluster_status(args.ray_address)
     if args.json:
         print(msgspec.json.encode(deployments).decode())

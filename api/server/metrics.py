@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from lockstep.api.outputs import RequestOutput
-from lockstep.cluster.status import Status
+from lockstep.cluster.fleet.status import Status
 
 _SECONDS = [scale * 10.0**power for power in range(-3, 4) for scale in (1, 2.5, 5)]
 _TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]

@@ -12,7 +12,7 @@ from lockstep.api.receipts import Receipt, logprob_digest, logprob_marks
 from lockstep.api.structured import LARGEST_GRAMMAR
 from lockstep.api.tokenizer import Tokenizer
 from lockstep.api.verify.verdict import Finding, first_difference
-from lockstep.cluster.router import BROUGHT_DOWN
+from lockstep.cluster.fleet.router import BROUGHT_DOWN
 from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
 
 _LARGEST_COMPILED_GRAMMAR = 8 * LARGEST_GRAMMAR  # It has been quoted on the way.

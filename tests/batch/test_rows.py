@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion
 from lockstep import LLM, ClusterError, SamplingParams
 from lockstep.api.batch import parts
 from lockstep.api.cli.main import main
-from lockstep.cluster.router import BROUGHT_DOWN
+from lockstep.cluster.fleet.router import BROUGHT_DOWN
 from tests.batch import jobs
 
 MESSAGES = [{"role": "user", "content": "b"}]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from lockstep.cluster.keeper import sealed_environment
+from lockstep.cluster.on_ray.keeper import sealed_environment
 
 REPOSITORY = Path(__file__).parents[2]
 ADDRESSES = {name: f"10.77.0.{at}" for at, name in enumerate(["head", "b", "c", "d", "e", "f"], 1)}

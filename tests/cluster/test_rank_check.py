@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from lockstep.cluster.wire import Command, Faulted
+from lockstep.cluster.replica.wire import Command, Faulted
 from lockstep.scheduler.messages import Request, Sampling
 from lockstep.workers.collectives import TorchGroup
 from tests.threaded import ThreadedRanks

@@ -1,4 +1,4 @@
-from lockstep.cluster.router import Router
+from lockstep.cluster.fleet.router import Router
 from lockstep.scheduler.messages import Request, Sampling, Score, Update
 from lockstep.scheduler.scheduler import Limits
 

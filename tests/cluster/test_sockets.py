@@ -3,8 +3,8 @@ import socket
 import pytest
 import zmq
 
-from lockstep.cluster.plan import Endpoint
-from lockstep.cluster.sockets import Connection, Listener
+from lockstep.cluster.replica.blueprint import Endpoint
+from lockstep.cluster.replica.sockets import Connection, Listener
 
 
 def strangers(kind, endpoint):

@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 from lockstep import SamplingParams
-from lockstep.cluster.sockets import Connection, Listener
+from lockstep.cluster.replica.sockets import Connection, Listener
 
 LONG = "a-scheduler's-scratch-folder-" * 5
 

@@ -13,10 +13,11 @@ from lockstep.workers.identity import Identity
 pytest.importorskip("ray")
 
 from lockstep.cluster import devices
-from lockstep.cluster.consistency import check_identities
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.errors import HostRefusedError
-from lockstep.cluster.plan import Host, Plan, profile_of
+from lockstep.cluster.on_ray import joined
+from lockstep.cluster.replica.blueprint import Blueprint, Host, profile_of
+from lockstep.cluster.replica.rank_check import check_identities
 from lockstep.cluster.settings import Settings
 from lockstep.workers.source import ModelSource
 from lockstep.workers.synthetic import SMALL
@@ -67,7 +68,7 @@ def test_too_few_gpus_on_a_host_is_an_error(monkeypatch, device, gpus):
 )
 def test_a_cluster_is_asked_for_its_gpus(monkeypatch, caplog, device, gpus, wanted, warns):
     monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 4, "GPU": gpus})
-    assert devices.cluster_device(Settings(device=device)) == wanted
+    assert joined.cluster_device(Settings(device=device)) == wanted
     assert ("no GPUs" in caplog.text) == warns
 
 
@@ -80,7 +81,7 @@ def test_a_rank_finds_its_gpu_among_the_visible(monkeypatch, visible, own, index
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert devices.assigned_gpu() == index
+    assert joined.assigned_gpu() == index
 
 
 @pytest.mark.parametrize("other", ["cuda-sm80-t3.6.0-k1", "cuda-sm90-t3.9.0-k1", "cpu"])
@@ -92,6 +93,6 @@ def test_ranks_of_two_device_classes_are_refused(other):
 
 
 def test_the_smallest_rank_decides_the_size_of_the_cache():
-    plan = Plan(Settings(), WorkerSetup(ModelSource("m"), SMALL, 4096, device="cuda"))
+    plan = Blueprint(Settings(), WorkerSetup(ModelSource("m"), SMALL, 4096, device="cuda"))
     ranks = [Readiness(Identity(1, "cuda-sm90", "c", "w"), n, 64, []) for n in (900, 700, 800)]
     assert profile_of(ranks, plan).limits.blocks == 700

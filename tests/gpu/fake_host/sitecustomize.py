@@ -27,7 +27,7 @@ def install():
     return started
 
 
-if "lockstep.cluster.keeper" in sys.orig_argv:
+if "lockstep.cluster.on_ray.keeper" in sys.orig_argv:
     os.environ["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 2}'
 elif os.environ.get("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES") and any(
     word.endswith("default_worker.py") for word in sys.orig_argv

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import msgspec
 import zmq
 
-from lockstep.cluster.plan import Endpoint
-from lockstep.cluster.sockets import Connection, Listener, Socket
-from lockstep.cluster.wire import Fault, Faulted, RankMessage
+from lockstep.cluster.replica.blueprint import Endpoint
+from lockstep.cluster.replica.sockets import Connection, Listener, Socket
+from lockstep.cluster.replica.wire import Fault, Faulted, RankMessage
 from lockstep.scheduler.messages import Reply, Step
 
 _JOIN_SECONDS = 60

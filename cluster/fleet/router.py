@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from lockstep.cluster.grammar import Lexicon
-from lockstep.cluster.wire import Command
+from lockstep.cluster.replica.wire import Command
 from lockstep.scheduler.messages import Request, Update
 from lockstep.scheduler.scheduler import Limits
 

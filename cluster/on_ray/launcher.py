@@ -18,13 +18,13 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from lockstep.cluster.actors import DriverActor, WorkerActor
-from lockstep.cluster.consistency import check_identities
-from lockstep.cluster.devices import KEEP_GPUS_VISIBLE
 from lockstep.cluster.errors import ClusterError, HostModelError, HostRefusedError, RankLostError
-from lockstep.cluster.placement import Node, Placer, reachable
-from lockstep.cluster.plan import Diagnosis, Host, Launched, Plan, profile_of
-from lockstep.cluster.status_board import StatusBoard
+from lockstep.cluster.on_ray.actors import DriverActor, WorkerActor
+from lockstep.cluster.on_ray.joined import KEEP_GPUS_VISIBLE
+from lockstep.cluster.on_ray.placement import Node, Placer, reachable
+from lockstep.cluster.on_ray.status_board import StatusBoard
+from lockstep.cluster.replica.blueprint import Blueprint, Diagnosis, Host, Launched, profile_of
+from lockstep.cluster.replica.rank_check import check_identities
 from lockstep.workers.sizing import DoesNotFitError
 from lockstep.workers.spec import ModelError
 from lockstep.workers.worker import Seat
@@ -113,14 +113,18 @@ def _translate(error: RayError, node: Node) -> Exception:
     return ClusterError(f"could not start on {_name(node)}: {type(cause).__name__}: {cause}")
 
 
-def _seats(plan: Plan, hosts: Sequence[Host], nodes: Sequence[Node], usable: int) -> list[Seat]:
+def _seats(
+    blueprint: Blueprint, hosts: Sequence[Host], nodes: Sequence[Node], usable: int
+) -> list[Seat]:
     here = Counter(host.node for host in hosts)
-    replicas_here = math.ceil(plan.settings.data_parallel_size * len(here) / max(usable, len(here)))
+    replicas_here = math.ceil(
+        blueprint.settings.data_parallel_size * len(here) / max(usable, len(here))
+    )
     seats = []
     for host, node in zip(hosts, nodes, strict=True):
         ranks = here[host.node] * replicas_here
         share = max(1, int(min(host.cores, node["Resources"]["CPU"])) // ranks)
-        seats.append(Seat(math.ceil(plan.settings.cpus_per_rank or share), ranks))
+        seats.append(Seat(math.ceil(blueprint.settings.cpus_per_rank or share), ranks))
     return seats
 
 
@@ -131,8 +135,8 @@ class RayLauncher:
         self._replicas: dict[str, _Replica] = {}
         self._lock, self._closed = threading.Lock(), False
 
-    def start(self, plan: Plan, least_ranks: int, wait: float) -> Launched:
-        placer = Placer(plan)
+    def start(self, blueprint: Blueprint, least_ranks: int, wait: float) -> Launched:
+        placer = Placer(blueprint)
         group = placer.place(least_ranks, wait, lambda: self._closed)
         name, replica = uuid.uuid4().hex, _Replica(group, [])
         try:
@@ -143,18 +147,20 @@ class RayLauncher:
             nodes = {node["NodeID"]: node for node in ray.nodes()}
             placed = placement_group_table(group)["bundles_to_node_id"]
             replica.nodes = [nodes[placed[rank]] for rank in range(group.bundle_count)]
-            return self._bring_up(name, replica, plan, placer.hosts_with_room)
+            return self._bring_up(name, replica, blueprint, placer.hosts_with_room)
         except BaseException:
             self.stop(name, False)
             raise
 
-    def _bring_up(self, name: str, replica: _Replica, plan: Plan, usable: int) -> Launched:
+    def _bring_up(
+        self, name: str, replica: _Replica, blueprint: Blueprint, usable: int
+    ) -> Launched:
         size, results = len(replica.nodes), replica.results
         workers = [replica.actor(WorkerActor, rank) for rank in range(size)]
         driver = replica.actor(DriverActor, 0)
         environment = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
         *hosts, driver_host = results(
-            [a.describe.remote(plan, environment, self._output) for a in replica.actors]
+            [a.describe.remote(blueprint, environment, self._output) for a in replica.actors]
         )
         for host in hosts:
             if host.version != (own := version("lockstep-serve")):
@@ -165,10 +171,10 @@ class RayLauncher:
         one_host, address = len({host.node for host in hosts}) == 1, None
         if size > 1:
             [address] = results(
-                [workers[0].open_group.remote(size, one_host and plan.setup.device == "cpu")]
+                [workers[0].open_group.remote(size, one_host and blueprint.setup.device == "cpu")]
             )
-        seats = _seats(plan, hosts, replica.nodes, usable)
-        seconds = plan.settings.rendezvous_timeout
+        seats = _seats(blueprint, hosts, replica.nodes, usable)
+        seconds = blueprint.settings.rendezvous_timeout
         try:
             joins = [w.join.remote(address, r, size, seats[r]) for r, w in enumerate(workers)]
             results(joins, seconds)
@@ -180,8 +186,8 @@ class RayLauncher:
                 "what NCCL tries"
             ) from None
         ranks = results([worker.load.remote() for worker in workers])
-        check_identities([rank.identity for rank in ranks], hosts, plan.pinned)
-        profile = profile_of(ranks, plan)
+        check_identities([rank.identity for rank in ranks], hosts, blueprint.pinned)
+        profile = profile_of(ranks, blueprint)
 
         [steps] = results([driver.open_bus.remote(one_host)])
         replies = results([w.connect.remote(profile.limits.blocks, steps) for w in workers])
@@ -204,8 +210,8 @@ class RayLauncher:
             stopped.end()
         return diagnosis
 
-    def has_room(self, plan: Plan, ranks: int) -> bool:
-        if group := Placer(plan).reserve(ranks, 3, lambda: self._closed):
+    def has_room(self, blueprint: Blueprint, ranks: int) -> bool:
+        if group := Placer(blueprint).reserve(ranks, 3, lambda: self._closed):
             remove_placement_group(group)
         return group is not None
 

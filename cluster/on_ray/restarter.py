@@ -10,8 +10,8 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from lockstep.cluster.errors import HostRefusedError, NoCapacityError, RayEndedError
-from lockstep.cluster.plan import Diagnosis, Launched, Launcher, Plan
-from lockstep.cluster.wire import Fault
+from lockstep.cluster.replica.blueprint import Blueprint, Diagnosis, Launched, Launcher
+from lockstep.cluster.replica.wire import Fault
 from lockstep.workers.sizing import DoesNotFitError
 
 logger = logging.getLogger("lockstep")
@@ -43,14 +43,16 @@ Event: TypeAlias = Launched | Stopped | Setback | RoomToGrow
 
 
 class Supervisor:
-    def __init__(self, launcher: Launcher, plan: Plan, tell: Callable[[Event], None]) -> None:
-        self._launcher, self._plan, self._tell = launcher, plan, tell
-        self._orders: queue.SimpleQueue[tuple[Plan, Fault | None] | None] = queue.SimpleQueue()
+    def __init__(
+        self, launcher: Launcher, blueprint: Blueprint, tell: Callable[[Event], None]
+    ) -> None:
+        self._launcher, self._blueprint, self._tell = launcher, blueprint, tell
+        self._orders: queue.SimpleQueue[tuple[Blueprint, Fault | None] | None] = queue.SimpleQueue()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="lockstep-supervisor", daemon=True)
         self._thread.start()
 
-    def rebuild(self, pinned: Plan, fault: Fault | None) -> None:
+    def rebuild(self, pinned: Blueprint, fault: Fault | None) -> None:
         self._orders.put((pinned, fault))
 
     def close(self) -> None:
@@ -61,25 +63,28 @@ class Supervisor:
         self._thread.join(timeout)
 
     def _run(self) -> None:
-        size, wait = self._plan.settings.tensor_parallel_size, self._plan.settings.placement_timeout
+        size, wait = (
+            self._blueprint.settings.tensor_parallel_size,
+            self._blueprint.settings.placement_timeout,
+        )
         try:
-            launched: Launched | None = self._launcher.start(self._plan, size, wait)
+            launched: Launched | None = self._launcher.start(self._blueprint, size, wait)
             while launched:
                 self._tell(launched)
                 if (order := self._next_order(size - len(launched.ranks))) is None:
                     return
-                self._plan, fault = order
+                self._blueprint, fault = order
                 self._tell(Stopped(fault, self._launcher.stop(launched.id, fault is not None)))
                 launched = self._regroup()
         except Exception as error:
             self._tell(Setback(error, final=True))
 
-    def _next_order(self, missing: int) -> tuple[Plan, Fault | None] | None:
+    def _next_order(self, missing: int) -> tuple[Blueprint, Fault | None] | None:
         while missing:
             try:
                 return self._orders.get(timeout=_RETRY_SECONDS)
             except queue.Empty:
-                if self._launcher.has_room(self._plan, missing):
+                if self._launcher.has_room(self._blueprint, missing):
                     self._tell(RoomToGrow())
                     break
         return self._orders.get()
@@ -88,17 +93,17 @@ class Supervisor:
         least, last = 1, ""
         while not self._closed.is_set():
             try:
-                return self._launcher.start(self._plan, least, _REGROUP_SECONDS)
+                return self._launcher.start(self._blueprint, least, _REGROUP_SECONDS)
             except RayEndedError:
                 raise
             except Exception as error:
                 if isinstance(error, HostRefusedError):
-                    refused = self._plan.refused_nodes | {error.node}
-                    self._plan = replace(self._plan, refused_nodes=refused)
+                    refused = self._blueprint.refused_nodes | {error.node}
+                    self._blueprint = replace(self._blueprint, refused_nodes=refused)
                 elif isinstance(error, NoCapacityError):  # A refused host may have been mended.
-                    self._plan = replace(self._plan, refused_nodes=frozenset())
+                    self._blueprint = replace(self._blueprint, refused_nodes=frozenset())
                 elif isinstance(error, DoesNotFitError):
-                    least = min(least + 1, self._plan.settings.tensor_parallel_size)
+                    least = min(least + 1, self._blueprint.settings.tensor_parallel_size)
                 if str(error) != last and not self._closed.is_set():
                     logger.warning("cannot rebuild the replica yet: %s", last := str(error))
                 self._tell(Setback(error, final=False))

@@ -12,7 +12,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from lockstep.cluster.errors import NoCapacityError
-from lockstep.cluster.plan import Plan
+from lockstep.cluster.replica.blueprint import Blueprint
 
 Node: TypeAlias = dict[str, Any]
 
@@ -23,12 +23,12 @@ _PROBE_SECONDS = 2.0
 _SMALLER_SECONDS = 2.0
 
 
-def _bundle(plan: Plan) -> dict[str, float]:
-    gpu = {"GPU": 1.0} if plan.setup.device == "cuda" else {}
+def _bundle(blueprint: Blueprint) -> dict[str, float]:
+    gpu = {"GPU": 1.0} if blueprint.setup.device == "cuda" else {}
     return {
-        "CPU": plan.settings.cpus_per_rank or 1.0,
+        "CPU": blueprint.settings.cpus_per_rank or 1.0,
         **gpu,
-        **(plan.settings.resources_per_rank or {}),
+        **(blueprint.settings.resources_per_rank or {}),
     }
 
 
@@ -58,12 +58,12 @@ def _listing(resources: dict[str, float]) -> str:
 class Placer:
     """One look at the cluster."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._bundle = plan, _bundle(plan)
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint, self._bundle = blueprint, _bundle(blueprint)
         nodes = [node for node in ray.nodes() if node["Alive"]]
         # A new deployment trusts Ray. One that has lost a replica has reason not to.
-        usable = reachable(nodes) if plan.pinned else nodes
-        self.nodes = [node for node in usable if node["NodeID"] not in plan.refused_nodes]
+        usable = reachable(nodes) if blueprint.pinned else nodes
+        self.nodes = [node for node in usable if node["NodeID"] not in blueprint.refused_nodes]
         self._avoided = {n["NodeID"] for n in nodes} - {n["NodeID"] for n in self.nodes}
         slots = [_slots(node, self._bundle) for node in self.nodes]
         self.slots, self.hosts_with_room = sum(slots), len(slots) - slots.count(0)
@@ -71,7 +71,7 @@ class Placer:
     def reserve(self, ranks: int, wait: float, closed: Callable[[], bool]) -> PlacementGroup | None:
         """While this waits, the autoscaler sees the demand."""
         selector = {"ray.io/node-id": f"!in({','.join(sorted(self._avoided))})"}
-        options: dict[str, Any] = {"strategy": self._plan.settings.placement.upper()}
+        options: dict[str, Any] = {"strategy": self._blueprint.settings.placement.upper()}
         if self._avoided:
             options["bundle_label_selector"] = [selector] * ranks
         group = placement_group([self._bundle] * ranks, **options)
@@ -89,7 +89,7 @@ class Placer:
 
     def place(self, least: int, wait: float, closed: Callable[[], bool]) -> PlacementGroup:
         """The configured number of ranks if there is room in time, or else the most that fit."""
-        wanted = self._plan.settings.tensor_parallel_size
+        wanted = self._blueprint.settings.tensor_parallel_size
         most = min(wanted, self.slots) if self.slots >= least else wanted
         for ranks in (most, *range(min(most - 1, self.slots), least - 1, -1)):
             if group := self.reserve(ranks, wait if ranks == most else _SMALLER_SECONDS, closed):

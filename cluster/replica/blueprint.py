@@ -28,7 +28,7 @@ class Host(Struct, frozen=True):
         return f"{self.name} ({self.address})"
 
 
-class Plan(Struct, frozen=True):
+class Blueprint(Struct, frozen=True):
     settings: Settings
     setup: WorkerSetup
     pinned: Identity | None = None
@@ -41,15 +41,15 @@ class Profile(Struct, frozen=True):
     rounded_types: list[str]
 
 
-def profile_of(ranks: Sequence[Readiness], plan: Plan) -> Profile:
-    settings, first = plan.settings, ranks[0]
+def profile_of(ranks: Sequence[Readiness], blueprint: Blueprint) -> Profile:
+    settings, first = blueprint.settings, ranks[0]
     # The smallest rank decides, and there is no use for more than every request at full length.
     blocks = min(rank.blocks for rank in ranks)
     blocks = min(
-        blocks, max(settings.max_num_seqs, 16) * -(-plan.setup.max_length // first.block_size)
+        blocks, max(settings.max_num_seqs, 16) * -(-blueprint.setup.max_length // first.block_size)
     )
     speculation = settings.speculative_config
-    if speculation is None and plan.setup.device == "cpu":
+    if speculation is None and blueprint.setup.device == "cpu":
         speculation = Speculation()
     half_a_step = -(-settings.max_num_batched_tokens // 2)
     limits = Limits(
@@ -89,12 +89,12 @@ class Diagnosis(Struct, frozen=True):
 class Launcher(Protocol):
     """Starts and ends replicas on a Ray cluster. Any thread may call it."""
 
-    def start(self, plan: Plan, least_ranks: int, wait: float) -> Launched:
+    def start(self, blueprint: Blueprint, least_ranks: int, wait: float) -> Launched:
         """With as many ranks as fit, up to the configured number. `wait` is for room."""
 
     def stop(self, replica: str, diagnose: bool) -> Diagnosis: ...
 
-    def has_room(self, plan: Plan, ranks: int) -> bool: ...
+    def has_room(self, blueprint: Blueprint, ranks: int) -> bool: ...
 
     def publish(self, status: bytes) -> None:
         """Offer the deployment's state to `lockstep status`."""

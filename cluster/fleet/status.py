@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from lockstep.cluster.plan import Host
+from lockstep.cluster.replica.blueprint import Host
 
 State: TypeAlias = Literal["serving", "recovering", "stopped"]
 

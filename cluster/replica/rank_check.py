@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import msgspec
 
 from lockstep.cluster.errors import HostRefusedError, RankAnswer
-from lockstep.cluster.plan import Host
-from lockstep.cluster.wire import Fault, Faulted, Mismatch
+from lockstep.cluster.replica.blueprint import Host
+from lockstep.cluster.replica.wire import Fault, Faulted, Mismatch
 from lockstep.scheduler.messages import Outcome, Reply, Step
 from lockstep.workers.identity import Identity
 

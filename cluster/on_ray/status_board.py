@@ -9,7 +9,9 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from lockstep.cluster.status import Status
+from lockstep.cluster.errors import ClusterError
+from lockstep.cluster.fleet.status import Status
+from lockstep.cluster.on_ray.joined import join
 
 _NAMESPACE = "lockstep"
 
@@ -53,3 +55,14 @@ def deployments() -> dict[str, Status]:
             if status:
                 found[name] = msgspec.msgpack.decode(status, type=Status)
     return found
+
+
+def cluster_status(address: str | None) -> dict[str, Status]:
+    try:
+        join(address)
+    except ClusterError as error:
+        raise ClusterError(
+            "only a cluster from `ray start` has a status, not an engine in process or on a "
+            f"private Ray; --ray-address names one. Lockstep {error}"
+        ) from None
+    return deployments()

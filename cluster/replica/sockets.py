@@ -9,7 +9,7 @@ from typing import TypeAlias
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from lockstep.cluster.plan import Endpoint
+from lockstep.cluster.replica.blueprint import Endpoint
 from lockstep.cluster.short_path import short_path
 
 Socket: TypeAlias = zmq.Socket[bytes]

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 
 from lockstep.cluster.devices import Device
 from lockstep.cluster.errors import ClusterError
+from lockstep.cluster.fleet.router import Router
+from lockstep.cluster.fleet.status import Status
 from lockstep.cluster.model import Model
-from lockstep.cluster.plan import Plan, Profile
-from lockstep.cluster.router import Router
+from lockstep.cluster.replica.blueprint import Blueprint, Profile
 from lockstep.cluster.settings import Settings
-from lockstep.cluster.status import Status
 from lockstep.scheduler.messages import Update
 from lockstep.workers.worker import WorkerSetup
 
@@ -36,7 +36,7 @@ class Deployment(ABC):
             gpu_memory_utilization=settings.gpu_memory_utilization,
             enforce_eager=settings.enforce_eager,
         )
-        self.plan = Plan(settings, setup)
+        self.blueprint = Blueprint(settings, setup)
         self.error: Exception | None = None
         """Why it can no longer serve."""
 
@@ -47,12 +47,15 @@ class Deployment(ABC):
                 "the %s weights are rounded to bf16", " and ".join(profile.rounded_types)
             )
         room = profile.limits.blocks * profile.limits.block_size
-        if room < self.plan.setup.max_length - 1 and self.plan.settings.max_model_len != "auto":
+        if (
+            room < self.blueprint.setup.max_length - 1
+            and self.blueprint.settings.max_model_len != "auto"
+        ):
             logger.warning(
                 "the KV cache holds %d tokens, fewer than max_model_len (%d); a request that could "
                 "outgrow it is refused",
                 room,
-                self.plan.setup.max_length,
+                self.blueprint.setup.max_length,
             )
 
     def poll(self, timeout: float | None) -> list[Update]:

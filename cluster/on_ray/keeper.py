@@ -1,7 +1,7 @@
 """The process that keeps a private Ray, and removes every trace of it when its owner has gone.
 
-It is run as `python -m lockstep.cluster.keeper CHANNEL CPUS OWNER`. It imports nothing of Ray,
-which runs in a child, so nothing that Ray does can keep it from clearing up.
+It is run as `python -m lockstep.cluster.on_ray.keeper CHANNEL CPUS OWNER`. It imports nothing of
+Ray, which runs in a child, so nothing that Ray does can keep it from clearing up.
 """
 
 import ctypes
@@ -54,7 +54,7 @@ def _run_ray(channel: Connection, cpus: float, folder: Path) -> None:
         os.dup2(log, descriptor)
     os.environ.update(sealed_environment(folder), TMPDIR=str(folder))
 
-    from lockstep.cluster.private_ray import serve
+    from lockstep.cluster.on_ray.private_ray import serve
 
     serve(channel, cpus, folder)
 

@@ -13,18 +13,18 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from lockstep.cluster.consistency import check_identities
-from lockstep.cluster.deployment import Deployment
 from lockstep.cluster.devices import Device
 from lockstep.cluster.errors import NoCapacityError, RankLostError, RankMismatchError
+from lockstep.cluster.fleet.router import Router
+from lockstep.cluster.fleet.status import ReplicaStatus, State, Status
+from lockstep.cluster.interface import Deployment
 from lockstep.cluster.model import Model
-from lockstep.cluster.plan import Launched, Launcher, Profile
-from lockstep.cluster.router import Router
+from lockstep.cluster.on_ray.restarter import Event, RoomToGrow, Setback, Stopped, Supervisor
+from lockstep.cluster.replica.blueprint import Launched, Launcher, Profile
+from lockstep.cluster.replica.rank_check import check_identities
+from lockstep.cluster.replica.sockets import Connection
+from lockstep.cluster.replica.wire import Command, Fault, Load, Report
 from lockstep.cluster.settings import Settings
-from lockstep.cluster.sockets import Connection
-from lockstep.cluster.status import ReplicaStatus, State, Status
-from lockstep.cluster.supervisor import Event, RoomToGrow, Setback, Stopped, Supervisor
-from lockstep.cluster.wire import Command, Fault, Load, Report
 from lockstep.scheduler.messages import Update
 
 logger = logging.getLogger("lockstep")
@@ -61,7 +61,7 @@ class OnRay(Deployment):
         self._setback = ""
         self._published = 0.0
         self._replicas = [
-            _Replica(Supervisor(launcher, self.plan, partial(self._tell, index)))
+            _Replica(Supervisor(launcher, self.blueprint, partial(self._tell, index)))
             for index in range(settings.data_parallel_size)
         ]
 
@@ -86,9 +86,9 @@ class OnRay(Deployment):
         check_identities([profile.identity for profile in profiles], hosts, None)
         profile = min(profiles, key=lambda profile: profile.limits.blocks)
         # Every later group must give these bits, and hold any request that is accepted now.
-        longest = -(-self.plan.setup.max_length // profile.limits.block_size)
-        setup = replace(self.plan.setup, least_blocks=min(profile.limits.blocks, longest))
-        self.plan = replace(self.plan, setup=setup, pinned=profile.identity)
+        longest = -(-self.blueprint.setup.max_length // profile.limits.block_size)
+        setup = replace(self.blueprint.setup, least_blocks=min(profile.limits.blocks, longest))
+        self.blueprint = replace(self.blueprint, setup=setup, pinned=profile.identity)
         self.router = Router(len(self._replicas), profile.limits)
         for index, launched in started.items():
             self._connect(index, launched)
@@ -165,7 +165,7 @@ class OnRay(Deployment):
     def _rebuild(self, index: int, fault: Fault | None) -> None:
         self._disconnect(self._replicas[index])
         self.router.close(index)
-        self._replicas[index].supervisor.rebuild(self.plan, fault)
+        self._replicas[index].supervisor.rebuild(self.blueprint, fault)
         if not any(replica.connection for replica in self._replicas):
             self._down_since = self._down_since or time.monotonic()
         self._publish()

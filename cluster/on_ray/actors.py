@@ -11,14 +11,14 @@ import ray
 import zmq
 from msgspec.structs import replace
 
-from lockstep.cluster.bus import DriverBus, RankBus
-from lockstep.cluster.devices import assigned_gpu
-from lockstep.cluster.driver import Driver
 from lockstep.cluster.errors import HostRefusedError
-from lockstep.cluster.output import print_to
-from lockstep.cluster.plan import Endpoint, Host, Plan, Profile
-from lockstep.cluster.sockets import Listener
-from lockstep.cluster.wire import Command, Faulted, Load, Report
+from lockstep.cluster.on_ray.joined import assigned_gpu
+from lockstep.cluster.on_ray.output import print_to
+from lockstep.cluster.replica.blueprint import Blueprint, Endpoint, Host, Profile
+from lockstep.cluster.replica.bus import DriverBus, RankBus
+from lockstep.cluster.replica.driver import Driver
+from lockstep.cluster.replica.sockets import Listener
+from lockstep.cluster.replica.wire import Command, Faulted, Load, Report
 from lockstep.kernels import host as this_host
 from lockstep.scheduler.messages import Reply, Step
 from lockstep.workers.collectives import (
@@ -58,16 +58,18 @@ def _interface_of(address: str) -> str:
 
 
 class _Actor:
-    def describe(self, plan: Plan, environment: dict[str, str], output: str | None) -> Host:
+    def describe(
+        self, blueprint: Blueprint, environment: dict[str, str], output: str | None
+    ) -> Host:
         if output:
             print_to(output)
         # As an argument, since Ray logs a runtime_env's variables.
         os.environ.update(environment)
-        self.plan = plan
+        self.blueprint = blueprint
         self.host = Host(
             ray.get_runtime_context().get_node_id(),
             socket.gethostname(),
-            _own_address(plan.settings.network_interface),
+            _own_address(blueprint.settings.network_interface),
             os.getpid(),
             this_host.cores(),
             version("lockstep-serve"),
@@ -78,7 +80,7 @@ class _Actor:
 class WorkerActor(_Actor):
     def fetch(self) -> None:
         """Find or download the weights before joining, so no peer waits in a collective."""
-        self.plan.setup.source.weight_files()
+        self.blueprint.setup.source.weight_files()
 
     def open_group(self, size: int, shared_memory: bool) -> MemoryAddress | StoreAddress:
         return SharedMemoryGroup.open(size) if shared_memory else TorchGroup.open(self.host.address)
@@ -87,9 +89,11 @@ class WorkerActor(_Actor):
         self, address: MemoryAddress | StoreAddress | None, rank: int, size: int, seat: Seat
     ) -> None:
         """Connect to the other ranks. It comes before the load, so that its deadline is short."""
-        if self.plan.setup.device == "cuda":
+        if self.blueprint.setup.device == "cuda":
             seat = replace(seat, gpu=assigned_gpu())
-            interface = self.plan.settings.network_interface or _interface_of(self.host.address)
+            interface = self.blueprint.settings.network_interface or _interface_of(
+                self.host.address
+            )
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         self._seat = seat
         self._group: Group = Alone()
@@ -101,13 +105,13 @@ class WorkerActor(_Actor):
             group.connect()
 
     def load(self) -> Readiness:
-        self.worker = Worker(self.plan.setup, self._group, self._seat)
+        self.worker = Worker(self.blueprint.setup, self._group, self._seat)
         return self.worker.readiness
 
     def connect(self, blocks: int, steps: Endpoint) -> Endpoint:
         self.worker.allocate(blocks)
         host = self.host.address if steps.key else None
-        self._bus = RankBus(host, steps, self.plan.settings.heartbeat_timeout)
+        self._bus = RankBus(host, steps, self.blueprint.settings.heartbeat_timeout)
         return self._bus.endpoint
 
     def serve(self) -> None:
@@ -122,8 +126,8 @@ class DriverActor(_Actor):
     def connect(
         self, ranks: list[Endpoint], hosts: list[Host], profile: Profile, engine_is_here: bool
     ) -> Endpoint:
-        names, spec = [str(host) for host in hosts], self.plan.setup.spec
-        self._bus.join(ranks, names, self.plan.settings.heartbeat_timeout)
+        names, spec = [str(host) for host in hosts], self.blueprint.setup.spec
+        self._bus.join(ranks, names, self.blueprint.settings.heartbeat_timeout)
         rate = _SLOWEST_FLOPS[profile.identity.device_class.split("-")[0]] * len(hosts)
         # A weight has two bytes, and takes two operations for each token.
         self._token_seconds = Shard(spec).weight_bytes / rate
@@ -137,7 +141,7 @@ class DriverActor(_Actor):
             c.count * (self._token_seconds + (c.start + c.count) * self._pair_seconds)
             for c in step.chunks
         )
-        return self._bus.run(step, min(self.plan.settings.step_timeout + allowance, 1e6))
+        return self._bus.run(step, min(self.blueprint.settings.step_timeout + allowance, 1e6))
 
     def serve(self) -> None:
         """Never returns: Ray ends the process, after the engine has looked into any fault."""

@@ -21,8 +21,8 @@ from msgspec import Struct
 
 from lockstep.cluster import errors
 from lockstep.cluster.errors import ClusterError
-from lockstep.cluster.output import Follower
-from lockstep.cluster.plan import Diagnosis, Launched, Plan
+from lockstep.cluster.on_ray.output import Follower
+from lockstep.cluster.replica.blueprint import Blueprint, Diagnosis, Launched
 from lockstep.cluster.settings import Settings
 from lockstep.kernels import host
 from lockstep.workers.identity import cache_folder
@@ -42,7 +42,7 @@ _QUIET = {
 
 
 class _Start(Struct, tag=True):
-    plan: Plan
+    blueprint: Blueprint
     least_ranks: int
     wait: float
 
@@ -84,7 +84,7 @@ class PrivateRay:
         with theirs:
             arguments = [str(theirs.fileno()), str(cpus), str(os.getpid())]
             self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", "lockstep.cluster.keeper", *arguments],
+                [sys.executable, "-P", "-m", "lockstep.cluster.on_ray.keeper", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -116,13 +116,15 @@ class PrivateRay:
             error.add_note(note)
         raise error
 
-    def start(self, plan: Plan, least_ranks: int, wait: float) -> Launched:
-        return msgspec.msgpack.decode(self._call(_Start(plan, least_ranks, wait)), type=Launched)
+    def start(self, blueprint: Blueprint, least_ranks: int, wait: float) -> Launched:
+        return msgspec.msgpack.decode(
+            self._call(_Start(blueprint, least_ranks, wait)), type=Launched
+        )
 
     def stop(self, replica: str, diagnose: bool) -> Diagnosis:
         return msgspec.msgpack.decode(self._call(_Stop(replica, diagnose)), type=Diagnosis)
 
-    def has_room(self, plan: Plan, ranks: int) -> bool:
+    def has_room(self, blueprint: Blueprint, ranks: int) -> bool:
         return False  # One host gains no room by waiting.
 
     def publish(self, status: bytes) -> None:
@@ -171,13 +173,13 @@ def serve(channel: Connection, cpus: float, folder: Path) -> None:
             return
         answer: _Success | _Failure
         try:
-            from lockstep.cluster.ray_launcher import RayLauncher
+            from lockstep.cluster.on_ray.launcher import RayLauncher
 
             if launcher is None:
                 _start_ray(cpus, folder)
                 launcher = RayLauncher(None, str(folder / _OUTPUT))
             result = (
-                launcher.start(order.plan, order.least_ranks, order.wait)
+                launcher.start(order.blueprint, order.least_ranks, order.wait)
                 if isinstance(order, _Start)
                 else launcher.stop(order.replica, order.diagnose)
             )

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-from lockstep.cluster.consistency import agreed_outcomes
 from lockstep.cluster.grammar import GrammarConstraint, Grammars
-from lockstep.cluster.wire import Command, Load, Report
+from lockstep.cluster.replica.rank_check import agreed_outcomes
+from lockstep.cluster.replica.wire import Command, Load, Report
 from lockstep.scheduler.messages import Reply, Request, Step
 from lockstep.scheduler.scheduler import Limits, Scheduler
 

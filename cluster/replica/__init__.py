@@ -1,0 +1,1 @@
+"""One replica: a driver, its ranks, and the messages and checks between them."""

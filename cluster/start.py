@@ -1,0 +1,55 @@
+"""Chooses where an engine's ranks run: in this process, on a private Ray, or on a cluster."""
+
+import os
+import sys
+
+from lockstep.cluster.declaration import SettingError
+from lockstep.cluster.devices import local_device
+from lockstep.cluster.in_process import InProcess
+from lockstep.cluster.interface import Deployment
+from lockstep.cluster.model import Model
+from lockstep.cluster.settings import Settings
+from lockstep.workers.checkpoint import Checkpoint
+
+
+def _has_joined_ray() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _holds_own_device(settings: Settings) -> bool:
+    if not _has_joined_ray():
+        return False
+    from lockstep.cluster.on_ray.joined import holds_own_device
+
+    return holds_own_device(settings)
+
+
+def deploy(settings: Settings, model: Model) -> Deployment:
+    backend = settings.distributed_executor_backend
+    single = settings.tensor_parallel_size == settings.data_parallel_size == 1 and backend != "ray"
+    at_hand = settings.ray_address or os.environ.get("RAY_ADDRESS") or _has_joined_ray()
+    if at_hand and backend not in ("mp", "uni") and not (single and _holds_own_device(settings)):
+        from lockstep.cluster.on_ray.joined import cluster_device, join
+        from lockstep.cluster.on_ray.launcher import RayLauncher
+        from lockstep.cluster.on_ray.status_board import StatusBoard
+        from lockstep.cluster.on_ray.supervisor import OnRay
+
+        join(settings.ray_address)
+        return OnRay(settings, model, cluster_device(settings), RayLauncher(StatusBoard()))
+
+    # The ranks are on this host: download here, with progress, and refuse early what they would.
+    if settings.resources_per_rank:
+        raise SettingError("resources_per_rank needs a cluster: set ray_address")
+    device = local_device(settings)
+    if device == "cpu":
+        from lockstep.kernels.cpu import chosen_instruction_set
+
+        chosen_instruction_set()
+    Checkpoint(model.source.weight_files(), model.spec)
+    if single:
+        return InProcess(settings, model, device)
+
+    from lockstep.cluster.on_ray.private_ray import PrivateRay
+    from lockstep.cluster.on_ray.supervisor import OnRay
+
+    return OnRay(settings, model, device, PrivateRay(settings))
