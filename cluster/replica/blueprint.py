@@ -60,7 +60,7 @@ def profile_of(ranks: Sequence[Readiness], blueprint: Blueprint) -> Profile:
         settings.enable_chunked_prefill,
         settings.enable_prefix_caching,
         speculation if speculation and speculation.num_speculative_tokens else None,
-        settings.max_step_share or (_CPU_SHARE if plan.setup.device == "cpu" else half_a_step),
+        settings.max_step_share or (_CPU_SHARE if blueprint.setup.device == "cpu" else half_a_step),
     )
     return Profile(first.identity, limits, first.rounded_types)
 
