@@ -34,7 +34,7 @@ SMALL = ModelSpec(
 
 
 def _deviation(spec: ModelSpec, name: str, inputs: int) -> float:
-    """Activations stay near 1, a few keys stand out in attention, and a few tokens in the logits."""
+    """Activations stay near 1. A few keys stand out in attention, and a few tokens in logits."""
     if name.startswith(("model.embed_tokens", "lm_head")):
         return min(4 / math.sqrt(inputs), 1 / spec.embedding_scale)
     return (1.6 if "q_proj" in name or "k_proj" in name else 1) / math.sqrt(inputs)

@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(args.run(args))
     except (ValueError, ClusterError) as error:
-        print(f"lockstep: {error}", file=sys.stderr)
+        print(f"lockstep: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1 if isinstance(error, ClusterError) else 2
     except KeyboardInterrupt:
         return 130

@@ -284,7 +284,7 @@ def _longest_row(weights: Tensor) -> Tensor:
 def _attend(
     q: Tensor, keys: Tensor, values: Tensor, behind: Tensor, shape: AttentionShape
 ) -> tuple[Tensor, Tensor]:
-    """Arrays are `[heads, positions, head_dim]`. `behind` is each key's distance from each query."""
+    """Arrays are `[heads, positions, head_dim]`. `behind` is how far a query is past a key."""
     hidden = (behind < 0) | (behind >= (shape.window or 1 << 30))
     products = q @ keys.mT
     of_products = dot_allowance(shape.head_dim, (q.square() @ keys.square().mT).sqrt(), products)

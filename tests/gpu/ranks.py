@@ -1,6 +1,5 @@
 """Real workers on the stand-in GPU, for use within an interpreted test."""
 
-from contextlib import contextmanager
 from unittest import mock
 
 from msgspec.structs import replace
@@ -10,17 +9,11 @@ from lockstep.workers.worker import Worker
 from tests import threaded
 
 
-@contextmanager
 def quick_start():
     """Without the checks and the trial step, which are slow here and have tests of their own."""
-    from lockstep.workers import gpu_start
+    from lockstep.cluster.doctor.full.rehearsal import without_start_up_check
 
-    with (
-        mock.patch.object(gpu_start, "check_accuracy", return_value=[]),
-        mock.patch.object(gpu_start.GpuStart, "_keep_promise"),
-        mock.patch.object(gpu_start.GpuStart, "_peak", return_value=0),
-    ):
-        yield
+    return without_start_up_check()
 
 
 class _OnGpus(TorchGroup):

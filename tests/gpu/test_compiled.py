@@ -1,4 +1,4 @@
-"""What Triton's compiler makes of the backend's own launches, for three architectures."""
+"""What Triton's compiler makes of the backend's own launches, for four architectures."""
 
 import os
 import re
@@ -39,6 +39,7 @@ STEPS = [
 SHARDS = [(_8B, 1), (_8B, 2), (_8B, 8), (_70B, 4), (_70B, 8), (_GEMMA_7B, 1), (_GEMMA_7B, 4)]
 MMA = {
     80: r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.bf16\.bf16\.f32",
+    89: r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.bf16\.bf16\.f32",
     90: r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\.bf16\.bf16",
     100: r"tcgen05\.mma\.cta_group::1\.kind::f16",
 }
@@ -83,10 +84,11 @@ def arithmetic(binary):
     return frozenset(dot_depths(binary.ir)), frozenset(widths), tuple(float_sums(binary.ir))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", MMA)
 @compiled
 def test_kernels_compile_to_one_arithmetic_that_fits_the_chip(architecture, tmp_path):
-    from tests.gpu.ahead_of_time import CHIPS, binaries, serve
+    from tests.gpu.machine_code import CHIPS, binaries, serve
 
     os.environ.update(TRITON_CACHE_DIR=str(tmp_path), TRITON_DISABLE_LINE_INFO="1")
 
@@ -101,12 +103,13 @@ def test_kernels_compile_to_one_arithmetic_that_fits_the_chip(architecture, tmp_
     kernels = "embed add_norm columns open_sums slices rotate_and_cache attend merge sample digests"
     assert {binary.kernel[1:] for binary in found} == set(kernels.split())
     for binary in found:
-        assert binary.shared <= CHIPS[architecture][1], (binary, binary.shared)
+        assert binary.shared <= CHIPS[architecture].shared_memory, (binary, binary.shared)
+        assert not binary.warnings, (binary, binary.warnings)
         inexact = re.findall(
             r"div\.full\S*|\S*\.approx\S*|(?:atom|red)\.\S*\.f(?:16|32|64)", binary.ptx
         )
         assert not inexact, (binary, inexact)
-        assert binary.constants["enable_fp_fusion"] is False, binary
+        assert not binary.fusion, binary
         assert set(float_sums(binary.ir)) <= {2}, (binary, float_sums(binary.ir))
 
         instructions = set(
@@ -134,3 +137,42 @@ def test_kernels_compile_to_one_arithmetic_that_fits_the_chip(architecture, tmp_
     tiles = {(b.constants["OUTPUTS"], b.constants["ROWS"]) for b in found if b.kernel in MATMULS}
     assert len(tiles) == 4, tiles
     assert {"parts" in b.constants for b in found if b.kernel == ATTENTION} == {True, False}
+
+
+@pytest.mark.parametrize("architecture", MMA)
+@compiled
+def test_the_full_check_launches_every_binary_that_serves_the_large_models(architecture):
+    from lockstep.cluster.doctor.full.case import Context
+    from lockstep.cluster.doctor.full.compiling import binaries_of
+    from lockstep.cluster.doctor.full.steps import STEPS as FULL_CHECK
+    from lockstep.cluster.doctor.full.steps.binaries import SHARDS as CHECKED
+    from tests.gpu.machine_code import launches, serve
+
+    sizes = [1, 2, 3, 8, 15, 16, 17, 24, 32, 33, 64, 100, 128, 129, 256, 257, 512, 513, 2048, 8192]
+    steps = {
+        (rows, min(rows, sequences), blocks)
+        for rows in sizes
+        for sequences, blocks in ((1, 1), (1, 2048), (7, 33), (256, 5), (256, 2048))
+    }
+    served = launches(
+        architecture, lambda backend: [serve(backend, *s, steps) for s in CHECKED.values()]
+    )
+    checked = {}
+    for case in FULL_CHECK["binaries"]:
+        checked |= binaries_of(case, Context("dry", None, None))
+    assert len(served) >= 20
+    assert not [str(served[key]) for key in served.keys() - checked.keys()]
+
+
+@compiled
+def test_the_compiler_keeps_the_grid_checks_groups_apart():
+    """Were they folded into one chain, a GPU would fail the check with no fault of its own."""
+    from lockstep.kernels.checks.grids import _by_groups
+    from lockstep.kernels.gpu.matmul import MEDIUM
+    from tests.gpu.machine_code import binaries
+
+    x = np.zeros((64, 384))
+    [binary] = binaries(90, lambda backend: _by_groups(backend, MEDIUM, x, x, 128, False))
+    assert binary.ptx.count("fma.rn.f32") + binary.ptx.count("add.rn.f32") >= 64 * 64 // 128
+    [start] = re.findall(r"ttng\.warp_group_dot %\S+, %\S+, (%\w+)", binary.ir)
+    assert re.search(rf"{start} = arith\.constant dense<0\.0", binary.ir), start

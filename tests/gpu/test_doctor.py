@@ -1,23 +1,15 @@
-"""`lockstep doctor` and scripts/bench-gpu, on the CPU and on the stand-in GPU."""
+"""`lockstep doctor`, on the CPU and on the stand-in GPU."""
 
-import contextlib
-import io
 import os
 import re
-import runpy
-import subprocess
-import sys
 import time
-from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from lockstep.cluster.doctor import quick as doctor
 from lockstep.cluster.doctor import quick_rank as doctor_rank
-from lockstep.cluster.settings import Settings
+from lockstep.cluster.doctor.processes import Place, RankFailedError, in_processes
 from lockstep.kernels.checks.accuracy import check_accuracy
 from lockstep.kernels.checks.invariance import check_invariance
 from lockstep.kernels.checks.speed import Sizes
@@ -26,7 +18,6 @@ from lockstep.workers.worker import WorkerSetup
 from tests.gpu.apart import interpreted
 from tests.gpu.ranks import quick_start
 
-ROOT = Path(__file__).parents[2]
 TINY_SIZES = Sizes(2, 2, 4, 64, 128, 2, 1, 16, 50)
 TINY_SPEC = replace(
     SMALL,
@@ -77,6 +68,10 @@ def _one_rank_ends(place):
     yield time.sleep(600)
 
 
+def _one_rank_raises(place):
+    yield 1 // (1 - place.rank)
+
+
 def _one_rank_hangs(place):
     yield time.sleep(600 * place.rank)
 
@@ -85,12 +80,13 @@ def _one_rank_hangs(place):
     ("work", "wait", "message"),
     [
         (_one_rank_ends, 300, "rank 1 of 2: it ended with code 7"),
+        (_one_rank_raises, 300, r"(?s)rank 1 of 2: ZeroDivisionError.*in _one_rank_raises"),
         (_one_rank_hangs, 0.5, "1] gave no sign"),
     ],
 )
 def test_a_rank_that_ends_or_hangs_is_named(work, wait, message):
-    with pytest.raises(Exception, match=message):
-        doctor.in_processes(Settings(device="cpu", placement_timeout=wait), 2, work)
+    with pytest.raises(RankFailedError, match=message):
+        in_processes(2, False, wait, work)
 
 
 def _spoil(method, when=lambda *_: True, change=lambda out: np.bitwise_xor(out, 1, out=out)):
@@ -143,62 +139,15 @@ def _check_timings(place):
 
 
 def test_every_cpu_kernel_gets_a_share_of_the_ceiling():
-    _check_timings(doctor_rank.Place(0, 1, False, None))
+    _check_timings(Place(0, 1, False, None))
 
 
 @interpreted
 def test_the_doctors_gpu_checks_run_on_the_stand_in(tmp_path):
-    place = doctor_rank.Place(0, 1, True, None)
+    place = Place(0, 1, True, None)
     source = MadeUpWeights(TINY_SPEC).write(tmp_path)
     with quick_start():
         setup = WorkerSetup(source, TINY_SPEC, 2, device="cuda", max_requests=1)
         collectives, (_, findings) = doctor_rank.examine_model(place, setup)
     assert [f.passed for f in collectives + findings] == [True] * 7, collectives + findings
     _check_timings(place)
-
-
-@interpreted
-def test_the_benchmark_runs_on_the_stand_in():
-    main = runpy.run_path(str(ROOT / "scripts/bench-gpu"))["main"]
-    with (
-        contextlib.redirect_stdout(io.StringIO()) as out,
-        mock.patch.dict(main.__globals__, COLD_BYTES=1),
-    ):
-        main(["--batches", "2", "--context", "3", "--steps", "2"], TINY_SPEC)
-    for row in ("down, batch 2", "all four", "1 x 3 of 3", "decode, batch 2"):
-        assert re.search(rf"{row}.* \d+%", out.getvalue()), out.getvalue()
-
-
-def python(code):
-    return subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
-
-
-def test_the_benchmark_and_gpu_tests_import_no_ray_zmq_or_extension():
-    absent = ["ray", "zmq", "lockstep._cpu", "llguidance", "transformers"]
-    ran = python(
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}))\n"
-        "import tests.conftest, tests.gpu.test_on_gpu, lockstep.workers.gpu_start\n"
-        "runpy.run_path('scripts/bench-gpu')['main'](['--gpu', '99'])"
-    )
-    assert ran.returncode == 2 and "GPU 99 is needed" in ran.stderr, ran.stderr
-
-
-@interpreted
-def test_the_scenarios_for_real_gpus_run_on_the_stand_in(tmp_path):
-    from concurrent.futures import ThreadPoolExecutor
-    from queue import SimpleQueue
-
-    from tests.gpu import scenarios
-
-    addresses = SimpleQueue()
-    places = [doctor_rank.Place(rank, 3, True, addresses) for rank in range(3)]
-    for findings in ThreadPoolExecutor(3).map(list, map(scenarios.collectives_in_a_graph, places)):
-        assert [finding.passed for finding in findings] == [True] * 3, findings
-
-    source = MadeUpWeights(TINY_SPEC).write(tmp_path)
-    setup = WorkerSetup(source, TINY_SPEC, 8, device="cuda", max_requests=1)
-    with quick_start():
-        _, together, singly = scenarios.answers(
-            doctor_rank.Place(0, 1, True, None), setup, [3, 1], 2
-        )
-    assert together == singly

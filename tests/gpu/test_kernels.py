@@ -6,9 +6,10 @@ import pytest
 from lockstep.kernels import host
 from lockstep.kernels.checks.accuracy import bf16_values, blank_stream, check_accuracy
 from lockstep.kernels.checks.findings import failures
+from lockstep.kernels.checks.sampler import random_batch
 from lockstep.kernels.interface import TAIL, AttentionShape, Layout
 from lockstep.kernels.known_answer import made_up
-from lockstep.kernels.sampling import EDIT, NOT_FINITE, NOTHING_TO_DRAW, ROW, SampleBatch
+from lockstep.kernels.sampling import NOT_FINITE, NOTHING_TO_DRAW
 from tests.gpu.apart import interpreted
 
 
@@ -30,28 +31,6 @@ def assert_same_bits(got, wanted):
 def test_kernels_follow_their_formulas(head_dim):
     failed = failures(check_accuracy(backends()[0], head_dim))
     assert not failed, failed
-
-
-def random_batch(rng, rows, width):
-    settings, edits, bans = np.zeros(rows, ROW), [], []
-    for nth, row in enumerate(settings):
-        row["seed"], row["prompt_key"] = rng.integers(1 << 64, size=2, dtype=np.uint64)
-        row["index"], row["vocabulary"] = rng.integers(1000), width - rng.integers(9)
-        row["temperature"] = rng.choice([0, 0.05, 0.7, 1, 1, 40])
-        row["top_p"] = [0, 1, 1 << 63, 15 << 60, (1 << 64) - 1][rng.integers(5)]
-        row["top_k"] = rng.choice([0, 0, 1, 7, width // 2, 2 * width])
-        row["min_weight"] = rng.choice([0, 0, 1 << 34, 1 << 40])
-        row["repetition"], row["frequency"], row["presence"] = rng.uniform(0.5, 1.5, 3)
-        row["target"] = rng.integers(width) if nth % 7 == 6 else -1
-        row["alternatives"], row["mask"] = rng.integers(-1, 4), rng.integers(-2, 2).clip(-1)
-        row["edits_begin"], row["bans_begin"] = len(edits), len(bans)
-        for token in rng.permutation(width)[: rng.choice([0, 5, width])]:
-            edits.append((token, rng.normal(), rng.integers(2), rng.integers(3)))
-        bans += rng.integers(width, size=rng.choice([0, 30])).tolist()
-        row["edits_end"], row["bans_end"] = len(edits), len(bans)
-    masks = rng.integers(1 << 32, size=(3, -(-width // 32)), dtype=np.uint32)
-    masks[2] = 0
-    return SampleBatch(settings, np.array(edits, EDIT), np.array(bans, np.int32), masks)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(44, 77), (20, 9001)])

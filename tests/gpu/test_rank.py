@@ -3,8 +3,13 @@
 import logging
 from unittest import mock
 
+import numpy as np
 import pytest
 
+from lockstep.cluster.errors import HostRefusedError
+from lockstep.cluster.replica.blueprint import Host
+from lockstep.cluster.replica.rank_check import check_identities
+from lockstep.kernels.gpu.simulated.tensor_core import Adder
 from lockstep.scheduler.drafts import Speculation
 from lockstep.scheduler.messages import Sampling
 from lockstep.workers.sizing import WORKING_MEMORY, DoesNotFitError, footprint
@@ -43,14 +48,31 @@ def test_a_sound_gpu_passes_the_start_up_check_with_all_its_tiles(small):
 
 
 @interpreted
-def test_tiles_that_round_differently_give_way_to_one_tile(small):
-    from tests.gpu import stand_in
+def test_a_gpu_of_the_same_class_that_rounds_otherwise_is_refused_by_its_results(small):
+    def identity():
+        with without("check_accuracy", "check_invariance"):
+            return gpu_ranks(small, **SHORT).workers[0].readiness.identity
 
-    def chain(a, b, total, sound=stand_in.chain):
-        return sound(a, b, total) * (1 + 2**-20 * (b.shape == (64, 16) and len(a) == 64))
+    def dot(_, a, b, total, sound=Adder.dot):
+        return sound(Adder(8, 24), a, b, total)
+
+    usual = identity()
+    with mock.patch.object(Adder, "dot", dot):
+        other = identity()
+    assert usual.fingerprint(9) == other.fingerprint(9)
+    assert usual.model_result != other.model_result
+    host = Host("node", "host", "127.0.0.1", 1, 1, "0")
+    with pytest.raises(HostRefusedError, match="would give other bits: its kernel result"):
+        check_identities([other], [host], pinned=usual)
+
+
+@interpreted
+def test_tiles_that_round_differently_give_way_to_one_tile(small):
+    def dot(self, a, b, total, sound=Adder.dot):
+        return sound(self, a, b, total) * (1 + 2**-20 * (b.shape == (64, 16) and len(a) == 64))
 
     with (
-        mock.patch.object(stand_in, "chain", chain),
+        mock.patch.object(Adder, "dot", dot),
         mock.patch.object(logging.getLogger("lockstep"), "warning") as warning,
         without("check_accuracy", "check_invariance"),
     ):
@@ -65,7 +87,7 @@ def test_no_rank_serves_if_one_would_break_the_promise(small):
     from lockstep.workers import gpu_start
 
     def check_model(decoder, *_):
-        return None, [Finding("model: chunk", decoder.group.rank == 0, "planted")]
+        return np.zeros(1), [], [Finding("model: chunk", decoder.group.rank == 0, "planted")]
 
     with (
         without("check_accuracy", "check_invariance"),
@@ -95,13 +117,12 @@ def test_a_graph_that_misses_its_inputs_is_refused(small):
 def test_wrong_kernels_are_refused_before_any_load():
     from lockstep.workers.gpu_start import UnfitGpuError
     from lockstep.workers.worker import Seat, open_backend
-    from tests.gpu import stand_in
 
-    def chain(a, b, total, sound=stand_in.chain):
-        return sound(a, b, total * 0)
+    def dot(self, a, b, total, sound=Adder.dot):
+        return sound(self, a, b, total * 0)
 
     with (
-        mock.patch.object(stand_in, "chain", chain),
+        mock.patch.object(Adder, "dot", dot),
         pytest.raises(UnfitGpuError, match=r"matmul: error .* attention: error"),
     ):
         open_backend(Seat(gpu=0))
@@ -155,8 +176,8 @@ def test_an_overflow_in_the_reduce_scatter_form_fails_its_own_request_alone(smal
 @interpreted
 def test_the_cache_gets_what_the_measured_peak_leaves_of_the_share(small):
     from lockstep.kernels.gpu.backend import GpuBackend
+    from lockstep.kernels.gpu.simulated.stand_in import StandInGpu
     from lockstep.workers import gpu_start
-    from tests.gpu.stand_in import StandInGpu
 
     total, peak, steps = 4 << 30, 700 << 20, []
 

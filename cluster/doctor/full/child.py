@@ -1,4 +1,4 @@
-"""Runs cases in a process that is replaced after any error, since one of CUDA's outlasts its cause."""
+"""Runs cases in a process that is replaced after any error: a CUDA error spoils it for good."""
 
 import ctypes
 import faulthandler

@@ -11,7 +11,8 @@ from pathlib import Path
 
 def install():
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.gpu import ranks, stand_in
+    from lockstep.kernels.gpu.simulated import stand_in
+    from tests.gpu import ranks
 
     stand_in.install()
     from lockstep.workers import gpu_start

@@ -46,7 +46,7 @@ def write_model(context: Context, config: dict[str, Any]) -> tuple[ModelSource, 
 
 
 def write_tokenizer(folder: Path, size: int) -> None:
-    """Text becomes one token a byte. Pairs of bytes fill the rest, so that every id can be drawn."""
+    """Text becomes one token a byte. Pairs of bytes fill the rest, so any id can be drawn."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     single = sorted(pre_tokenizers.ByteLevel.alphabet())

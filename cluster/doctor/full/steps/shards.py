@@ -161,7 +161,7 @@ def collectives(context: Context) -> Iterator[Result]:
     if context.mode == "dry":
         return
     if context.gpus == 1:
-        yield "with one GPU a collective is a copy: this shows only that NCCL starts and is captured"
+        yield "with one GPU a collective is a copy: this shows only NCCL's start and capture"
     for same in zip(*_on_each_gpu(context, _collectives), strict=True):
         yield min(same, key=lambda finding: finding.passed)
 

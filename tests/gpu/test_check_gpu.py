@@ -1,0 +1,107 @@
+"""scripts/check-gpu as a user runs it, from a copy of the checkout on a host that has little."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+ABSENT = ("ray", "zmq", "llguidance", "fastapi", "uvicorn", "aiohttp", "sentencepiece", "lockstep")
+
+FAULTS = {  # Only the cases named for it can reach each of these.
+    "a mask at heads of 128": (
+        "kernels/gpu/attention.py",
+        "(at[None, :] <= position)",
+        "(at[None, :] <= position + SIZE // 128)",
+    ),
+    "a draw above 65,536": (
+        "kernels/gpu/sampler.py",
+        "token = start + tl.sum((tl.cumsum(weight, 0)",
+        "token = start % 65536 + tl.sum((tl.cumsum(weight, 0)",
+    ),
+    "a shard's offset": (
+        "workers/sharding.py",
+        "self.vocab_start = rank * self.vocab_width",
+        "self.vocab_start = rank * (spec.vocab_size // ranks)",
+    ),
+    "a graph's stale input": (
+        "workers/graphs.py",
+        "tables[:sequences, :width] = layout.tables",
+        "tables[:sequences, :1] = layout.tables[:, :1]",
+    ),
+}
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    for folder in ("api", "cluster", "kernels", "scheduler", "scripts", "src", "workers"):
+        unbuilt = shutil.ignore_patterns("*.so", "csrc")
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True, ignore=unbuilt)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    (tmp_path / "site").mkdir()
+    for entry in Path(pytest.__file__).parents[1].iterdir():
+        if not entry.name.startswith(ABSENT):
+            (tmp_path / "site" / entry.name).symlink_to(entry)
+    return tmp_path
+
+
+def run(checkout, *arguments, script="check-gpu"):
+    """Its exit code, what it printed, and the report."""
+    python = [sys.executable, "-S"]  # So that it finds no Lockstep but the copy.
+    ran = subprocess.run(
+        [*python, checkout / "scripts" / script, *arguments, "--out", checkout / "out"],
+        env=os.environ | {"PYTHONPATH": str(checkout / "site"), "CUDA_VISIBLE_DEVICES": ""},
+        cwd=checkout / "site",
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    report = checkout / "out/report.json"
+    assert report.exists(), ran.stdout
+    return ran.returncode, ran.stdout, json.loads(report.read_text())
+
+
+def cases(report, state):
+    return {case["name"]: case for case in report["cases"] if case["state"] == state}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_every_step_rehearses_with_no_ray_zmq_or_extension(checkout):
+    code, text, report = run(checkout, "--rehearse", "--speed", "--sanitize")
+    assert (code, report["verdict"], report["left_out"]) == (0, "passed", []), text
+    assert len(cases(report, "passed")) == len(report["cases"]) >= 24, text
+    assert "no ray" in report["versions"][1] and "says nothing about one" in text
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_each_planted_fault_is_caught_by_its_step(checkout):
+    for name, sound, wrong in FAULTS.values():
+        source = (checkout / name).read_text()
+        assert source.count(sound) == 1, name
+        (checkout / name).write_text(source.replace(sound, wrong))
+    code, text, report = run(checkout, "--rehearse", "--only", "job", "binaries", "shards")
+    assert (code, report["verdict"]) == (1, "failed"), text
+
+    failed = cases(report, "failed")
+    wrong = {n: [f["name"] for f in c["findings"] if not f["passed"]] for n, c in failed.items()}
+    assert wrong["Llama-3.1-8B"] == wrong["a TP 8 shard of Llama-3.1-70B"] == ["attention"], text
+    assert wrong["the sampler"] == ["sampler: 4 rows of 128256 ids"], text
+    for ranks in (2, 3, 8):
+        assert "every rank against TP 1" in wrong[f"TP {ranks} on one GPU"], text
+    assert "graph against eager" in "".join(failed["the main job"]["errors"]), text
+    assert set(cases(report, "passed")) == {"this host", "NCCL's collectives"}, text
+
+
+@pytest.mark.parametrize("script", ["check-gpu", pytest.param("bench-gpu", marks=pytest.mark.slow)])
+def test_it_fails_without_a_gpu(checkout, script):
+    code, text, report = run(checkout, script=script)
+    assert (code, report["verdict"]) == (1, "failed") and "--rehearse" in text, text
+    assert list(cases(report, "failed")) == ["this host"] and not cases(report, "passed")
+    steps = {case["step"] for case in cases(report, "not run").values()}
+    assert ("speed" in steps, "job" in steps) == (script == "bench-gpu", script == "check-gpu")
