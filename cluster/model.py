@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.settings import Settings
 from lockstep.workers.families import read_config
 from lockstep.workers.identity import Identity, grammar_engine
-from lockstep.workers.overrides import overridden
+from lockstep.workers.overrides import overridden, replaced
 from lockstep.workers.sharding import check_ranks
 from lockstep.workers.sizing import Footprint, footprints, in_units
 from lockstep.workers.source import ModelSource, read_bytes, read_json
@@ -43,8 +45,11 @@ def find_model(settings: Settings) -> Model:
         raise SettingError("model is not set: name a model on the Hub, or a folder")
     source = ModelSource.find(settings.model, settings.revision, settings.download_dir)
     config = source.json("config.json")
+    if settings.load_as_v1:
+        source = replace(source, ignores_tied_head=True)
     try:
-        config = overridden(config, settings.hf_overrides or {})
+        apply = replaced if settings.load_as_v1 else overridden
+        config = apply(config, settings.hf_overrides or {})
         spec, longest = read_config(config)
     except ModelError as error:
         raise ModelError(f"cannot run {settings.model!r}: {error}") from None

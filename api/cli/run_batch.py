@@ -122,13 +122,14 @@ def _terminated(number: int, frame: object) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lockstep.api.batch.job import run_job
+    from lockstep.api.batch.job import began_in_version_1, run_job
     from lockstep.api.batch.storage import StorageError
 
     settings = engine_args(args)
 
     @contextmanager
     def start_engine() -> Iterator[LLMEngine]:
+        settings.load_as_v1 |= began_in_version_1(job)
         with LLM.from_engine_args(settings) as llm:
             signal.signal(signal.SIGTERM, _terminated)  # Again, since joining Ray sets its own.
             yield llm.llm_engine

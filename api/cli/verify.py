@@ -5,6 +5,7 @@ import dataclasses
 import json
 import sys
 from collections import Counter
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from lockstep.api.cli.common import Commands, add_command, engine_args
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from lockstep.api.verify import Verdict
 
 _SOME_WRONG, _SOME_UNCHECKED = 3, 4
+_RECORDS_PEEKED = 100
 
 
 def register(commands: Commands) -> None:
@@ -46,14 +48,16 @@ def _describe(verdict: "Verdict") -> str:
 
 def run(args: argparse.Namespace) -> int:
     from lockstep.api.batch.storage import StorageError
-    from lockstep.api.verify import numbered, verify
+    from lockstep.api.verify import first_version, numbered, verify
 
     counts: Counter[str] = Counter()
     differing: set[str] = set()
     try:
         records = numbered("/dev/stdin" if args.file == "-" else args.file)
-        with LLM.from_engine_args(engine_args(args)) as llm:
-            for verdict in verify(llm.llm_engine, records):
+        settings, first = engine_args(args), list(islice(records, _RECORDS_PEEKED))
+        settings.load_as_v1 |= first_version(first) == 1
+        with LLM.from_engine_args(settings) as llm:
+            for verdict in verify(llm.llm_engine, chain(first, records)):
                 counts[verdict.status] += 1
                 differing.update(verdict.differs if verdict else ())
                 if not (verdict and args.quiet):

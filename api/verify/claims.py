@@ -95,6 +95,12 @@ def claims_in(saved: Any) -> Iterator[Claim]:
         yield _unusable("it is not a response, a row of a batch's output or a receipt", name)
 
 
+def first_version(records: Iterable[tuple[int, Any]]) -> object:
+    """That of the first receipt in the numbered records, if they have one."""
+    receipts = (claim.receipt for _, saved in records for claim in claims_in(saved))
+    return next((r.get(VERSION_KEY) for r in receipts if isinstance(r, Mapping)), None)
+
+
 def numbered(saved: object) -> Iterator[tuple[int, Any]]:
     """A file's records by their lines, a list's by their indices, or the one that is given."""
     if isinstance(saved, str | PathLike):
