@@ -4,17 +4,16 @@ It may be JSON Lines, one array, or indented objects one after another; in UTF-8
 with any line endings; plain or gzipped. A record that is broken costs only itself.
 """
 
-import codecs
 import gzip
 import io
 import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 LONGEST_RECORD = 64 << 20
 """In characters."""
@@ -29,7 +28,9 @@ _OTHER_FORMATS = {
     b"BZh": "compressed with bzip2",
     b"version https://git-lfs": "a Git LFS pointer",
 }
+_CUT_SHORT = "is never closed; the file may be cut short"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_GAP = re.compile(f"[,{_BLANK}]+")
 # A string (never past its line's end, so a missing quote does not swallow the file) or a mark.
 _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+(?:"|\\?(?=\n)|\\?\Z)|[\[\]{},]')
 
@@ -53,7 +54,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_decode = json.JSONDecoder(object_pairs_hook=_unique_keys).decode
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
 class Record(NamedTuple):
@@ -73,7 +74,7 @@ class Record(NamedTuple):
                 "invalid_encoding", "it has bytes that are not Unicode text; save the file as UTF-8"
             )
         try:
-            return _decode(self.text)
+            return _DECODER.decode(self.text)
         except json.JSONDecodeError as error:
             cause = _syntax_fault(self.text, error)
         except RecursionError:
@@ -96,104 +97,68 @@ def _syntax_fault(text: str, error: json.JSONDecodeError) -> str:
     return f"unexpected {text[at]!r} at character {at + 1}"
 
 
-class _Rewound(io.RawIOBase):
-    """A stream with its first bytes put back. Pipes and HTTP bodies cannot seek."""
-
-    def __init__(self, stream: io.BufferedIOBase) -> None:
-        self._stream = stream
-        self.head = self._unread = stream.read(32)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._unread[: len(buffer)] or self._stream.read(len(buffer))
-        self._unread = self._unread[len(data) :]
-        buffer[: len(data)] = data
-        return len(data)
+def _lines(text: TextIO) -> Iterator[Record]:
+    read = partial(text.readline, LONGEST_RECORD + 1)
+    for number, line in enumerate(iter(read, ""), 1):
+        if len(line) > LONGEST_RECORD and not line.endswith("\n"):
+            while (rest := read()) and not rest.endswith("\n"):
+                pass
+            yield Record(number, "")
+        elif line := line.strip(_BLANK):
+            yield Record(number, line)
 
 
-def _pieces(stream: io.BufferedIOBase) -> Iterator[str]:
-    """The text, with `\\n` for every line ending and a surrogate for every byte that is wrong."""
-    raw = _Rewound(stream)
-    if raw.head.startswith(b"\x1f\x8b"):
-        raw = _Rewound(gzip.GzipFile(fileobj=io.BufferedReader(raw, _PIECE)))
-    for magic, kind in _OTHER_FORMATS.items():
-        if raw.head.startswith(magic):
-            raise FileError(f"it is {kind}; give JSON Lines, plain or gzipped")
-    # JSON starts in ASCII, so without a BOM the zeros of the first character leave no doubt.
-    encoding = json.detect_encoding(raw.head)
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    text = io.TextIOWrapper(io.BufferedReader(raw, _PIECE), encoding, errors)
-    try:
-        yield from iter(partial(text.read, _PIECE), "")
-    except UnicodeError as error:
-        name = codecs.lookup(encoding).name.upper()
-        cause = getattr(error, "reason", error)
-        raise FileError(f"it starts as {name} and does not go on so: {cause}") from None
+def _end_of_broken(text: str, start: int) -> int | None:
+    """Where a record that is not JSON ends, by its brackets. `None` if `text` does not tell."""
+    depth = 0
+    for token in _TOKEN.finditer(text, start):
+        if (mark := token[0][0]) == '"':
+            continue
+        if text[start] not in "[{":  # It is stray text, which the next bracket or comma ends.
+            return token.start()
+        if (depth := depth + (mark in "[{") - (mark in "]}")) == 0:
+            return token.end()
+    return None
 
 
-def _lines(pieces: Iterable[str]) -> Iterator[Record]:
-    number, size = 1, 0
-    held: list[str] = []
-    for piece in chain(pieces, ["\n"]):
-        *ends, rest = piece.split("\n")
-        for end in ends:
-            if size + len(end) > LONGEST_RECORD:
-                yield Record(number, "")
-            elif text := "".join([*held, end]).strip(_BLANK):
-                yield Record(number, text)
-            number, held, size = number + 1, [], 0
-        size += len(rest)
-        held = [] if size > LONGEST_RECORD else [*held, rest]
+def _end_of_record(text: str, start: int) -> int | None:
+    if text[start] in "[{":
+        with suppress(ValueError, RecursionError):
+            return _DECODER.raw_decode(text, start)[1]
+    return _end_of_broken(text, start)
 
 
-def _bracketed(pieces: Iterator[str]) -> Iterator[Record]:
-    """Outermost objects and the elements of outermost arrays, found by their brackets alone."""
-    text, line = "", 1  # what is not yet given out, and the line on which that starts
-    start = scanned = depth = 0
+def _values(file: TextIO) -> Iterator[Record]:
+    """Outermost objects, and the elements of outermost arrays."""
+    text, at, line = "", 0, 1  # `line` is that of `text[at]`
     array_line = 0  # where the open outermost array starts
-
-    def cut(end: int, skip: int) -> Iterator[Record]:
-        nonlocal line, start
-        part = text[start:end]
-        if record := part.strip(_BLANK):
-            yield Record(line + part.count("\n", 0, part.index(record[0])), record)
-        line, start = line + part.count("\n"), end + skip
-
-    for piece in chain(pieces, ["\n"]):
-        text, scanned, start = text[start:] + piece, scanned - start, 0
-        resume, scanned = scanned, len(text)
-        for token in _TOKEN.finditer(text, resume):
-            mark, at = text[token.start()], token.start()
-            if mark == '"':
-                if token.end() == len(text):  # The next piece may have more of it.
-                    scanned = at
-            elif depth == 0 and mark == "[" and not array_line:
-                yield from cut(at, 1)
-                array_line = line
-            elif depth == 0 and (mark == "," or (mark == "]" and array_line)):
-                yield from cut(at, 1)
-                array_line = array_line if mark == "," else 0
-            elif mark in "[{":
-                if depth == 0:
-                    yield from cut(at, 0)
-                depth += 1
-            elif mark != "," and (depth := depth - 1) <= 0:
-                if depth < 0:
-                    yield from cut(at, 0)
-                    raise FileError(f"line {line} has a {mark!r} that closes nothing")
-                yield from cut(at + 1, 0)
-        if len(text) - start > LONGEST_RECORD:
+    while True:
+        mark = text[at : at + 1]
+        end: int | None = at + 1
+        if mark == "[" and not array_line:
+            array_line = line
+        elif mark == "]" and array_line:
+            array_line = 0
+        elif mark in ("]", "}"):
+            raise FileError(f"line {line} has a {mark!r} that closes nothing")
+        elif gap := _GAP.match(text, at):
+            end = gap.end()
+        elif end := _end_of_record(text, at) if mark else None:
+            yield Record(line, text[at:end].rstrip(_BLANK))
+        if end:
+            at, line = end, line + text.count("\n", at, end)
+            continue
+        if (held := len(text) - at) > LONGEST_RECORD:
             raise FileError(f"what starts on line {line} has more than {LONGEST_RECORD} characters")
-    if depth:
-        first = next(cut(len(text), 0)).line
-        raise FileError(f"what starts on line {first} is never closed; the file may be cut short")
+        if not (more := file.read(max(_PIECE, min(held, LONGEST_RECORD - held)))):
+            break
+        text, at = text[at:] + more, 0
+    if mark in ("[", "{"):
+        raise FileError(f"what starts on line {line} {_CUT_SHORT}")
     if array_line:
-        raise FileError(
-            f"the array on line {array_line} is never closed; the file may be cut short"
-        )
-    yield from cut(len(text), 0)
+        raise FileError(f"the array on line {array_line} {_CUT_SHORT}")
+    if mark:
+        yield Record(line, text[at:].rstrip(_BLANK))
 
 
 def _is_json_lines(head: str) -> bool:
@@ -208,11 +173,28 @@ def _is_json_lines(head: str) -> bool:
     return bool(rest.strip(_BLANK))
 
 
-def read_records(stream: io.BufferedIOBase) -> Iterator[Record]:
-    """Raises `FileError` where no later record could be trusted."""
+def _start_of(file: Any, size: int) -> Any:
+    start = file.read(size)
+    file.seek(0)
+    return start
+
+
+def read_records(file: Any) -> Iterator[Record]:
+    """From a binary file that can seek. Raises `FileError` where no later record can be trusted."""
     try:
-        pieces = _pieces(stream)
-        head = next(pieces, "")
-        yield from (_lines if _is_json_lines(head) else _bracketed)(chain([head], pieces))
+        if _start_of(file, 2) == b"\x1f\x8b":
+            file = gzip.GzipFile(fileobj=file)
+        head = _start_of(file, 32)
+        for magic, kind in _OTHER_FORMATS.items():
+            if head.startswith(magic):
+                raise FileError(f"it is {kind}; give JSON Lines, plain or gzipped")
+        encoding = json.detect_encoding(head)
+        # A byte that is wrong becomes a surrogate, so that only its own record fails.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        with io.TextIOWrapper(file, encoding, errors) as text:
+            yield from (_lines if _is_json_lines(_start_of(text, _PIECE)) else _values)(text)
+    except UnicodeError as error:
+        cause = getattr(error, "reason", error)
+        raise FileError(f"it starts as {encoding.upper()} and does not go on so: {cause}") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise FileError(f"its gzip data is damaged or cut short: {error}") from None

@@ -22,7 +22,7 @@ class Source:
         self._location = location
         self._digests: list[str] = []
         self.rows = 0
-        sound = broken = first_broken = 0  # among the rows that are not ASCII
+        broken = first_broken = 0  # rows that are not Unicode
         first: Record | None = None
         has_objects = False
         for block, digest in self._blocks():
@@ -33,8 +33,6 @@ class Source:
             for record in block:
                 if record.undecodable:
                     broken, first_broken = broken + 1, first_broken or record.line
-                elif not record.text.isascii():
-                    sound += 1
         if first is None:
             raise FileError(f"{location} has no rows")
         if not has_objects:
@@ -43,10 +41,14 @@ class Source:
             )
         if broken:
             where = f"{broken} of its rows, first on line {first_broken}"
-            # Rows in ASCII read the same in any encoding. Others may be UTF-8 by chance.
-            if 0 < sound <= broken or broken == self.rows:
+            if broken == self.rows:
                 raise FileError(f"{location} is not valid Unicode in {where}; save it as UTF-8")
-            logger.warning("%s is not valid Unicode in %s; those will fail", location, where)
+            logger.warning(
+                "%s is not valid Unicode in %s; those will fail. If it is in another encoding, "
+                "other rows may be misread: save it as UTF-8",
+                location,
+                where,
+            )
         self.digest = self._digests[-1]
 
     def _blocks(self) -> Iterator[tuple[list[Record], str]]:

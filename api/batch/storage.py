@@ -1,14 +1,17 @@
 """Files by path or by fsspec URL. Whatever a file system raises becomes one kind of error."""
 
-import io
 import os
 import re
 import secrets
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from lockstep.api.batch.records import FileError, Record, read_records
 
@@ -39,6 +42,15 @@ def _sync_folder(folder: Path) -> None:
     os.close(descriptor)
 
 
+def _options(url: str) -> dict[str, Any]:
+    if not url.startswith(("http://", "https://")):
+        return {}
+    from aiohttp import ClientTimeout
+
+    # By default aiohttp gives a whole download 300 s. Here only silence is limited.
+    return {"client_kwargs": {"timeout": ClientTimeout(total=None, sock_connect=30, sock_read=300)}}
+
+
 @dataclass(frozen=True)
 class Location:
     fs: Any
@@ -56,7 +68,7 @@ class Location:
             return cls(LocalFileSystem(), _real(Path(given).expanduser()), given, True)
         name = _SECRETS.sub("", given)
         try:
-            fs, path = fsspec.url_to_fs(given)
+            fs, path = fsspec.url_to_fs(given, **_options(given))
         except Exception as error:  # An unknown protocol, a missing package, a refused login.
             raise ValueError(f"cannot use {name}: {error}".replace(given, name)) from None
         local = isinstance(fs, LocalFileSystem)
@@ -71,6 +83,10 @@ class Location:
     @property
     def _object_store(self) -> bool:
         return hasattr(self.fs, "split_path")  # into bucket and key: S3, GCS and Azure
+
+    @property
+    def _web(self) -> bool:
+        return "http" in self.fs.protocol
 
     @contextmanager
     def attempt(self, action: str) -> Iterator[None]:
@@ -99,22 +115,40 @@ class Location:
             while piece := file.read(1 << 20):
                 yield piece
 
-    def _open(self) -> io.BufferedIOBase:
+    def _open_in_place(self) -> Any:
         if self.local:  # It may be a pipe, which fsspec cannot open.
             return Path(self.path).open("rb")
         # In one request, since not every web server gives ranges.
-        options = {"block_size": 0} if "http" in self.fs.protocol else {}
-        file: io.BufferedIOBase = self.fs.open(self.path, "rb", **options)
-        return file
+        return self.fs.open(self.path, "rb", **({"block_size": 0} if self._web else {}))
 
-    def records(self) -> Iterator[Record]:
+    @cached_property
+    def _copy(self) -> IO[bytes] | None:
+        """A temporary file with what cannot be read at leisure where it is.
+
+        A pipe cannot go back, and a web server hangs up on a job that takes hours over its rows.
+        """
         if (kind := self.kind()) in (None, "directory"):
             raise FileError(f"{self} {'is a folder' if kind else 'does not exist'}")
-        try:
-            with self.attempt("read"), closing(self._open()) as file:
+        if kind == "file" and not self._web:
+            return None
+        with closing(self._open_in_place()) as file, ExitStack() as stack:
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            weakref.finalize(self, stack.pop_all().close)
+        return copy
+
+    def _open(self) -> Any:
+        if self._copy is None:
+            return self._open_in_place()
+        return Path(f"/proc/self/fd/{self._copy.fileno()}").open("rb")  # with its own position
+
+    def records(self) -> Iterator[Record]:
+        with self.attempt("read"), closing(self._open()) as file:
+            try:
                 yield from read_records(file)
-        except FileError as error:
-            raise FileError(f"cannot read {self}: {error}") from None
+            except FileError as error:
+                raise FileError(f"cannot read {self}: {error}") from None
 
     def children(self) -> list[str]:
         with self.attempt("list"), suppress(FileNotFoundError):

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -73,7 +74,8 @@ _values = st.recursive(
 )
 def test_an_array_is_read_wherever_its_pieces_are_cut(rows, indent, size):
     text = json.dumps(rows, indent=indent)
-    found = list(records._bracketed(text[at : at + size] for at in range(0, len(text), size)))
+    with mock.patch.object(records, "_PIECE", size):
+        found = list(records._values(io.StringIO(text)))
     assert [record.value() for record in found] == rows
     for record in found:
         assert record.text.split("\n")[0] in text.split("\n")[record.line - 1]
@@ -115,8 +117,6 @@ def test_a_line_past_the_limit_is_skipped_without_being_held(monkeypatch):
         (b"\xef\xbb\xbf\r\n", "has no rows"),
         (b"prompt,id\nhello,1\n", "no JSON objects"),
         ('{"prompt": "café"}\n'.encode("cp1252"), "first on line 1; save it as UTF-8"),
-        # The first row's bytes are UTF-8 too, for other characters.
-        ('{"prompt": "楼"}\n{"prompt": "你好"}\n'.encode("gbk"), "line 2; save it as UTF-8"),
         (CLEAN.encode("utf-16")[:-1], "starts as UTF-16"),
         (gzip.compress(CLEAN.encode())[:-9], "gzip data is damaged or cut short"),
         (json.dumps(ROWS, indent=1).encode()[:-9], "never closed"),
@@ -129,6 +129,12 @@ def test_a_file_that_cannot_be_trusted_is_refused_with_the_cause(tmp_path, conte
     (tmp_path / "in").write_bytes(content)
     with pytest.raises(FileError, match=cause):
         Source(Location.of(tmp_path / "in"))
+
+
+def test_rows_in_another_encoding_fail_alone_with_a_warning_about_the_rest(tmp_path, caplog):
+    (tmp_path / "in").write_bytes('{"prompt": "hello"}\n{"prompt": "你好"}\n'.encode("gbk"))
+    assert [record.undecodable for record in Source(Location.of(tmp_path / "in"))] == [False, True]
+    assert "first on line 2" in caplog.text and "other rows may be misread" in caplog.text
 
 
 def test_a_pipe_is_refused_without_waiting_for_it(tmp_path):
