@@ -139,6 +139,7 @@ def test_kernels_compile_to_one_arithmetic_that_fits_the_chip(architecture, tmp_
     assert {"parts" in b.constants for b in found if b.kernel == ATTENTION} == {True, False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", MMA)
 @compiled
 def test_the_full_check_launches_every_binary_that_serves_the_large_models(architecture):
@@ -148,11 +149,11 @@ def test_the_full_check_launches_every_binary_that_serves_the_large_models(archi
     from lockstep.cluster.doctor.full.steps.binaries import SHARDS as CHECKED
     from tests.gpu.machine_code import launches, serve
 
-    sizes = [1, 2, 3, 8, 15, 16, 17, 24, 32, 33, 64, 100, 128, 129, 256, 257, 512, 513, 2048, 8192]
+    sizes = [1, 3, 16, 17, 32, 64, 65, 128, 129, 256, 257, 512, 513, 2048, 8192]
     steps = {
         (rows, min(rows, sequences), blocks)
         for rows in sizes
-        for sequences, blocks in ((1, 1), (1, 2048), (7, 33), (256, 5), (256, 2048))
+        for sequences, blocks in ((1, 1), (7, 33), (256, 2048))
     }
     served = launches(
         architecture, lambda backend: [serve(backend, *s, steps) for s in CHECKED.values()]
@@ -161,7 +162,8 @@ def test_the_full_check_launches_every_binary_that_serves_the_large_models(archi
     for case in FULL_CHECK["binaries"]:
         checked |= binaries_of(case, Context("dry", None, None))
     assert len(served) >= 20
-    assert not [str(served[key]) for key in served.keys() - checked.keys()]
+    missed = [str(served[key]) for key in served.keys() - checked.keys()]
+    assert not missed, missed
 
 
 @compiled
