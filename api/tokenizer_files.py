@@ -61,7 +61,7 @@ def _settings(source: ModelSource) -> dict[str, Any]:
     """`tokenizer_config.json`, with what older models keep in two more files."""
     settings = source.json("tokenizer_config.json")
     if "added_tokens_decoder" not in settings:
-        settings |= source.json("special_tokens_map.json", vital=False)
+        settings |= source.json("special_tokens_map.json", vital="eos_token" not in settings)
         added = source.json("added_tokens.json", vital=False)
         settings["added_tokens_decoder"] = {str(i): {"content": t} for t, i in added.items()}
     return settings
@@ -69,8 +69,9 @@ def _settings(source: ModelSource) -> dict[str, Any]:
 
 def _template(source: ModelSource, settings: dict[str, Any]) -> Any:
     """Its text, or several by name. Files come before the config's field."""
-    if (default := source.file("chat_template.jinja", vital=False)) is None:
-        return settings.get("chat_template")
+    in_config = settings.get("chat_template")
+    if (default := source.file("chat_template.jinja", vital=not in_config)) is None:
+        return in_config
     others = list(Path(source.name, _MORE_TEMPLATES).glob("*.jinja")) if source.is_folder else []
     if not others and (tools := source.file(f"{_MORE_TEMPLATES}/tool_use.jinja", vital=False)):
         others = [tools]

@@ -97,7 +97,11 @@ class Repository:
                 self._trouble,
             )
             return None
-        if (path := self.download(name)) is None:
+        try:
+            path = self.download(name)
+        except ModelError as error:
+            raise ModelError(f"{error}. If it has none, HF_HUB_OFFLINE=1 goes on without") from None
+        if path is None:
             with suppress(OSError):  # The cache may be read-only.
                 self._absence(name).parent.mkdir(parents=True, exist_ok=True)
                 self._absence(name).touch()
