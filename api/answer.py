@@ -1,11 +1,16 @@
 """Builds a request's outputs from the updates that reach the engine."""
 
+import functools
+
 from lockstep.api.detokenizer import Detokenizer
 from lockstep.api.inputs import Prepared
 from lockstep.api.outputs import CompletionOutput, Logprob, Logprobs, Origin, RequestOutput
+from lockstep.api.reading.stops import engine_stops
 from lockstep.api.tokenizer import Tokenizer
-from lockstep.scheduler.messages import Score, Update
+from lockstep.scheduler.messages import FailureCode, Score, Update
 from lockstep.scheduler.sampling_params import RequestOutputKind
+
+_shared_set = functools.lru_cache(8)(frozenset[int])  # The prompts of one call have one list.
 
 
 class Sample:
@@ -14,6 +19,7 @@ class Sample:
     __slots__ = (
         "detokenizer",
         "error",
+        "error_code",
         "finish_reason",
         "id",
         "logprobs",
@@ -37,6 +43,7 @@ class Sample:
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self.error: str | None = None
+        self.error_code: FailureCode | None = None
         self.sent = 0  # tokens given out as deltas, and one more once the end has been
 
 
@@ -55,6 +62,12 @@ class Answer:
         self._prompt_logprobs: list[Logprobs | None] | None = None
         if request.sampling.prompt_logprobs is not None:
             self._prompt_logprobs = [None]
+        self.engine_stops = engine_stops(
+            request.params, request.reading, bool(request.sampling.grammar)
+        )
+        self._stop_tokens = _shared_set(
+            request.sampling.stop_token_ids if self.engine_stops else ()
+        )
         self._prompt_sent = False
         self._cached_tokens: int | None = None
         self._unfinished = len(samples)
@@ -77,18 +90,17 @@ class Answer:
                 self._cached_tokens = update.cached_tokens
             if self._prompt_logprobs is not None:
                 self._prompt_logprobs += map(self._logprobs, update.prompt_scores)
-        for score in update.scores:
+        for at, score in enumerate(update.scores):
             ends = update.finish_reason == "stop" and score is update.scores[-1]
-            self._append(sample, score, ends)
+            self._append(sample, score, ends, update.complete[at] if update.complete else b"")
             if sample.detokenizer and sample.detokenizer.stopped_by is not None:
-                sample.stop_reason = sample.detokenizer.stopped_by
                 self.finish(sample, "stop")
                 return
         if update.finish_reason:
-            sample.error = update.error
+            sample.error, sample.error_code = update.error, update.code
             self.finish(sample, update.finish_reason)
 
-    def _append(self, sample: Sample, score: Score, ends: bool) -> None:
+    def _append(self, sample: Sample, score: Score, ends: bool, complete: bytes) -> None:
         params, token = self.request.params, score.token
         sample.tokens.append(token)
         sample.scores.append(score.logprob)
@@ -98,15 +110,25 @@ class Answer:
         if ends and (params.ignore_eos or token != self._tokenizer.hf.eos_token_id):
             sample.stop_reason = token
         piece = ""
-        if params.detokenize and (params.include_stop_str_in_output or not ends):
-            if sample.detokenizer is None:
-                sample.detokenizer = Detokenizer(self._tokenizer, params, self.request.prompt)
-            piece = sample.detokenizer.push(token, len(sample.tokens) > params.min_tokens)
-        sample.pieces.append(piece)
+        if (params.detokenize or self._stop_tokens) and (
+            params.include_stop_str_in_output or not ends
+        ):
+            detokenizer = sample.detokenizer = sample.detokenizer or self._detokenizer()
+            if not (ends and token in detokenizer.skipped):
+                piece = detokenizer.push(token, len(sample.tokens) > params.min_tokens, complete)
+        sample.pieces.append(piece if params.detokenize else "")
+
+    def _detokenizer(self) -> Detokenizer:
+        request, has_grammar = self.request, bool(self.request.sampling.grammar)
+        given = request.params, request.prompt, request.reading, self._stop_tokens, has_grammar
+        return Detokenizer(self._tokenizer, *given)
 
     def finish(self, sample: Sample, reason: str) -> None:
-        if sample.detokenizer:
-            sample.pieces.append(sample.detokenizer.finish())
+        if detokenizer := sample.detokenizer:
+            rest = detokenizer.finish(whole=reason in ("stop", "length"))
+            sample.pieces.append(rest if self.request.params.detokenize else "")
+            if detokenizer.stopped_by is not None:
+                sample.stop_reason, reason = detokenizer.stopped_by, "stop"
         sample.finish_reason, sample.detokenizer = reason, None
         self._unfinished -= 1
 
@@ -158,4 +180,5 @@ class Answer:
             self._fingerprint,
             next((sample.error for sample in self.samples if sample.error), None),
             self._origin,
+            error_code=next((sample.error_code for sample in self.samples if sample.error), None),
         )

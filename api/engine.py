@@ -72,7 +72,7 @@ class LLMEngine:
             self.shutdown()
             raise
         self.tokenizer = self.text.hf
-        self.chat = ChatRenderer(self.tokenizer, template, date)
+        self.chat = ChatRenderer(self.tokenizer, template, date, args.chat_template_content_format)
         profile = self._deployment.profile
         self.model_config.fit_to(profile.limits)
         self.preparer = preparer = Preparer(self.model_config, self.text, profile.limits)
@@ -118,10 +118,10 @@ class LLMEngine:
             seed = self._seeds.give(request.prompt, params.greedy)
         samples = [Sample(next(self._ids), _nth_seed(seed, index)) for index in range(params.n)]
         identity = request.identity or self.identities.offline()
-        origin = Origin(params, request.sampling, self.identity, identity)
+        origin = Origin(params, request.sampling, self.identity, identity, request.reading)
         answer = Answer(request_id, request, samples, self.text, self.fingerprint, origin)
         self._answers[request_id] = answer
-        sampling = request.sampling
+        sampling = replace(request.sampling, engine_stops=answer.engine_stops)
         for sample in samples:
             self._samples[sample.id] = answer, sample
             sampling = replace(sampling, seed=sample.seed % (1 << 64))

@@ -70,7 +70,8 @@ def _parsers(options: "Options | None") -> str:
 
 
 class _Template:
-    def __init__(self, text: object) -> None:
+    def __init__(self, text: object, content_format: str) -> None:
+        text = text if content_format == "auto" else [text, content_format]
         self._digest, self._reads_clock = digest(text), "strftime_now" in str(text)
 
     def part(self, day: datetime | str | None, **inputs: object) -> str:
@@ -86,7 +87,9 @@ class Identities:
 
     def __init__(self, engine: "LLMEngine") -> None:
         config = engine.model_config
-        self._template = _Template(engine.chat.template or engine.tokenizer.chat_template)
+        self._text = engine.chat.template or engine.tokenizer.chat_template
+        self._content_format = engine.args.chat_template_content_format
+        self._template = _Template(self._text, self._content_format)
         self._date = engine.args.chat_template_date
         self._generation = config.get_diff_sampling_param()
         self._generation["eos_token_id"] = sorted(set(config.eos_token_ids))
@@ -101,9 +104,13 @@ class Identities:
             grammar_engine=" and ".join(engines),
         )
 
-    def offline(self, template: str | None = None) -> AnswerIdentity:
+    def offline(self, template: str | None = None, content_format: str = "auto") -> AnswerIdentity:
         """For the Python API, where a call may bring a template of its own."""
-        part = (_Template(template) if template else self._template).part(self._date)
+        own = self._template
+        if template or content_format != "auto":
+            content_format = self._content_format if content_format == "auto" else content_format
+            own = _Template(template or self._text, content_format)
+        part = own.part(self._date)
         if part == self._plain.chat_template:
             return self._plain
         return dataclasses.replace(self._plain, chat_template=part)

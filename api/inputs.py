@@ -6,11 +6,13 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any, NotRequired, TypeAlias, TypedDict
 
+from lockstep.api.bad_words import banned_sequences
 from lockstep.api.identity import AnswerIdentity
 from lockstep.api.model_config import ModelConfig
+from lockstep.api.reading import Reading
 from lockstep.api.structured import grammar_of
 from lockstep.api.tokenizer import Tokenizer, TooLongError, check_text
-from lockstep.cluster.grammar import Grammars, Lexicon
+from lockstep.cluster.grammar import Lexicon, Trials
 from lockstep.scheduler.constraint import StructuredOutputsParams
 from lockstep.scheduler.messages import Sampling
 from lockstep.scheduler.sampling_params import SamplingParams
@@ -51,6 +53,7 @@ class Prepared:
     """An answer to check by one prefill. The output has what the sampler draws, and ends with
     "abort" if it leaves the claim, or reaches the claim's end, without finishing."""
     identity: AnswerIdentity | None = None  # if it is not the engine's own
+    reading: Reading = Reading()
 
 
 def _parts(prompt: Any) -> tuple[str | None, Any, str]:
@@ -80,12 +83,11 @@ class Preparer:
         self._eos = tuple(sorted(token for token in ends if 0 <= token < self._width))
 
     @cached_property
-    def grammars(self) -> Grammars:
+    def grammars(self) -> Trials:
         if not hasattr(self._tokenizer.hf, "backend_tokenizer") or not self._eos:
             raise ValueError("structured output needs a model with tokenizer.json and an EOS token")
-        return Grammars(
-            Lexicon(self._tokenizer.hf.backend_tokenizer.to_str(), self._width, self._eos)
-        )
+        tokens = self._tokenizer.hf.backend_tokenizer.to_str()
+        return Trials(Lexicon(tokens, self._width, self._eos, self._config.max_grammar_work))
 
     def _grammar(self, wanted: StructuredOutputsParams | None) -> str | None:
         if wanted is None:
@@ -158,15 +160,8 @@ class Preparer:
             raise ValueError(f"{name} asks for {count} alternatives, and max_logprobs is {most}")
         return min(count, self.vocabulary)
 
-    def _bad_words(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
-        """Each word as it starts a text and, like vLLM, after a space if that is as many tokens."""
-        sequences = []
-        for word in words:
-            check_text(word, "a bad word")
-            bare, spaced = (self._tokenizer.encode(space + word.lstrip()) for space in ("", " "))
-            if not bare:
-                raise ValueError(f"the bad word {word!r:.60} has no tokens")
-            sequences += [bare, spaced] if len(spaced) == len(bare) and spaced != bare else [bare]
+    def _bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        sequences = banned_sequences(words, self._tokenizer)
         return tuple(tuple(self._in_vocabulary("bad_words", tokens)) for tokens in sequences)
 
     def _sampling(self, params: SamplingParams, prompt_length: int) -> Sampling:

@@ -8,12 +8,15 @@ from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from lockstep.api.chat import Conversation, load_chat_template
+from lockstep.api.chat import CONTENT_FORMATS, Conversation, load_chat_template, text_of
 from lockstep.api.engine import LLMEngine, refuse_lacking
 from lockstep.api.engine_args import EngineArgs
 from lockstep.api.inputs import Prepared, PromptType
 from lockstep.api.outputs import CompletionOutput, FailedRequestsError, RequestOutput
 from lockstep.api.progress_bar import progress_bar
+from lockstep.api.reading import end_of_prompt
+from lockstep.api.structured import continuing
+from lockstep.scheduler import plain
 from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
@@ -29,7 +32,9 @@ _Progress: TypeAlias = bool | Callable[..., Any]
 def _as_batch(prompts: Any) -> list[Any]:
     if isinstance(prompts, str | bytes | Mapping):
         return [prompts]
-    batch = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
+    if isinstance(prompts := plain.unboxed(prompts), str):
+        return [prompts]
+    batch = list(map(plain.unboxed, prompts))
     return [batch] if batch and all(isinstance(item, Integral) for item in batch) else batch
 
 
@@ -97,6 +102,11 @@ class LLM:
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or a list of them."""
         refuse_lacking(lora_request=lora_request, priority=priority)
+        if chat_template_content_format not in CONTENT_FORMATS:
+            raise ValueError(
+                f"chat_template_content_format must be one of {', '.join(CONTENT_FORMATS)}, "
+                f"not {plain.shown(chat_template_content_format)}"
+            )
         engine, template = self.llm_engine, load_chat_template(chat_template)
         options = {"add_special_tokens": False, **(tokenization_kwargs or {})}
 
@@ -108,11 +118,18 @@ class LLM:
                 continue_final_message,
                 tools,
                 chat_template_kwargs,
+                content_format=chat_template_content_format,
             )
             request = engine.prepare(text, params, options)
-            request.identity = engine.identities.offline(template)
+            if continue_final_message and (wanted := request.params.structured_outputs):
+                _, prefill = end_of_prompt(text, text_of(conversation[-1].get("content")), False)
+                if prefill and (rest := continuing(wanted, prefill, engine.preparer.grammars)):
+                    request.params.structured_outputs = rest
+                    request = engine.prepare(text, request.params, options)
+            request.identity = engine.identities.offline(template, chat_template_content_format)
             return request
 
+        messages = _as_batch(messages) if not isinstance(messages, str | Mapping) else messages
         many = not messages or any(isinstance(item, list | tuple) for item in messages)
         batch = list(messages) if many else [messages]
         return self._run(batch, prepare, sampling_params, use_tqdm, on_error)

@@ -42,6 +42,7 @@ class ModelConfig:
         self.revision, self.seed = settings.revision, settings.seed
         self.dtype, self.trust_remote_code = "bfloat16", False
         self.max_model_len, self.max_logprobs = model.max_length, settings.max_logprobs
+        self.max_grammar_work = settings.max_grammar_work
         self._model, self._fits_cache = model, str(settings.max_model_len) == "auto"
 
         own = model.source.json("generation_config.json")

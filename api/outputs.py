@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from lockstep.api.identity import AnswerIdentity
+from lockstep.api.reading import Reading
 from lockstep.api.receipts import write_receipt
 from lockstep.cluster.model import Identity
-from lockstep.scheduler.messages import Sampling
+from lockstep.scheduler.messages import FailureCode, Sampling
 from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
 
 
@@ -46,6 +47,7 @@ class Origin:
     sampling: Sampling
     model: Identity
     identity: AnswerIdentity
+    reading: Reading
 
 
 @dataclass
@@ -64,6 +66,7 @@ class RequestOutput:
     metrics: None = None
     lora_request: None = None
     identity: dict[str, Any] | None = None  # what reached it besides the fingerprint's model
+    error_code: FailureCode | None = None  # if the engine took it, and then failed
 
     def __post_init__(self) -> None:
         if self.identity is None and self.origin:

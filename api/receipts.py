@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from lockstep.api.reading import Reading
+
 if TYPE_CHECKING:
     from lockstep.api.outputs import CompletionOutput, Origin
 
@@ -77,6 +79,7 @@ class SamplingRecord(Struct, forbid_unknown_fields=True, omit_defaults=True):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     detokenize: bool = True
+    reading: Reading = Reading()
 
 
 _FIELDS = SamplingRecord.__struct_fields__
@@ -153,6 +156,7 @@ def write_receipt(
             include_stop_str_in_output=params.include_stop_str_in_output,
             skip_special_tokens=params.skip_special_tokens,
             detokenize=params.detokenize,
+            reading=origin.reading,
         ),
         token_ids=list(output.token_ids),
         text=output.text,
@@ -164,6 +168,8 @@ def write_receipt(
     fields = plain["sampling"]
     if "logit_bias" in fields:
         fields["logit_bias"] = [list(pair) for pair in fields["logit_bias"]]
+    if reading := fields.pop("reading", None):
+        fields["reading"] = msgspec.json.decode(msgspec.json.encode(reading))
     # msgspec knows a float for its default only if it is the very object.
     plain["sampling"] = {k: v for k, v in fields.items() if (k, v) not in _LEFT_OUT}
     return plain

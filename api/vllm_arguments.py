@@ -12,7 +12,7 @@ WITHOUT_MEANING = frozenset(
         """
     aggregate_engine_logging all2all_backend allow_deprecated_quantization allowed_headers
     allowed_local_media_path allowed_media_domains allowed_methods api_server_count async_scheduling
-    attention_backend attention_config block_size chat_template_content_format code_revision
+    attention_backend attention_config block_size code_revision
     compilation_config cpu_distributed_timeout_seconds cudagraph_capture_sizes data_parallel_backend
     disable_access_log_for_endpoints disable_async_output_proc disable_cascade_attn
     disable_custom_all_reduce disable_fastapi_docs disable_frontend_multiprocessing

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from lockstep.cluster.declaration import setting
+from lockstep.scheduler.constraint import USUAL_GRAMMAR_WORK
 from lockstep.scheduler.drafts import Speculation
 
 Count = Annotated[int, Meta(ge=1)]
@@ -35,6 +36,9 @@ class Settings:
         None, "Fields that replace those of the generation config."
     )
     chat_template: str | None = setting(None, "A Jinja chat template, or a file that holds one.")
+    chat_template_content_format: Literal["auto", "string", "openai"] = setting(
+        "auto", "Whether the template gets a message's content as text or as a list of parts."
+    )
     chat_template_date: Date | None = setting(
         None, "The date, as YYYY-MM-DD, that a chat template sees in place of today's."
     )
@@ -60,6 +64,10 @@ class Settings:
     )
     max_logprobs: Annotated[int, Meta(ge=-1)] = setting(
         20, "The most alternatives that a request may ask for; -1 for no limit."
+    )
+    max_grammar_work: Annotated[int, Meta(ge=100_000, le=1 << 31)] = setting(
+        USUAL_GRAMMAR_WORK,
+        "The most work, in llguidance's units of lexer fuel, that a grammar may do for one answer.",
     )
     enable_prefix_caching: bool = setting(True, "Reuse the keys and values of shared prefixes.")
     enable_chunked_prefill: bool = setting(True, "Split a prompt over steps to keep the budget.")

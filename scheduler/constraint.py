@@ -1,10 +1,15 @@
 """Structured output: what users ask for, and what the scheduler needs of a grammar."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import InitVar, dataclass, fields
 from typing import Any, Protocol, Self
 
+from lockstep.scheduler import plain
+
+USUAL_GRAMMAR_WORK = 4_000_000
+
 _KINDS = {"json": (str, dict), "regex": str, "choice": list, "grammar": str, "json_object": bool}
+_LACKING = ("disable_additional_properties", "whitespace_pattern", "structural_tag")
 
 
 @dataclass(frozen=True)
@@ -17,8 +22,18 @@ class StructuredOutputsParams:
     grammar: str | None = None  # Lark or GBNF
     json_object: bool | None = None
     disable_any_whitespace: bool = False
+    # vLLM's, which may only ask for nothing.
+    disable_additional_properties: InitVar[bool] = False
+    whitespace_pattern: InitVar[str | None] = None
+    structural_tag: InitVar[str | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, *lacking: object) -> None:
+        for name, value in zip(_LACKING, lacking, strict=True):
+            if plain.unboxed(value):
+                raise ValueError(f"Lockstep does not support structured_outputs.{name}")
+        for field in fields(self):
+            value = plain.data("structured_outputs", getattr(self, field.name))
+            object.__setattr__(self, field.name, value)
         given = {k: v for k in _KINDS if (v := getattr(self, k)) is not None and v is not False}
         if len(given) != 1:
             raise ValueError(f"structured_outputs needs exactly one of {', '.join(_KINDS)}")
@@ -44,6 +59,9 @@ class Constraint(Protocol):
     @property
     def error(self) -> str | None:
         """Why its masks allow nothing, if it has failed."""
+
+    def ready(self) -> bool:
+        """Whether the next token's mask has come. Until then, the request sits steps out."""
 
     def masks(self, drafts: Sequence[int]) -> list[bytes]:
         """For the next token, and for the one after each draft until one is not allowed."""

@@ -37,6 +37,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: str | None = None  # llguidance's
+    engine_stops: bool = False  # The engine decides where a stop token ends the answer.
 
 
 class Request(Struct, omit_defaults=True, gc=False):
@@ -77,6 +78,9 @@ class Update(Struct, omit_defaults=True, gc=False):
     error: str | None = None
     code: FailureCode | None = None  # with an error
     offset: int = 0  # how many scores came before these, the prompt's included
+    complete: list[bytes] = []
+    """With a grammar and `engine_stops`, an entry for each score. It says whether the grammar
+    allows the text to end before each of the token's bytes, and after the last."""
 
 
 class Admission(Struct, array_like=True):

@@ -34,6 +34,10 @@ class RequestState:
         if request.sampling.prompt_logprobs is not None and not request.output:
             self.next_scored = request.prompt_scored
 
+    @property
+    def awaits_mask(self) -> bool:
+        return self.constraint is not None and not self.constraint.ready()
+
     def block_hashes(self, begin: int, end: int, block_size: int) -> Iterator[bytes]:
         for index in range(begin, end):
             while (known := len(self.hashes)) <= index:
@@ -81,7 +85,7 @@ class RequestState:
     def _finish_reason(self, token: int) -> FinishReason | None:
         sampling, claim = self.request.sampling, self.request.claim
         generated = len(self.tokens) - len(self.request.prompt)
-        if token in self.siblings.stop_token_ids or (
+        if (token in self.siblings.stop_token_ids and not sampling.engine_stops) or (
             token in sampling.eos_token_ids and not sampling.ignore_eos
         ):
             return "stop"

@@ -90,7 +90,6 @@ class Scheduler:
         if not self:
             return None
         step = Step(self._steps, [], [], [])
-        self._steps += 1
         budget = self.limits.token_budget
         share = (self.limits.share if len(self._groups) > 1 else None) or budget
         for each in self._groups:
@@ -101,7 +100,7 @@ class Scheduler:
         for state in list(self._running.values()):
             own = self._groups.of(state)
             count = min(len(state.tokens) - state.computed, budget, own.allowance)
-            if count > 0 and self._make_room(state, count):
+            if count > 0 and not state.awaits_mask and self._make_room(state, count):
                 step.chunks.append(self._chunk(state, count, len(state.blocks)))
                 budget, own.allowance = budget - count, own.allowance - count
         while (
@@ -111,6 +110,9 @@ class Scheduler:
             and (count := self._admit_next(step, group, budget))
         ):
             budget, group.allowance = budget - count, group.allowance - count
+        if not step.chunks:  # Every request awaits its grammar's mask.
+            return None
+        self._steps += 1
         self._complete(step, budget)
         step.dropped, self._dropped = self._dropped, []
         return step
@@ -198,7 +200,7 @@ class Scheduler:
         """Start the group's next request, if it fits. Returns the tokens that it takes."""
         state = group.next
         request, size = state.request, self.limits.block_size
-        if (hits := self._hits_if_it_fits(state)) is None:
+        if state.awaits_mask or (hits := self._hits_if_it_fits(state)) is None:
             return 0
         count = len(state.tokens) - len(hits) * size
         if self.limits.chunked_prefill:

@@ -89,12 +89,14 @@ class Sequence:
     def edits(self) -> NDArray[np.void]:
         return self._edits[: self._edit_count]
 
-    def bans(self) -> bytes:
+    def bans(self, grammar: NDArray[np.uint32] | None) -> bytes:
         """The tokens that may not come next, as int32s."""
         generated = len(self.tokens) - self.prompt_length
         banned = self._lists.bad_endings(self.tokens, generated)
         if generated < self.sampling.min_tokens:
-            banned += self._eos, self._lists.stop_token_ids
+            ends = self._eos + self._lists.stop_token_ids
+            # The grammar's end wins over min_tokens.
+            banned += [ends] if grammar is None or _allows_other_than(grammar, ends) else []
         return b"".join(banned)
 
     def alternatives(self, position: int) -> int:
@@ -102,6 +104,12 @@ class Sequence:
         in_prompt = position + 1 < self.prompt_length
         asked = self.sampling.prompt_logprobs if in_prompt else self.sampling.logprobs
         return -1 if asked is None else min(asked, self.sampling.vocabulary)
+
+
+def _allows_other_than(mask: NDArray[np.uint32], tokens: bytes) -> bool:
+    allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
+    allowed[np.frombuffer(tokens, np.int32)] = 0
+    return bool(allowed.any())
 
 
 def sample_batch(rows: Iterable[tuple[Sequence, Chunk, int]], width: int) -> SampleBatch:
@@ -122,9 +130,10 @@ def sample_batch(rows: Iterable[tuple[Sequence, Chunk, int]], width: int) -> Sam
                 sequence.append(chunk.drafts[nth_draw - 1])
             edits.append(sequence.edits.tobytes())
             edit_count += len(sequence.edits)
-            bans.append(sequence.bans())
+            allowed = sequence.mask_for(chunk, nth_draw)
+            bans.append(sequence.bans(allowed if chunk.masks else None))
             ban_count += len(bans[-1]) // 4
-            if (allowed := sequence.mask_for(chunk, nth_draw)) is not None:
+            if allowed is not None:
                 mask = len(masks)
                 masks.append(allowed)
         index = max(0, position + 1 - sequence.prompt_length)

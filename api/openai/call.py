@@ -6,9 +6,7 @@ from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
 from lockstep.api.inputs import Prepared
-from lockstep.api.openai.reasoning import Thinking
 from lockstep.api.openai.requests import ChatRequest, CompletionRequest
-from lockstep.api.openai.tool_calls import ToolUse
 from lockstep.api.server.settings import RequestSettings
 from lockstep.api.tokenizer import Tokenizer
 
@@ -38,12 +36,15 @@ class Call:
     receipts: bool
     tokens_as_ids: bool
     echoes: list[str] | None = None  # each prompt's text, if it is to be echoed
-    thinking: Thinking | None = None
-    tool_use: ToolUse | None = None
+    short_ids: bool = False  # for tool calls
 
     @property
     def chat(self) -> bool:
         return isinstance(self.request, ChatRequest)
+
+    @property
+    def tool_use(self) -> bool:
+        return self.requests[0].reading.tools is not None
 
     @property
     def id_prefix(self) -> str:

@@ -8,9 +8,8 @@ from typing import Any
 
 from lockstep.api.openai import logprobs
 from lockstep.api.openai.call import Call
-from lockstep.api.openai.reasoning import ReasoningParser
-from lockstep.api.openai.tool_calls import CallPiece, ToolCallParser
 from lockstep.api.outputs import CompletionOutput, Logprobs, RequestOutput
+from lockstep.api.reading import CallPiece, Structure, Thought
 from lockstep.api.receipts import write_receipt
 from lockstep.scheduler.seeds import token_bytes
 
@@ -104,14 +103,12 @@ class TextChoice(Choice):
 class ChatChoice(Choice):
     def __init__(self, call: Call, prompt: int, sample: int) -> None:
         super().__init__(call, prompt, sample)
-        self._reasoning = ReasoningParser(call.thinking)
-        self._tools = ToolCallParser(call.tool_use.format) if call.tool_use else None
+        self._structure = Structure(self._request.reading)
 
     def _call_id(self, seed: int | None, piece: CallPiece) -> str:
         key = f"{seed} {piece.position} {piece.name} ".encode() + token_bytes(self._request.prompt)
         text = "".join(_ID_CHARACTERS[byte % 62] for byte in hashlib.sha256(key).digest())
-        use = self._call.tool_use
-        return text[:9] if use and use.short_ids else f"call_{text[:24]}"
+        return text[:9] if self._call.short_ids else f"call_{text[:24]}"
 
     def _tool_call(self, seed: int | None, piece: CallPiece) -> dict[str, Any]:
         call: dict[str, Any] = {"index": piece.position} if self._call.request.stream else {}
@@ -121,17 +118,12 @@ class ChatChoice(Choice):
         return call | {"id": self._call_id(seed, piece), "type": "function", "function": function}
 
     def _content(self, result: RequestOutput, output: CompletionOutput) -> dict[str, Any]:
-        call, last = self._call, output.finished()
-        reasoning, text = self._reasoning.push(output.text, last)
-        fields: dict[str, Any] = {}
-        pieces: list[CallPiece] = []
-        if self._tools and call.tool_use:
-            events = self._tools.push(text, last)
-            text = "".join(event for event in events if isinstance(event, str))
-            pieces = [event for event in events if isinstance(event, CallPiece)]
-            pieces = [piece for piece in pieces if call.tool_use.parallel or piece.position == 0]
-            if self._tools.calls and output.finish_reason == "stop":
-                fields["finish_reason"] = "tool_calls"
+        call, end = self._call, output.finish_reason
+        events = self._structure.push(output.text, end)
+        reasoning = "".join(event.text for event in events if isinstance(event, Thought))
+        text = "".join(event for event in events if isinstance(event, str))
+        pieces = [event for event in events if isinstance(event, CallPiece)]
+        fields: dict[str, Any] = {"finish_reason": end and self._structure.finish_reason(end)}
 
         message: dict[str, Any] = {"content": text} if text else {}
         if not call.request.stream:

@@ -1,21 +1,35 @@
-"""What a request's format and tools ask of the answer, as one grammar."""
+"""What a request's format, tools and prompt ask of the answer: one grammar, and one reading."""
 
-import json
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
+from lockstep.api.chat import text_of
 from lockstep.api.engine import LLMEngine
-from lockstep.api.openai import reasoning
+from lockstep.api.openai import call_grammars
+from lockstep.api.openai.blame import blaming
 from lockstep.api.openai.call import Options
 from lockstep.api.openai.errors import ApiError
-from lockstep.api.openai.requests import ChatRequest, Function, GenerationRequest, NamedTool
-from lockstep.api.openai.tool_calls import FORCED, FORMATS, ToolUse
-from lockstep.api.structured import lark_of
+from lockstep.api.openai.requests import ChatRequest, GenerationRequest
+from lockstep.api.openai.tools import signatures, tool_use
+from lockstep.api.reading import Reading, end_of_prompt
+from lockstep.api.reading.tags import CLOSE, FORMATS
+from lockstep.api.structured import continuing, enforceable, grammar_of, loosened
 from lockstep.scheduler.constraint import StructuredOutputsParams
 
 
-def asked_format(request: GenerationRequest) -> tuple[str, StructuredOutputsParams] | None:
-    """The field that constrains the answer, if one does, and to what."""
+class Plan(NamedTuple):
+    wanted: StructuredOutputsParams | None = None
+    field: str = "structured_outputs"  # the request's, to blame if that is not usable
+    reading: Reading = Reading()
+
+
+def _as_far_as_possible(schema: dict[str, Any], engine: LLMEngine) -> StructuredOutputsParams:
+    wanted = StructuredOutputsParams(json=enforceable(schema, strict=False))
+    return loosened(wanted) if engine.preparer.grammars.fault(grammar_of(wanted)) else wanted
+
+
+def asked_format(request: GenerationRequest, engine: LLMEngine) -> Plan:
     asked: dict[str, dict[str, Any]] = {}
     if (format := request.response_format) and format.type == "json_object":
         asked["response_format"] = {"json_object": True}
@@ -29,73 +43,67 @@ def asked_format(request: GenerationRequest) -> tuple[str, StructuredOutputsPara
         if (value := getattr(request, f"guided_{kind}")) is not None:
             asked[f"guided_{kind}"] = {kind: value}
     if not asked:
-        return None
+        return Plan()
     *others, field = asked
     if others:
         raise ApiError(f"give only one of {others[0]} and {field}", field)
     try:
-        return field, StructuredOutputsParams.from_mapping(asked[field])
+        wanted = StructuredOutputsParams.from_mapping(asked[field])
+        if format and format.json_schema and format.json_schema.strict is False:
+            schema = wanted.json if field == "response_format" else None
+            wanted = _as_far_as_possible(schema, engine) if isinstance(schema, dict) else wanted
     except ValueError as error:
         raise ApiError(str(error), field) from None
+    return Plan(wanted, field)
 
 
-def _calls_grammar(functions: Sequence[Function], several: bool) -> StructuredOutputsParams:
-    """Each schema is a grammar of its own, so that its references stay within it."""
-    rules = [
-        'start: call ("\\n" call)*' if several else "start: call",
-        "call: " + " | ".join(f"call_{index}" for index in range(len(functions))),
-    ]
-    for index, function in enumerate(functions):
-        head = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": '
-        schema = (function.parameters or {"additionalProperties": False}) | {"type": "object"}
-        rules.append(f'call_{index}: {json.dumps(head, ensure_ascii=False)} args_{index} "}}"')
-        rules.append(f"args_{index}: {lark_of(StructuredOutputsParams(json=schema))}")
-    return StructuredOutputsParams(grammar="\n".join(rules))
+def _is_json(wanted: StructuredOutputsParams) -> bool:
+    return wanted.json is not None or bool(wanted.json_object)
 
 
-def tool_use(
-    request: ChatRequest, options: Options
-) -> tuple[ToolUse | None, StructuredOutputsParams | None]:
-    """How to read calls from the answer, and the grammar that forces them."""
-    functions = [tool.function for tool in request.tools or ()]
-    choice, parallel = request.tool_choice or "auto", request.parallel_tool_calls is not False
-    if choice == "none" or (choice == "auto" and not functions):
-        return None, None
-    if not functions:
-        raise ApiError("tool_choice asks for a call, and there are no tools", "tool_choice")
-    format = FORMATS[options.tool_call_parser] if options.tool_call_parser else None
-    if choice == "auto":
-        if not (format and options.enable_auto_tool_choice):
-            raise ApiError(
-                'tool_choice "auto" needs --enable-auto-tool-choice and --tool-call-parser',
-                "tool_choice",
+def _with_tools(plan: Plan, request: ChatRequest, engine: LLMEngine, options: Options) -> Plan:
+    if (use := tool_use(request, options)) is None:
+        return plan
+    with blaming("tools", structured_outputs="tools"):
+        if use.forced:
+            wanted = call_grammars.forced_calls(
+                signatures(use, engine.preparer.grammars), use.several
             )
-        return ToolUse(format, parallel, format.short_ids), None
-    if isinstance(choice, NamedTool):
-        name, parallel = choice.function.name, False
-        if not (functions := [function for function in functions if function.name == name][:1]):
-            raise ApiError(f"tool_choice names {name!r:.80}, which is not a tool", "tool_choice")
-    try:
-        grammar = _calls_grammar(functions, parallel)
-    except ValueError as error:
-        raise ApiError(str(error), "tools") from None
-    return ToolUse(FORCED, parallel, bool(format and format.short_ids)), grammar
+            return Plan(wanted, "tools", Reading(tools="forced", parallel=use.several))
+        parser = options.tool_call_parser
+        assert parser
+        # A regex, choice or grammar describes the whole answer, with any calls that it may have.
+        either = bool(plan.wanted and _is_json(plan.wanted))
+        names = tuple(f.name for f in use.functions) if either or use.restricted else None
+        reading = Reading(tools=parser, parallel=use.several, names=names, either=either)
+        if not (either or (use.restricted and not plan.wanted)):
+            return plan._replace(reading=reading)
+        allowed = signatures(use, engine.preparer.grammars)
+    wanted = call_grammars.optional_calls(
+        allowed, FORMATS[parser], use.several, plan.wanted, engine
+    )
+    return Plan(wanted, plan.field if either else "tools", reading)
 
 
-def after_reasoning(
-    wanted: StructuredOutputsParams, thinking: reasoning.Thinking, engine: LLMEngine
-) -> StructuredOutputsParams:
-    """Leaves the reasoning free, and constrains what follows it."""
-
-    def token(marker: str) -> str | None:
-        ids = engine.text.encode(marker)
-        whole = len(ids) == 1 and engine.preparer.grammars.is_marker(ids[0])
-        return f"<[{ids[0]}]>" if whole else None
-
-    opener = token(reasoning.OPEN) or json.dumps(reasoning.OPEN)
-    thought = f"thought[lazy]: /(?s:.*)/ {json.dumps(reasoning.CLOSE)}"
-    if closer := token(reasoning.CLOSE):
-        thought = f"thought: /(?s:.*)/ {closer}"
-    first = "thought gap" if thinking == "started" else f"({opener} thought gap)?"
-    rules = [f"start: {first} answer", thought, "gap: /\\n{0,2}/", f"answer: {lark_of(wanted)}"]
-    return StructuredOutputsParams(grammar="\n".join(rules))
+def chat_plan(request: ChatRequest, prompt: str, engine: LLMEngine, options: Options) -> Plan:
+    asked = asked_format(request, engine)
+    continued = ""
+    if request.continue_final_message:
+        continued = text_of(request.messages[-1].model_dump()["content"])
+    thinking, prefill = end_of_prompt(prompt, continued, bool(options.reasoning_parser))
+    with blaming("messages", structured_outputs=asked.field):
+        wanted, field, reading = _with_tools(asked, request, engine, options)
+    own = asked.wanted if wanted is asked.wanted and wanted and not _is_json(wanted) else None
+    spells_tag = CLOSE in str(own)
+    if options.reasoning_parser == "deepseek_r1" and thinking == "may start" and not prefill:
+        thinking = "may have started" if not wanted or spells_tag else thinking
+    with blaming("messages", structured_outputs=field):
+        if wanted and prefill and (rest := continuing(wanted, prefill, engine.preparer.grammars)):
+            wanted, thinking = rest, None
+        elif wanted:  # The format starts here, after whatever the message has so far.
+            prefill = ""
+            wanted = call_grammars.after_reasoning(wanted, thinking, engine) if thinking else wanted
+    # JSON may start with blank space, and a regex or a choice may not.
+    gap = call_grammars.GAP if own and thinking and not spells_tag else 0
+    prefill = prefill if reading.tools else ""
+    return Plan(wanted, field, replace(reading, thinking=thinking, prefill=prefill, gap=gap))

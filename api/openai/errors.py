@@ -4,7 +4,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from lockstep.api.outputs import RequestOutput
+from lockstep.scheduler.messages import FailureCode
+
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_STATUSES: dict[FailureCode, int] = {
+    "nothing_to_draw": 400,
+    "grammar": 400,
+    "cache_too_small": 400,
+    "overflow": 500,
+    "crashed_ranks": 500,
+}
 
 
 def _printable(text: str) -> str:
@@ -13,6 +23,8 @@ def _printable(text: str) -> str:
 
 class ApiError(ValueError):
     """A request that cannot be answered. `param` is the field at fault."""
+
+    failure: FailureCode | None = None  # if the engine took it, and then failed
 
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
@@ -27,6 +39,17 @@ class ApiError(ValueError):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+
+def check_result(result: RequestOutput) -> None:
+    """Raises the `ApiError` of a result that failed or was aborted."""
+    if result.error:
+        status = _STATUSES[result.error_code] if result.error_code else 500
+        error = ApiError(result.error, status=status, code="generation_failed")
+        error.failure = result.error_code
+        raise error
+    if any(output.finish_reason == "abort" for output in result.outputs):
+        raise ApiError("the request was aborted before its end", status=503, code="aborted")
 
 
 def invalid(error: ValidationError, body: Any) -> ApiError:

@@ -1,18 +1,16 @@
 """Turns a request's body into requests that the engine can take."""
 
 import copy
-import re
 import secrets
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from msgspec.structs import replace
 
 from lockstep.api.engine import LLMEngine
 from lockstep.api.inputs import Prepared
-from lockstep.api.openai import constraints, reasoning
+from lockstep.api.openai import constraints
+from lockstep.api.openai.blame import blaming
 from lockstep.api.openai.call import Call, Kind, Options
 from lockstep.api.openai.errors import ApiError
 from lockstep.api.openai.requests import (
@@ -24,32 +22,11 @@ from lockstep.api.openai.requests import (
     SamplingFields,
     parse,
 )
-from lockstep.api.tokenizer import TooLongError
+from lockstep.api.reading.tags import FORMATS, tags_of
 from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
 from lockstep.scheduler.seeds import SEED_LIMIT
 
 _SEED_ROOM = 1 << 32  # for the seeds that follow a drawn one
-_FIELD = re.compile(
-    r"\b({}|logprobs|structured.outputs?|chat_template_kwargs|continue_final_message)\b".format(
-        "|".join(SamplingFields.model_fields)
-    )
-)
-
-
-@contextmanager
-def blaming(default: str, **renamed: str) -> Iterator[None]:
-    """Makes an `ApiError` of the engine's refusal, whose message starts by naming the field."""
-    try:
-        yield
-    except ApiError:
-        raise
-    except TooLongError as error:
-        raise ApiError(str(error), default, code="context_length_exceeded") from None
-    except ValueError as error:
-        named = _FIELD.search(str(error).partition(":")[0])
-        field = named[1] if named else default
-        field = "structured_outputs" if field.startswith("structured") else field
-        raise ApiError(str(error), renamed.get(field, field)) from None
 
 
 def model_name(request: Body, engine: LLMEngine, options: Options) -> str:
@@ -58,6 +35,10 @@ def model_name(request: Body, engine: LLMEngine, options: Options) -> str:
         message = f"there is no model {request.model!r:.100} here, only {', '.join(names)}"
         raise ApiError(message, "model", 404, "model_not_found")
     return request.model or (names[0] if names else engine.model_config.model)
+
+
+def _short_ids(options: Options) -> bool:
+    return bool(options.tool_call_parser and FORMATS[options.tool_call_parser].short_ids)
 
 
 def render(request: Conversation, body: Any, engine: LLMEngine, options: Options) -> str:
@@ -77,6 +58,7 @@ def render(request: Conversation, body: Any, engine: LLMEngine, options: Options
             tools=body["tools"] if request.tools and not hidden else None,
             variables=variables | (request.chat_template_kwargs or {}),
             date=options.date,
+            short_ids=_short_ids(options),
         )
 
 
@@ -148,7 +130,7 @@ def _prepare_completion(
         fields["max_tokens"] = 1
         if request.receipt:
             raise ApiError("a receipt needs an answer, and max_tokens is 0", "receipt")
-    field, wanted = constraints.asked_format(request) or ("structured_outputs", None)
+    wanted, field, _ = constraints.asked_format(request, engine)
     tokenization = {"add_special_tokens": request.add_special_tokens is not False}
     salted: list[Any] = [
         {
@@ -195,23 +177,17 @@ def _prepare_chat(
         fields["max_tokens"] = request.max_completion_tokens
         renamed["max_tokens"] = "max_completion_tokens"
 
-    field, wanted = constraints.asked_format(request) or ("structured_outputs", None)
-    call.tool_use, forced = constraints.tool_use(request, options)
-    if forced:
-        field, wanted = "tools", forced
-    call.thinking = reasoning.thinking_after(text) if options.reasoning_parser else None
-    markers = [reasoning.OPEN, reasoning.CLOSE] if call.thinking else []
-    markers += [call.tool_use.format.opener] if call.tool_use else []
-    if any(engine.text.special_ids.intersection(engine.text.encode(m)) for m in markers):
-        fields["skip_special_tokens"] = False  # The parsers must see them.
+    wanted, field, reading = constraints.chat_plan(request, text, engine, options)
+    if any(engine.text.special_ids.intersection(engine.text.encode(t)) for t in tags_of(reading)):
+        reading = replace(reading, only_markers=fields.get("skip_special_tokens") is not False)
+        fields["skip_special_tokens"] = False  # The parsers must see their tags.
 
     with blaming("messages", structured_outputs=field, **renamed):
-        if wanted and call.thinking:
-            wanted = constraints.after_reasoning(wanted, call.thinking, engine)
         params = SamplingParams(**fields, structured_outputs=wanted)
         tokenization = {"add_special_tokens": bool(request.add_special_tokens)}
         prompt: Any = {"prompt": text, "cache_salt": request.cache_salt}
         call.requests = [engine.prepare(prompt, params, tokenization)]
+    call.requests[0].reading, call.short_ids = reading, _short_ids(options)
 
 
 def prepare_call(kind: Kind, body: Any, engine: LLMEngine, options: Options) -> Call:

@@ -65,6 +65,7 @@ class StreamOptions(Open):
 class JsonSchema(Open):
     name: str | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(Open):
@@ -150,6 +151,7 @@ class Function(Open):
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(Open):
@@ -164,6 +166,16 @@ class NamedFunction(Open):
 class NamedTool(Open):
     type: Literal["function"] = "function"
     function: NamedFunction
+
+
+class ToolSubset(Open):
+    mode: Literal["auto", "required"]
+    tools: Items[NamedTool]
+
+
+class AllowedTools(Open):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
 
 
 class Conversation(Body):
@@ -182,7 +194,7 @@ class ChatRequest(GenerationRequest, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
 

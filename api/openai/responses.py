@@ -6,19 +6,9 @@ from typing import Any
 
 from lockstep.api.openai.call import Call
 from lockstep.api.openai.choices import ChatChoice, Choice, TextChoice
-from lockstep.api.openai.errors import ApiError
+from lockstep.api.openai.errors import check_result
 from lockstep.api.openai.logprobs import prompt_logprobs
 from lockstep.api.outputs import Logprobs, RequestOutput
-
-_REQUESTS_FAULT = ("no token can follow", "the grammar")
-
-
-def _check(result: RequestOutput) -> None:
-    if result.error:
-        status = 400 if result.error.startswith(_REQUESTS_FAULT) else 500
-        raise ApiError(result.error, status=status, code="generation_failed")
-    if any(output.finish_reason == "abort" for output in result.outputs):
-        raise ApiError("the request was aborted before its end", status=503, code="aborted")
 
 
 class _Response:
@@ -40,7 +30,7 @@ class _Response:
         self._generated, self._cached = 0, [0] * len(call.requests)
 
     def _take(self, prompt: int, result: RequestOutput) -> Iterator[dict[str, Any]]:
-        _check(result)
+        check_result(result)
         self._cached[prompt] = result.num_cached_tokens
         if result.prompt_logprobs:
             self._prompt_logprobs[prompt] = result.prompt_logprobs

@@ -1,5 +1,18 @@
 """Reads an answer's structure: its reasoning, content and tool calls, and where it stops."""
 
+from lockstep.api.reading.calls import CallPiece
+from lockstep.api.reading.message import Message, end_of_prompt, read_message, readings_of_version_1
 from lockstep.api.reading.plan import VERSION_1, Reading
+from lockstep.api.reading.structure import Structure, Thought
 
-__all__ = ["VERSION_1", "Reading"]
+__all__ = [
+    "VERSION_1",
+    "CallPiece",
+    "Message",
+    "Reading",
+    "Structure",
+    "Thought",
+    "end_of_prompt",
+    "read_message",
+    "readings_of_version_1",
+]

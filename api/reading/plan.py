@@ -22,6 +22,7 @@ class Reading(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     names: tuple[str, ...] | None = None  # the only tools whose calls count
     either: bool = False  # The answer is calls or content, as its start shows, and never both.
     prefill: str = ""  # what the prompt has of the content, in which a call may have begun
+    gap: int = 0  # So many newlines after the reasoning are no part of the content.
     only_markers: bool = False  # Of the special tokens, the text keeps only the parsers' tags.
 
 

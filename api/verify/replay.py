@@ -8,6 +8,7 @@ from lockstep.api.detokenizer import Detokenizer
 from lockstep.api.engine import LLMEngine
 from lockstep.api.inputs import CacheTooSmallError, Prepared
 from lockstep.api.outputs import RequestOutput
+from lockstep.api.reading import VERSION_1
 from lockstep.api.receipts import Receipt, logprob_digest, logprob_marks
 from lockstep.api.structured import LARGEST_GRAMMAR
 from lockstep.api.tokenizer import Tokenizer
@@ -107,9 +108,10 @@ def request_for(
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
     )
+    reading = VERSION_1 if receipt.version == 1 else asked.reading
     # An id that does not exist is never drawn, so it is found wrong whatever stands in for it.
     claim = [token if token < width else 0 for token in receipt.token_ids] or [0]
-    return dataclasses.replace(request, sampling=sampling, claim=claim)
+    return dataclasses.replace(request, sampling=sampling, claim=claim, reading=reading)
 
 
 def text_finding(
@@ -117,7 +119,8 @@ def text_finding(
 ) -> Finding:
     """Finds the token that writes the first character that differs."""
     at = first_difference(claimed, true) or 0
-    detokenizer, written, position = Detokenizer(tokenizer, request.params, request.prompt), 0, 0
+    detokenizer = Detokenizer(tokenizer, request.params, request.prompt, request.reading)
+    written = position = 0
     for token in tokens:
         if (written := written + len(detokenizer.push(token, may_stop=False))) > at:
             break

@@ -8,9 +8,8 @@ from msgspec import Struct
 
 from lockstep.api.inputs import Prepared
 from lockstep.api.openai import Call, CompletionRequest, logprobs
-from lockstep.api.openai.reasoning import ReasoningParser, thinking_after
-from lockstep.api.openai.tool_calls import FORCED, FORMATS, CallPiece, ToolCallParser
 from lockstep.api.outputs import CompletionOutput, Logprobs, RequestOutput
+from lockstep.api.reading import read_message, readings_of_version_1
 from lockstep.api.tokenizer import Tokenizer
 from lockstep.api.verify.claims import Claim
 from lockstep.api.verify.replay import text_finding
@@ -99,12 +98,11 @@ class Shown:
         if choice.token_ids is not None and choice.token_ids != drawn.token_ids:
             at = first_difference(choice.token_ids, drawn.token_ids)
             raise Finding("wrong", "the response's token_ids are not its receipt's", at)
-        called = False
+        finish_reason = drawn.finish_reason
         if choice.message is not None:
-            called = self._judge_message(choice.message, request, drawn, tokenizer)
+            finish_reason = self._judge_message(choice.message, request, drawn, tokenizer)
         if choice.text is not None or choice.message is None:
             self._judge_text(choice.text or "", request, drawn, tokenizer)
-        stopped = drawn.finish_reason == "stop"
         for name, shown, true in (
             *self._totals(len(request.prompt)),
             ("prompt_token_ids", choice.prompt_token_ids, request.prompt),
@@ -115,11 +113,7 @@ class Shown:
                 _unsigned(self._response.get("seed")) if not choice.index else None,
                 drawn.seed,
             ),
-            (
-                "finish_reason",
-                choice.finish_reason,
-                "tool_calls" if called and stopped else drawn.finish_reason,
-            ),
+            ("finish_reason", choice.finish_reason, finish_reason),
         ):
             if shown is not None and shown != true:
                 raise Finding("wrong", f"the response's {name} does not agree with its receipt")
@@ -150,14 +144,18 @@ class Shown:
 
     def _judge_message(
         self, message: _Message, request: Prepared, drawn: CompletionOutput, tokenizer: Tokenizer
-    ) -> bool:
-        """The server's parsers are not on record, so any of them will do. True if it has calls."""
-        content, calls = message.content or "", [call.function for call in message.tool_calls or ()]
-        end = b"".join(map(tokenizer.token_bytes, request.prompt[-32:])).decode(errors="replace")
-        for thinking in dict.fromkeys([None, thinking_after(end)]):
-            reasoning, text = ReasoningParser(thinking).push(drawn.text, last=True)
-            if message.reasoning in (None, reasoning) and (content, calls) in _readings(text):
-                return bool(calls)
+    ) -> str:
+        """Gives the message's finish reason."""
+        content, functions = message.content or "", [c.function for c in message.tool_calls or ()]
+        calls, readings = [(f.name, f.arguments) for f in functions], [request.reading]
+        if request.reading.rules == 1:
+            end = b"".join(map(tokenizer.token_bytes, request.prompt[-32:]))
+            readings = list(readings_of_version_1(end.decode(errors="replace")))
+        for reading in readings:
+            true = read_message(reading, drawn.text, drawn.finish_reason or "stop")
+            same_reasoning = message.reasoning in (None, true.reasoning)
+            if same_reasoning and (content, calls) == (true.content, true.calls):
+                return true.finish_reason
         if calls or message.reasoning:
             raise Finding("wrong", "its content, reasoning and tool calls are not its tokens' text")
         raise text_finding(content, drawn.text, request, drawn.token_ids, tokenizer)
@@ -196,22 +194,6 @@ def _is_prompt(echo: str, prompt: list[int], tokenizer: Tokenizer) -> bool:
         return echo == tokenizer.hf.decode(prompt) or prompt in encodings
     except ValueError:
         return False
-
-
-def _readings(text: str) -> Iterator[tuple[str, list[_Function]]]:
-    """The content and the calls that each parser finds."""
-    yield text, []
-    for format in (FORCED, *FORMATS.values()):
-        events = ToolCallParser(format).push(text, last=True)
-        calls: list[_Function] = []
-        for piece in events:
-            if isinstance(piece, CallPiece) and piece.name is not None:
-                calls.append(_Function(piece.name, piece.arguments))
-            elif isinstance(piece, CallPiece):
-                calls[-1] = _Function(calls[-1].name, calls[-1].arguments + piece.arguments)
-        content = "".join(event for event in events if isinstance(event, str))
-        yield content, calls
-        yield content, calls[:1]  # parallel_tool_calls was false
 
 
 def _labeller(tokenizer: Tokenizer, as_ids: bool) -> Call:

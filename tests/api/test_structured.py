@@ -9,7 +9,9 @@ import pytest
 
 from lockstep import LLM, SamplingParams
 from lockstep.api.structured import grammar_of
+from lockstep.cluster.grammar import Grammars
 from lockstep.scheduler.constraint import StructuredOutputsParams
+from lockstep.scheduler.messages import Request, Sampling
 from tests.bits import bits
 
 SCHEMA = {
@@ -77,12 +79,24 @@ def test_batching_preemption_and_drafts_change_no_bit(tiny, llm):
     assert len(steps) < len(steps[-1].outputs[0].token_ids)
 
 
+def masks_after(grammars, grammar, output, drafts=()):
+    sampling = Sampling(seed=0, max_tokens=999, vocabulary=261, grammar=grammar)
+    grammars.add(Request(0, [1], sampling, output=output))
+    while not (started := grammars.before_step()):
+        grammars.after_step([], idle=True)
+    [(_, constraint)] = started
+    while len(masks := constraint.masks(drafts)) <= len(drafts):
+        grammars.before_step()
+    grammars.drop(0)
+    return masks
+
+
 def test_a_grammar_taken_over_at_any_token_gives_the_same_masks(llm):
-    grammars = llm.llm_engine.preparer.grammars
+    grammars = Grammars(llm.llm_engine.preparer.grammars.lexicon, 4)
     grammar = grammar_of(StructuredOutputsParams(json=SCHEMA))
     tokens = answer(llm, {"json": SCHEMA}).outputs[0].token_ids[:-1]
-    masks = grammars.start(grammar).masks(tokens)
-    assert [grammars.start(grammar, tokens[:n]).masks([])[0] for n in range(len(masks))] == masks
+    masks = masks_after(grammars, grammar, [], tokens)
+    assert [masks_after(grammars, grammar, tokens[:n])[0] for n in range(len(masks))] == masks
     assert len(masks) == len(tokens) + 1
 
 
@@ -102,11 +116,10 @@ SLOW_GBNF = "root ::= r0\n" + "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(
         ({"json": {"type": "whole number"}}, "whole number"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"enum": ["a" * 300_000]}}, "the limit is 262144"),
-        ({"json": {"const": "\ud800"}}, "lone surrogate"),
         ({"json": chain(6000)}, "chained too deeply"),  # This overflows llguidance's stack.
         ({"regex": "(?<=a)b"}, "invalid regex"),
         ({"grammar": "start: missing"}, "missing"),
-        ({"grammar": SLOW_GBNF + 'r9000 ::= "a"'}, "more than 2 s"),
+        ({"grammar": SLOW_GBNF + 'r9000 ::= "a"'}, "chained 9002 deep"),
     ],
 )
 def test_a_bad_or_huge_grammar_fails_only_its_own_request(llm, wanted, words):
@@ -126,10 +139,15 @@ def test_a_helper_that_was_killed_is_replaced(llm):
     answer(llm, {"regex": "before"})
     helpers = [
         child
-        for child in psutil.Process().children()
-        if child.status() != psutil.STATUS_ZOMBIE and "grammar_trial" in " ".join(child.cmdline())
+        for child in psutil.Process().children(recursive=True)
+        if child.status() != psutil.STATUS_ZOMBIE and "grammar.helper" in " ".join(child.cmdline())
     ]
     assert helpers
     for helper in helpers:
         helper.kill()
     assert answer(llm, {"regex": "after"}).outputs[0].text == "after"
+
+
+def test_a_lone_surrogate_is_refused_at_the_door():
+    with pytest.raises(ValueError, match="lone surrogate"):
+        SamplingParams(structured_outputs={"json": {"const": "\ud800"}})

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lockstep.api.openai.reasoning import ReasoningParser
-from lockstep.api.openai.tool_calls import FORMATS, ToolCallParser
+from lockstep.api.reading import Reading, Structure, Thought
+
+FORMATS = ["hermes", "llama3_json", "mistral"]
 
 F = '{"name": "f", "arguments": {"a": [1, {"b": "}\\"</tool_call>"}]}}'
 G = '{"name": "g", "parameters": {}}'
@@ -13,8 +14,8 @@ CALL_F, CALL_G = ("f", '{"a": [1, {"b": "}\\"</tool_call>"}]}'), ("g", "{}")
 
 
 def parse(format, pieces):
-    parser, text, calls = ToolCallParser(FORMATS[format]), "", []
-    for piece, last in [*((piece, False) for piece in pieces), ("", True)]:
+    parser, text, calls = Structure(Reading(tools=format)), "", []
+    for piece, last in [*((piece, None) for piece in pieces), ("", "stop")]:
         for event in parser.push(piece, last):
             if isinstance(event, str):
                 text += event
@@ -75,7 +76,7 @@ def cut(text, points):
 
 
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from(list(FORMATS)), TEXTS, st.lists(st.integers(0, 90), max_size=9))
+@given(st.sampled_from(FORMATS), TEXTS, st.lists(st.integers(0, 90), max_size=9))
 def test_where_a_text_is_cut_changes_nothing_and_none_is_lost(format, answer, points):
     text, calls = parse(format, [answer])
     assert parse(format, cut(answer, points)) == (text, calls)
@@ -83,13 +84,19 @@ def test_where_a_text_is_cut_changes_nothing_and_none_is_lost(format, answer, po
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from(["may start", "started", None]), TEXTS, st.lists(st.integers(0, 40)))
+@given(
+    st.sampled_from(["may start", "may have started", "started", None]),
+    TEXTS,
+    st.lists(st.integers(0, 40)),
+)
 def test_reasoning_is_split_wherever_a_text_is_cut(thinking, answer, points):
     expected = "", answer
-    if thinking == "started":
-        expected = answer.partition("</think>")[::2]
-    elif thinking and answer.lstrip().startswith("<think>"):
+    if thinking and answer.lstrip().startswith("<think>"):
         expected = answer.partition("<think>")[2].partition("</think>")[::2]
-    parser = ReasoningParser(thinking)
-    parts = [*(parser.push(piece, False) for piece in cut(answer, points)), parser.push("", True)]
-    assert tuple(map("".join, zip(*parts, strict=True))) == expected
+    elif thinking == "started" or (thinking == "may have started" and "</think>" in answer):
+        expected = answer.partition("</think>")[::2]
+    parser = Structure(Reading(thinking=thinking))
+    events = [event for piece in cut(answer, points) for event in parser.push(piece)]
+    events += parser.push("", "stop")
+    reasoning = "".join(event.text for event in events if isinstance(event, Thought))
+    assert (reasoning, "".join(event for event in events if isinstance(event, str))) == expected

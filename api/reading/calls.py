@@ -7,36 +7,10 @@ take it back. Unstreamed answers go through the same parser, so the two cannot d
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from lockstep.api.openai.reasoning import before_partial
-
-
-@dataclass(frozen=True)
-class Format:
-    opener: str = ""
-    closer: str = ""
-    separators: str = ""  # characters around calls
-    bare: bool = False  # The answer may start with a call that has no opener.
-    name_first: bool = False  # A call may be written name{...} or name[ARGS]{...}.
-    short_ids: bool = False  # Its chat templates take only ids of nine letters and digits.
-
-
-FORMATS = {
-    "hermes": Format("<tool_call>", "</tool_call>"),
-    "llama3_json": Format("<|python_tag|>", separators=";,", bare=True),
-    "mistral": Format("[TOOL_CALLS]", separators="[],", name_first=True, short_ids=True),
-}
-FORCED = Format(bare=True)
-"""What the grammar for a required or named tool allows."""
-
-
-@dataclass(frozen=True)
-class ToolUse:
-    format: Format
-    parallel: bool
-    short_ids: bool
+from lockstep.api.reading.plan import Reading
+from lockstep.api.reading.tags import FORMATS, Part, before_partial
 
 
 class CallPiece(NamedTuple):
@@ -46,8 +20,6 @@ class CallPiece(NamedTuple):
     name: str | None
     arguments: str
 
-
-Event: TypeAlias = str | CallPiece
 
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
@@ -89,32 +61,81 @@ def _whole_call(text: str, needs_arguments: bool) -> tuple[str, str] | None:
     return name, written
 
 
-class ToolCallParser:
+class CallParser:
     """It reads a character at a time, so how the text is cut into pieces changes nothing.
 
     What turns out not to be a call is text, as it was written.
     """
 
-    def __init__(self, format: Format) -> None:
-        self._format = format
-        self.calls = 0
-        self._read: Callable[[str], None] = self._between if format.bare else self._text
+    def __init__(self, reading: Reading) -> None:
+        assert reading.tools
+        self._reading, self._format = reading, FORMATS[reading.tools]
+        may_start = self._format.bare or reading.either
+        self._read: Callable[[str], None] = self._between if may_start else self._text
         self._markup = ""  # what is dropped if it adjoins a call: spaces, markers and separators
         self._held = ""  # what may become a marker or a call
         self._after_call = self._opened = False
+        self._among_calls = False  # No text has come since the last call.
+        self._muted = False  # The current call does not count.
         self._depth, self._outside = _Depth(), 0
-        self._events: list[Event] = []
+        self._written: list[list[str]] = []  # the pieces of each call's arguments
+        self._events: list[str | CallPiece] = []
+        self._prefilled = 0  # how much of the markup and the held text is the prompt's
+        self._read_prefill()
 
-    def push(self, piece: str, last: bool) -> list[Event]:
+    def _read_prefill(self) -> None:
+        """Its text is not given out again. A call that it leaves open is, from its start."""
+        pieces = [e for e in self.push(self._reading.prefill) if isinstance(e, CallPiece)]
+        self._written, self._prefilled = [], len(self._markup + self._held)
+        if self._is_open():
+            self._written.append([])
+            self._emit(pieces[-1]._replace(position=0))
+
+    def _is_open(self) -> bool:
+        return self._read == self._arguments and not self._muted
+
+    @property
+    def part(self) -> Part:
+        if self._held or (self._opened and not self._after_call):
+            return Part.UNDECIDED
+        return Part.CALL if self._among_calls else Part.CONTENT
+
+    def push(self, piece: str, end: str | None = None) -> list[str | CallPiece]:
         for character in piece:
             self._read(character)
-        only_markup = self._format.closer.startswith(self._held) if self._after_call else False
-        if last and not only_markup and (self._held or not self.calls):
+        if end and not self._ends_in_markup(end):
             self._give_up()
         events, self._events = self._events, []
         return events
 
-    def _emit(self, event: Event) -> None:
+    def _ends_in_markup(self, end: str) -> bool:
+        if self._after_call and self._format.closer.startswith(self._held):
+            return True
+        begun = self._opened or self._among_calls or self._reading.tools == "forced"
+        if begun and end != "stop" and self._reading.rules > 1:
+            return True  # a call that was cut before its name was known
+        return not self._held and bool(self._written or self._among_calls)
+
+    def finish_reason(self) -> str:
+        """For an answer that stopped. Only calls whose arguments parse are labelled as calls."""
+        if self._reading.rules > 1:
+            if self._is_open():
+                return "length"
+            try:
+                for pieces in self._written:
+                    json.loads("".join(pieces))
+            except (ValueError, RecursionError):
+                return "stop"
+        return "tool_calls" if self._written else "stop"
+
+    def _emit(self, event: str | CallPiece) -> None:
+        if isinstance(event, str):
+            event, self._prefilled = event[self._prefilled :], max(0, self._prefilled - len(event))
+            self._among_calls = self._among_calls and not event
+        elif self._muted:
+            return
+        else:
+            self._written[-1].append(event.arguments)
         previous = self._events[-1] if self._events else None
         if isinstance(event, str) and isinstance(previous, str):
             self._events[-1] = previous + event
@@ -127,6 +148,8 @@ class ToolCallParser:
         self._emit(self._markup + self._held)
         self._markup = self._held = ""
         self._read, self._after_call, self._opened = self._text, False, False
+        if self._reading.either and not self._written:
+            self._read = self._emit
 
     def _text(self, character: str) -> None:
         opener, text = self._format.opener, self._held + character
@@ -144,7 +167,7 @@ class ToolCallParser:
     def _between(self, character: str) -> None:
         format, text = self._format, self._held + character
         if text == format.closer and self._after_call:
-            self._markup = self._held = ""
+            self._markup, self._held, self._prefilled = "", "", 0
             self._read, self._after_call, self._opened = self._text, False, False
         elif text == format.opener:
             self._markup, self._held = self._markup + text, ""
@@ -157,14 +180,16 @@ class ToolCallParser:
             self._held = ""
             for again in text[1:]:
                 self._read(again)
-        elif text == "{" or (format.name_first and self._markup.rstrip().endswith(format.opener)):
+        elif (text == "{" and (format.bare or self._opened or self._after_call)) or (
+            format.name_first and self._markup.rstrip().endswith(format.opener)
+        ):
             self._read, self._depth = self._head, _Depth()
             self._head(character)
         else:
             self._held = ""
             self._give_up()
             for again in text:
-                self._text(again)
+                self._read(again)
 
     def _head(self, character: str) -> None:
         self._held += character
@@ -172,26 +197,32 @@ class ToolCallParser:
         named = not self._held.startswith("{")
         pattern = _NAME_FIRST if named else _HEAD
         if character == "{" and (head := pattern.fullmatch(self._held)):
-            self._start(head[1], "{")
-            self._read, self._outside = self._arguments, self._depth.level - 1
+            self._outside = self._depth.level - 1
+            self._start(head[1], "{", self._arguments)
         elif named:
             if not _NAME_SO_FAR.fullmatch(self._held.rstrip()):
                 self._give_up()
         elif self._depth.level == 0:
             if call := _whole_call(self._held, needs_arguments=not self._opened):
-                self._start(*call)
-                self._read = self._between
+                self._start(*call, self._between)
             else:
                 self._give_up()
 
-    def _start(self, name: str, arguments: str) -> None:
-        self._emit(CallPiece(self.calls, name, arguments))
-        self.calls += 1
-        self._markup, self._held, self._after_call = "", "", True
+    def _start(self, name: str, arguments: str, then: Callable[[str], None]) -> None:
+        allowed = self._reading.names is None or name in self._reading.names
+        if not (allowed or self._opened or self._after_call):
+            self._give_up()  # It is JSON that only looks like a call.
+            return
+        self._muted = not allowed or (bool(self._written) and not self._reading.parallel)
+        if not self._muted:
+            self._written.append([])
+        self._emit(CallPiece(len(self._written) - 1, name, arguments))
+        self._markup, self._held, self._prefilled = "", "", 0
+        self._read, self._after_call, self._among_calls = then, True, True
 
     def _arguments(self, character: str) -> None:
         self._depth.push(character)
-        self._emit(CallPiece(self.calls - 1, None, character))
+        self._emit(CallPiece(len(self._written) - 1, None, character))
         if self._depth.level == self._outside:
             self._read = self._tail if self._outside else self._between
 

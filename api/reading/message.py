@@ -1,0 +1,54 @@
+"""Where a prompt leaves off, and the message that a whole answer makes."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lockstep.api.reading.calls import CallPiece
+from lockstep.api.reading.plan import Reading, Thinking
+from lockstep.api.reading.structure import Structure, Thought
+from lockstep.api.reading.tags import CLOSE, FORMATS, OPEN
+
+
+def _thinking_after(prompt: str) -> Thinking | None:
+    """A template may open the reasoning itself, or close it to switch it off."""
+    end = prompt.rstrip()
+    return None if end.endswith(CLOSE) else "started" if end.endswith(OPEN) else "may start"
+
+
+def end_of_prompt(prompt: str, continued: str, reasons: bool) -> tuple[Thinking | None, str]:
+    """How far the reasoning is, and the content so far. `continued` is a prefilled message."""
+    words = (re.split(f"{OPEN}|{CLOSE}", continued)[-1] if reasons else continued).strip()
+    at = found if words and (found := prompt.rfind(words)) >= 0 else len(prompt)
+    thinking = _thinking_after(prompt[:at]) if reasons else None
+    return thinking, "" if thinking == "started" else prompt[at:]
+
+
+class Message(NamedTuple):
+    reasoning: str
+    content: str
+    calls: list[tuple[str, str]]  # each one's name and arguments
+    finish_reason: str
+
+
+def read_message(reading: Reading, text: str, finish_reason: str) -> Message:
+    events = (structure := Structure(reading)).push(text, finish_reason)
+    calls: list[tuple[str, str]] = []
+    for piece in events:
+        if isinstance(piece, CallPiece):
+            name, arguments = calls.pop() if piece.name is None else (piece.name, "")
+            calls.append((name, arguments + piece.arguments))
+    return Message(
+        "".join(event.text for event in events if isinstance(event, Thought)),
+        "".join(event for event in events if isinstance(event, str)),
+        calls,
+        structure.finish_reason(finish_reason),
+    )
+
+
+def readings_of_version_1(prompt_end: str) -> Iterator[Reading]:
+    """A receipt of version 1 does not record its parsers, so any of these may have been used."""
+    thinking = dict.fromkeys([None, _thinking_after(prompt_end)])
+    for state, tools, parallel in itertools.product(thinking, [None, *FORMATS], [True, False]):
+        yield Reading(rules=1, thinking=state, tools=tools, parallel=parallel)

@@ -1,0 +1,49 @@
+"""The tags with which models mark the parts of an answer."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from lockstep.api.reading.plan import CallFormat, Reading
+
+OPEN, CLOSE = "<think>", "</think>"
+
+
+class Part(Enum):
+    REASONING = auto()  # with its tags, and the blank space after it
+    CONTENT = auto()
+    CALL = auto()
+    UNDECIDED = auto()  # What follows will show.
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a model writes tool calls."""
+
+    opener: str = ""
+    closer: str = ""
+    separators: str = ""  # characters around calls
+    bare: bool = False  # The answer may start with a call that has no opener.
+    name_first: bool = False  # A call may be written name{...} or name[ARGS]{...}.
+    short_ids: bool = False  # Its chat templates take only ids of nine letters and digits.
+
+
+FORMATS: dict[CallFormat, Format] = {
+    "hermes": Format("<tool_call>", "</tool_call>"),
+    "llama3_json": Format("<|python_tag|>", separators=";,", bare=True),
+    "mistral": Format("[TOOL_CALLS]", separators="[],", name_first=True, short_ids=True),
+    "forced": Format(bare=True),  # what the grammar for a required or named tool allows
+}
+
+
+def tags_of(reading: Reading) -> tuple[str, ...]:
+    tags = [OPEN, CLOSE] if reading.thinking else []
+    if reading.tools:
+        format = FORMATS[reading.tools]
+        tags += [format.opener, format.closer, *["[ARGS]", "[CALL_ID]"] * format.name_first]
+    return tuple(filter(None, tags))
+
+
+def before_partial(text: str, tag: str) -> int:
+    """How much of the text cannot be the start of the tag."""
+    first = max(0, len(text) - len(tag) + 1)
+    return next((i for i in range(first, len(text)) if tag.startswith(text[i:])), len(text))
