@@ -73,17 +73,22 @@ def _after_opener(
     signatures: Sequence[Signature], format: Format, several: bool, compact: bool, engine: LLMEngine
 ) -> list[str]:
     """The rule `calls`: all that follows the first opener, as the model's own format has it."""
-    more, opener = "*" if several else "{0}", _tag(format.opener, engine)
+    opener = _tag(format.opener, engine)
+
+    def listed(item: str, separator: str) -> str:
+        return f"{item} ({separator} {item})*" if several else item
+
     if format.bare:
         return [
-            f'calls: call (";" " "? call){more}',
+            "calls: " + listed("call", '";" " "?'),
             _any_of("call", len(signatures)),
             *(f"call_{i}: {lark_of(_bare_call(s, compact))}" for i, s in enumerate(signatures)),
         ]
     if format.name_first:
         between = _tag("[ARGS]", engine)
         return [
-            f'calls: " "? "[" call ("," " "? call){more} "]" | named ({opener} named){more}',
+            f'calls: " "? "[" items "]" | {listed("named", opener)}',
+            "items: " + listed("call", '"," " "?'),
             _any_of("named", len(signatures)),
             *(
                 f"named_{i}: {_literal(s.name)} {between}? args_{i}"
@@ -92,7 +97,7 @@ def _after_opener(
             *_call_rules(signatures),
         ]
     return [
-        f'calls: closed ("\\n"? {opener} closed){more}',
+        "calls: " + listed("closed", f'"\\n"? {opener}'),
         f'closed: "\\n"? call "\\n"? {_tag(format.closer, engine)}',
         *_call_rules(signatures),
     ]

@@ -13,6 +13,7 @@ from lockstep.cluster.grammar import Grammars
 from lockstep.scheduler.constraint import StructuredOutputsParams
 from lockstep.scheduler.messages import Request, Sampling
 from tests.bits import bits
+from tests.models import EOS
 
 SCHEMA = {
     "type": "object",
@@ -118,6 +119,10 @@ SLOW_GBNF = "root ::= r0\n" + "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(
         ({"json": {"enum": ["a" * 300_000]}}, "the limit is 262144"),
         ({"json": chain(6000)}, "chained too deeply"),  # This overflows llguidance's stack.
         ({"regex": "(?<=a)b"}, "invalid regex"),
+        ({"regex": "[a"}, "unclosed character class"),
+        ({"regex": "xxxxxxxx" + "a?" * 60000 + "b"}, "max_grammar_work"),
+        ({"grammar": 'start: A\nA: "xxxxxxxx"' + ' "a"?' * 40000}, "max_grammar_work"),
+        ({"json": {"type": "string", "pattern": "^xxxxxxxx" + "a?" * 60000}}, "max_grammar_work"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": SLOW_GBNF + 'r9000 ::= "a"'}, "chained 9002 deep"),
     ],
@@ -151,3 +156,40 @@ def test_a_helper_that_was_killed_is_replaced(llm):
 def test_a_lone_surrogate_is_refused_at_the_door():
     with pytest.raises(ValueError, match="lone surrogate"):
         SamplingParams(structured_outputs={"json": {"const": "\ud800"}})
+
+
+def test_the_grammars_end_wins_over_min_tokens(llm):
+    output = answer(llm, {"choice": ["yes", "no"]}, min_tokens=8).outputs[0]
+    assert output.text in ("yes", "no") and output.finish_reason == "stop"
+    eager = {"logit_bias": {EOS: 50}, "min_tokens": 3}
+    assert answer(llm, {"regex": "a{1,5}"}, **eager).outputs[0].text == "aaa"
+
+
+def test_a_stop_within_a_token_counts_only_where_the_grammar_is_complete(smol):
+    def text(regex, stop):
+        only = smol.llm_engine.text.encode(" there")
+        fields = {"stop": stop, "allowed_token_ids": only, "max_tokens": 2}
+        output = answer(smol, {"regex": regex}, **fields).outputs[0]
+        return output.text, output.finish_reason
+
+    assert text("[a-z ]+", "e") == (" th", "stop")
+    assert text("[a-z ]{4,}", "e") == (" ther", "stop")
+    assert text("( there)+", "e") == (" there there", "length")
+
+
+def test_a_grammar_that_works_too_hard_fails_at_one_token_whatever_else_runs(tiny):
+    costly = SamplingParams(
+        structured_outputs={"regex": "[ab]*a[ab]{200}c"}, seed=1, max_tokens=900, min_tokens=900
+    )
+    costly.logit_bias = {69: -100}  # c
+    others = [costly.clone() for _ in range(3)]
+    for seed, params in enumerate(others, 2):
+        params.seed = seed
+    plain = SamplingParams(structured_outputs={"json": SCHEMA}, seed=1, max_tokens=400)
+    with LLM(tiny, device="cpu", cpus_per_rank=1, max_grammar_work=100_000) as llm:
+        [alone] = llm.generate("go", costly, use_tqdm=False)
+        *_, among, bystander = llm.generate(["go"] * 5, [*others, costly, plain], use_tqdm=False)
+    assert (alone.error_code, "max_grammar_work, 100000" in alone.error) == ("grammar", True)
+    assert len(alone.outputs[0].token_ids) > 9
+    assert (among.outputs[0].token_ids, among.error) == (alone.outputs[0].token_ids, alone.error)
+    assert VALID(json.loads(bystander.outputs[0].text))

@@ -3,6 +3,7 @@
 import random
 import shutil
 from datetime import datetime
+from unittest import mock
 
 import pytest
 from tokenizers import Tokenizer as RawTokenizer
@@ -12,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from lockstep import LLM, SamplingParams
 from lockstep.api.detokenizer import Detokenizer
+from lockstep.api.reading import stops
 from lockstep.api.tokenizer import Tokenizer
 from tests import models
 from tests.bits import bits
@@ -169,3 +171,40 @@ def test_the_generation_config(tiny, tmp_path):
     models.edit_json(folder / "generation_config.json", top_p=7)
     with pytest.raises(ValueError, match="in the generation config, top_p"):
         LLM(folder)
+
+
+def test_a_bad_word_is_banned_after_a_space_however_it_is_spelt(smol):
+    params = SamplingParams(temperature=0, max_tokens=4, bad_words=["Tokyo"])
+    [result] = smol.generate("The capital of Japan is", params, use_tqdm=False)
+    assert "Tokyo" not in result.outputs[0].text
+    tokenizer, banned = smol.llm_engine.text, result.origin.sampling.bad_words
+    assert {b"".join(map(tokenizer.token_bytes, word)) for word in banned} == {b"Tokyo", b" Tokyo"}
+    for pieces in ([" Tokyo"], [" Tok", "yo"], [" ", "T", "o", "k", "y", "o"]):
+        assert tuple(token for piece in pieces for token in tokenizer.encode(piece)) in banned
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "stopped_by"),
+    [
+        ({"stop": "<|user|>"}, "a", "<|user|>"),
+        ({"stop": "<|user|>", "include_stop_str_in_output": True}, "a<|user|>", "<|user|>"),
+        ({"stop": "b<|user|>c"}, "a", "b<|user|>c"),
+        ({"stop": "<|user|>x"}, "abc", None),
+        ({"stop": "user"}, "abc", None),
+        ({"stop": "ab"}, "", "ab"),
+    ],
+)
+def test_a_special_token_in_a_stop_string(llm, fields, text, stopped_by):
+    tokenizer = llm.llm_engine.text
+    pieces, stop = pieces_of(tokenizer, tokenizer.encode("a<|user|>b<|user|>c"), **fields)
+    assert ("".join(pieces), stop) == (text, stopped_by)
+
+
+def test_stop_strings_that_nearly_match_cost_a_few_comparisons_a_character(llm, monkeypatch):
+    tokenizer, search = llm.llm_engine.text, mock.Mock(wraps=stops.bisect_left)
+    monkeypatch.setattr(stops, "bisect_left", search)
+    strings = ["a" * (1023 - i) + "b" + "a" * i for i in range(64)]
+    text = ("a" * 1100 + "c") * 2 + "a" * 1100
+    pieces, stopped_by = pieces_of(tokenizer, tokenizer.encode(text + "b"), stop=strings)
+    assert ("".join(pieces), stopped_by) == (text[:-1023], strings[0])
+    assert len(text) < search.call_count < 3 * len(text)

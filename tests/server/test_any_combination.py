@@ -1,0 +1,115 @@
+"""Seeded mixes of parsers, formats, tools, stops, prefills, lengths and chunking."""
+
+import json
+import random
+import re
+
+import jsonschema
+import pytest
+
+from tests.server.scripted import (
+    CITY,
+    OPENED,
+    OSLO,
+    THINKING,
+    TOOLS,
+    closed,
+    json_format,
+    prefilled,
+    say,
+    written,
+)
+
+NOTE = closed(note={"type": "string", "maxLength": 9})
+PAIRS = "([a-c]{2}[ \n]){1,4}"
+FORMATS = [
+    ({}, "so, a b\nc.", None),
+    ({}, "é\n\nb, c", None),
+    (
+        json_format(NOTE),
+        '{\n"note": "a, b"\n}',
+        lambda text: jsonschema.validate(json.loads(text), NOTE) is None,
+    ),
+    ({"guided_regex": PAIRS}, "ab ca\nbb ", re.compile(PAIRS).fullmatch),
+    ({"guided_choice": ["a b", "a b, c"]}, "a b, c", {"a b", "a b, c"}.__contains__),
+]
+CALLS = [["weather", OSLO], ["time", "{}"], ["weather", '{"city":\n"北 京"}']]
+ARGUMENTS = {"weather": CITY, "time": {"const": {}}}
+THOUGHT = 'hm, a b\n"c"}\n'
+STOPS = ["\n", " ", "b", ", ", "}", '"', "\n\n", "name", "think", "tool", "é"]
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|user|>"]
+
+
+def check(llm, rng):
+    parser = rng.choice(["hermes", "llama3_json", "mistral"])
+    reasons = rng.choice([None, "qwen3", "deepseek_r1"])
+    body, content, fits = rng.choice(FORMATS)
+    choice = rng.choice([None, "auto", "auto", "required"])
+    may_call = choice == "required" or (
+        choice and not body.keys() & {"guided_regex", "guided_choice"}
+    )
+    calls = rng.sample(CALLS, rng.randint(choice == "required", 2)) if may_call else []
+    if choice:
+        body = body | TOOLS | {"tool_choice": choice}
+    if calls:
+        beside_calls = choice == "auto" and not fits and parser != "llama3_json"
+        content = content if beside_calls and rng.random() < 0.5 else ""
+    answer = content + (written(parser if choice == "auto" else "forced", *calls) if calls else "")
+
+    start = rng.choice(["off", "model", "template", "untagged", "prefill"]) if reasons else "off"
+    if start == "untagged" and (reasons != "deepseek_r1" or fits or choice == "required"):
+        start = "model"
+    thought, given = "" if start == "off" else THOUGHT, ""
+    script = "<think>" * (start == "model") + (thought and f"{thought}</think>\n") + answer
+    if start == "prefill":
+        body = body | prefilled("<think>So ")
+    elif start != "off":
+        body = body | (OPENED if start == "template" else THINKING)
+    elif content and rng.random() < 0.4:
+        given, script = content[:2], script[2:]
+        body = body | prefilled(given)
+
+    stops = rng.sample(STOPS, rng.choice([0, 1, 3]))
+    stop_tokens = rng.sample(["\n", "}", " "], rng.choice([0, 0, 1]))
+    ids = [llm.llm_engine.text.encode(text)[0] for text in stop_tokens]
+    cut = rng.random() < 0.3
+    body = body | {
+        "stop": stops,
+        "stop_token_ids": ids,
+        "max_tokens": rng.randint(1, 90) if cut else 300,
+    }
+    said = say(llm, script, body, lambda: rng.randint(1, 9), tools=parser, reasoning=reasons)
+
+    assert not [tag for tag in TAGS if tag in said.reasoning + said.content]
+    if said.finish_reason == "length":
+        assert cut
+        assert thought.startswith(said.reasoning)
+        return
+    assert said.finish_reason == ("tool_calls" if said.calls else "stop")
+    if cut and start == "untagged" and not said.reasoning:
+        return  # Cut before its closing tag, it is content, in which a stop applies.
+    assert said.reasoning == thought
+    for name, arguments in said.calls:
+        jsonschema.validate(json.loads(arguments), ARGUMENTS[name])
+    if fits or not content:
+        assert said.calls == calls
+        assert not said.content.strip() if calls else fits(given + said.content)
+    elif found := [stop for stop in stops + stop_tokens if stop in content[len(given) :]]:
+        assert content[len(given) :].startswith(
+            text := said.content.removeprefix("\n" * bool(thought))
+        )
+        assert not [stop for stop in found if stop in text]
+    elif not calls:
+        assert given + said.content == "\n" * bool(thought) + content
+    else:
+        assert (given + said.content.lstrip("\n" * bool(thought)), said.calls) == (content, calls)
+
+
+@pytest.mark.parametrize("first", range(0, 120, 20))
+def test_streams_add_up_no_tag_leaks_and_what_is_complete_parses(reference, first):
+    for seed in range(first, first + 20):
+        try:
+            check(reference, random.Random(seed))
+        except Exception as error:
+            error.add_note(f"with the seed {seed}")
+            raise
