@@ -3,6 +3,7 @@
 import functools
 
 from lockstep.api.detokenizer import Detokenizer
+from lockstep.api.flat_logprobs import no_logprobs
 from lockstep.api.inputs import Prepared
 from lockstep.api.outputs import CompletionOutput, Logprob, Logprobs, Origin, RequestOutput
 from lockstep.api.reading.stops import engine_stops
@@ -32,12 +33,12 @@ class Sample:
         "total",
     )
 
-    def __init__(self, id: int, seed: int) -> None:
+    def __init__(self, id: int, seed: int, flat_logprobs: bool = False) -> None:
         self.id, self.seed = id, seed
         self.tokens: list[int] = []
         self.scores: list[float] = []  # each token's logprob, asked for or not
         self.pieces: list[str] = []  # one for each token
-        self.logprobs: list[Logprobs] = []
+        self.logprobs: list[Logprobs] = no_logprobs(flat_logprobs)
         self.total = 0.0
         self.detokenizer: Detokenizer | None = None
         self.finish_reason: str | None = None
@@ -61,7 +62,8 @@ class Answer:
         self._tokenizer, self._fingerprint, self._origin = tokenizer, fingerprint, origin
         self._prompt_logprobs: list[Logprobs | None] | None = None
         if request.sampling.prompt_logprobs is not None:
-            self._prompt_logprobs = [None]
+            self._prompt_logprobs = no_logprobs(request.params.flat_logprobs)
+            self._prompt_logprobs.append(None)
         self.engine_stops = engine_stops(
             request.params, request.reading, bool(request.sampling.grammar)
         )

@@ -2,20 +2,22 @@
 
 import asyncio
 import atexit
-import queue
+import itertools
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, Self
 
 from lockstep.api.engine import LLMEngine, refuse_lacking
 from lockstep.api.engine_args import EngineArgs
-from lockstep.api.inputs import PromptType
+from lockstep.api.inputs import PromptType, plain_prompt
+from lockstep.api.output_queue import OutputQueue, wake
 from lockstep.api.outputs import RequestOutput
-from lockstep.api.streams import Stream, wake
 from lockstep.cluster.errors import ClusterError
 from lockstep.cluster.fleet.status import Status
+from lockstep.scheduler import plain
 from lockstep.scheduler.sampling_params import SamplingParams
 
 _WATCH_SECONDS = 0.5
@@ -28,8 +30,9 @@ class AsyncLLM:
         self.tokenizer = self.engine.tokenizer
         self.dead_error: Exception | None = None
         self._status = self.engine.status()
-        self._streams: dict[str, Stream] = {}  # the engine's thread's own
-        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._queues: dict[str, OutputQueue] = {}  # the engine's thread's own
+        self._groups = itertools.count(1)
+        self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._lock, self._stopping = threading.Lock(), False
         self._thread = threading.Thread(target=self._run, name="lockstep-engine", daemon=True)
         self._thread.start()
@@ -51,28 +54,35 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs until one is finished. Closing or cancelling it aborts the request."""
         refuse_lacking(lora_request=lora_request, priority=priority)
+        request_id = plain.request_id(request_id)
+        # Copies, made before the first wait, since the caller may change its own for the next call.
         request = await asyncio.to_thread(
-            self.engine.prepare, prompt, sampling_params, tokenization_kwargs
+            self.engine.prepare,
+            plain_prompt(prompt),
+            sampling_params.clone()
+            if isinstance(sampling_params, SamplingParams)
+            else sampling_params,
+            plain.data("tokenization_kwargs", tokenization_kwargs),
         )
-        with self.submit(Stream({request_id: request})) as stream:
-            while not stream.ended:
-                for output in await stream.take():
+        with self.submit(OutputQueue({request_id: request})) as queue:
+            while not queue.ended:
+                for output in await queue.take():
                     yield output
 
     @contextmanager
-    def submit(self, stream: Stream) -> Iterator[Stream]:
+    def submit(self, queue: OutputQueue) -> Iterator[OutputQueue]:
         """Runs what `engine.prepare` has returned. Leaving aborts whatever is unfinished."""
-        self._call(partial(self._add, stream))
+        self._call(partial(self._add, queue))
         try:
-            yield stream
+            yield queue
         finally:
-            if not stream.ended:
+            if not queue.ended:
                 with suppress(Exception):  # A dead engine has nothing to abort.
-                    self._call(partial(self._abandon, stream))
+                    self._call(partial(self._abandon, queue))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Each request's stream ends with an output whose `finish_reason` is "abort"."""
-        names = [request_id] if isinstance(request_id, str) else list(request_id)
+        """Each request ends with an output whose `finish_reason` is "abort"."""
+        names = plain.request_ids(request_id)
         self._call(lambda: self._forward(self.engine.abort(names)))
 
     async def reset_prefix_cache(self) -> bool:
@@ -109,29 +119,30 @@ class AsyncLLM:
             self._calls.put(call)
         self.engine.wake()
 
-    def _add(self, stream: Stream) -> None:
+    def _add(self, queue: OutputQueue) -> None:
+        group = next(self._groups)
         try:
-            for name, request in stream.requests.items():
-                self.engine.add_prepared(name, request)
-                self._streams[name] = stream
+            for name, request in queue.requests.items():
+                self.engine.add_prepared(name, request, group)
+                self._queues[name] = queue
         except Exception as error:
-            stream.fail(error)
+            queue.fail(error)
 
-    def _abandon(self, stream: Stream) -> None:
-        # A name may belong to another stream.
-        names = [name for name in stream.requests if self._streams.get(name) is stream]
+    def _abandon(self, queue: OutputQueue) -> None:
+        # A name may belong to another queue.
+        names = [name for name in queue.requests if self._queues.get(name) is queue]
         for name in names:
-            del self._streams[name]
+            del self._queues[name]
         self.engine.abort_request(names)
 
     def _forward(self, outputs: list[RequestOutput]) -> None:
         ready = []
         for output in outputs:
-            stream = self._streams[output.request_id]
+            queue = self._queues[output.request_id]
             if output.finished:
-                del self._streams[output.request_id]
-            if stream.put(output):
-                ready.append(stream)
+                del self._queues[output.request_id]
+            if queue.put(output):
+                ready.append(queue)
         wake(ready)
 
     def _run_calls(self) -> None:
@@ -153,9 +164,9 @@ class AsyncLLM:
         self.engine.shutdown()
         self._status = self.engine.status()
         self._run_calls()  # Each request that was still to be added gets the engine's error.
-        for stream in self._streams.values():
-            stream.fail(error)
-        self._streams.clear()
+        for queue in self._queues.values():
+            queue.fail(error)
+        self._queues.clear()
 
 
 AsyncLLMEngine = AsyncLLM

@@ -11,19 +11,22 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from lockstep.api.answer import Answer, Sample
+from lockstep.api.backlog import Backlog
 from lockstep.api.chat import ChatRenderer, load_chat_template
 from lockstep.api.engine_args import EngineArgs
 from lockstep.api.identity import Identities
-from lockstep.api.inputs import Prepared, Preparer, PromptType
+from lockstep.api.inputs import OUTGREW_CACHE, Prepared, Preparer, PromptType
 from lockstep.api.model_config import ModelConfig
 from lockstep.api.outputs import Origin, RequestOutput
+from lockstep.api.prompt_uses import PromptUses
 from lockstep.api.tokenizer_files import load_tokenizer
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.fleet.status import Status
 from lockstep.cluster.interface import Deployment
 from lockstep.cluster.model import find_model
 from lockstep.cluster.start import deploy
-from lockstep.scheduler.messages import Request
+from lockstep.scheduler import plain
+from lockstep.scheduler.messages import Request, Update
 from lockstep.scheduler.sampling_params import SamplingParams
 from lockstep.scheduler.seeds import Seeds
 
@@ -33,7 +36,8 @@ logger = logging.getLogger("lockstep")
 def refuse_lacking(**arguments: object) -> None:
     """For vLLM's arguments that are accepted only while they ask for nothing."""
     for name, value in arguments.items():
-        if any(value) if isinstance(value, list) else value:
+        value = plain.unboxed(value)
+        if any(value) if isinstance(value, list | tuple) else value:
             raise ValueError(f"Lockstep does not support {name}")
 
 
@@ -82,7 +86,9 @@ class LLMEngine:
         self.identities = Identities(self)
 
         self._router = self._deployment.router
-        self._seeds, self._ids = Seeds(args.seed), itertools.count()
+        self._seeds, self._ids = Seeds(args.seed, PromptUses().count), itertools.count()
+        self._positions = profile.limits.positions
+        self._backlog = Backlog(args.max_num_seqs * args.data_parallel_size)
         self._answers: dict[str, Answer] = {}
         self._samples: dict[int, tuple[Answer, Sample]] = {}
 
@@ -103,10 +109,12 @@ class LLMEngine:
     ) -> str:
         """A bad request raises a `ValueError` and leaves the engine as it was."""
         refuse_lacking(lora_request=lora_request, priority=priority)
+        request_id = plain.request_id(request_id)
         self.add_prepared(request_id, self.prepare(prompt, params, tokenization_kwargs))
         return request_id
 
-    def add_prepared(self, request_id: str, request: Prepared) -> None:
+    def add_prepared(self, request_id: str, request: Prepared, group: int = 0) -> None:
+        """Groups take turns. Within one, requests start in the order that they were added."""
         if self._deployment.error:
             raise self._deployment.error
         if request_id in self._answers:
@@ -116,18 +124,29 @@ class LLMEngine:
         params, seed = request.params, request.params.seed
         if seed is None:
             seed = self._seeds.give(request.prompt, params.greedy)
-        samples = [Sample(next(self._ids), _nth_seed(seed, index)) for index in range(params.n)]
+        flat = params.flat_logprobs and params.logprobs is not None
+        samples = [
+            Sample(next(self._ids), _nth_seed(seed, index), flat) for index in range(params.n)
+        ]
         identity = request.identity or self.identities.offline()
         origin = Origin(params, request.sampling, self.identity, identity, request.reading)
         answer = Answer(request_id, request, samples, self.text, self.fingerprint, origin)
         self._answers[request_id] = answer
-        sampling = replace(request.sampling, engine_stops=answer.engine_stops)
+        most = min(request.sampling.max_tokens, self._room(request))
+        sampling = replace(request.sampling, max_tokens=most, engine_stops=answer.engine_stops)
+        prompt = list(request.prompt)  # The caller is given the other, and may change it.
+        submit = self._backlog.add if group else self._router.submit
         for sample in samples:
             self._samples[sample.id] = answer, sample
             sampling = replace(sampling, seed=sample.seed % (1 << 64))
-            self._router.submit(
+            submit(
                 Request(
-                    sample.id, request.prompt, sampling, request.cache_salt, claim=request.claim
+                    sample.id,
+                    prompt,
+                    sampling,
+                    request.cache_salt,
+                    claim=request.claim,
+                    group=group,
                 ),
                 request_id,
             )
@@ -140,11 +159,11 @@ class LLMEngine:
     def abort(self, request_ids: str | Iterable[str]) -> list[RequestOutput]:
         """As `abort_request`, and returns each request's last output."""
         outputs: list[RequestOutput] = []
-        for name in [request_ids] if isinstance(request_ids, str) else request_ids:
+        for name in plain.request_ids(request_ids):
             if answer := self._answers.pop(name, None):
                 for sample in answer.samples:
                     if self._samples.pop(sample.id, None):
-                        self._router.abort(sample.id)
+                        self._withdraw(sample)
                         answer.finish(sample, "abort")
                 outputs += filter(None, [answer.output()])
         self._deployment.flush()
@@ -157,19 +176,44 @@ class LLMEngine:
     def poll(self, timeout: float | None) -> list[RequestOutput]:
         """As `step`, but waits for `wake` or `timeout` even when idle, watching the ranks."""
         advanced: dict[str, Answer] = {}
+        self._submit_due()
         for update in self._deployment.poll(timeout):
             if update.request not in self._samples:
                 continue
             answer, sample = self._samples[update.request]
-            answer.take(sample, update)
+            answer.take(sample, self._unless_outgrown(answer.request, update))
             advanced[answer.name] = answer
             if sample.finish_reason:
                 del self._samples[sample.id]
-                self._router.abort(sample.id)  # The driver knows nothing of stop strings.
+                self._withdraw(sample)  # The driver knows nothing of stop strings.
                 if answer.finished:
                     del self._answers[answer.name]
+        self._submit_due()
         self._deployment.flush()
         return [output for answer in advanced.values() if (output := answer.output())]
+
+    def _submit_due(self) -> None:
+        for request, name in self._backlog.due():
+            self._router.submit(request, name)
+
+    def _withdraw(self, sample: Sample) -> None:
+        self._backlog.remove(sample.id)
+        self._router.abort(sample.id)
+
+    def _room(self, request: Prepared) -> int:
+        """The longest answer that the KV cache holds. Its last token is never computed."""
+        return self._positions - len(request.prompt) + 1
+
+    def _unless_outgrown(self, request: Prepared, update: Update) -> Update:
+        """An answer that the cache cut short is an error: `length` would depend on the cluster."""
+        if update.finish_reason != "length" or request.sampling.max_tokens <= self._room(request):
+            return update
+        error = (
+            f"{OUTGREW_CACHE}, which has {self._positions} positions, after a prompt of "
+            f"{len(request.prompt)} tokens and {self._room(request)} more; set max_tokens or "
+            "raise kv_cache_memory_bytes"
+        )
+        return replace(update, finish_reason="error", error=error, code="cache_too_small")
 
     def wake(self) -> None:
         self._deployment.wake()
@@ -192,7 +236,8 @@ class LLMEngine:
         return True
 
     def status(self) -> Status:
-        return self._deployment.status()
+        status = self._deployment.status()
+        return replace(status, queued=status.queued + self._backlog.held)
 
     def shutdown(self) -> None:
         """End the ranks and free their memory. This also happens at exit."""

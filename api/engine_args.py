@@ -10,6 +10,7 @@ from lockstep.api.config_file import read_config_file
 from lockstep.api.flags import add_config_flag, add_flags, add_hidden_flags
 from lockstep.cluster.declaration import UnknownSettingError, declared, nearest
 from lockstep.cluster.settings import Settings
+from lockstep.scheduler import plain
 
 _Parser = TypeVar("_Parser", bound=argparse.ArgumentParser)
 
@@ -20,7 +21,8 @@ class EngineArgs(Settings):
 
     def __init__(self, model: str | PathLike[str] | None = None, **arguments: Any) -> None:
         settings = declared(Settings)
-        arguments["model"] = model
+        arguments = {name: plain.unboxed(value) for name, value in arguments.items()}
+        arguments["model"] = plain.unboxed(model)
         if arguments.get("dtype") is not None:  # It may be a torch.dtype.
             arguments["dtype"] = str(arguments["dtype"]).removeprefix("torch.")
         if arguments.get("worker_use_ray"):

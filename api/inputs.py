@@ -1,5 +1,6 @@
 """Checks a prompt and its parameters, and resolves them to token ids."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,11 +9,13 @@ from typing import Any, NotRequired, TypeAlias, TypedDict
 
 from lockstep.api.bad_words import banned_sequences
 from lockstep.api.identity import AnswerIdentity
+from lockstep.api.long_text import last_tokens
 from lockstep.api.model_config import ModelConfig
 from lockstep.api.reading import Reading
 from lockstep.api.structured import grammar_of
-from lockstep.api.tokenizer import Tokenizer, TooLongError, check_text
+from lockstep.api.tokenizer import Tokenizer, TooLongError
 from lockstep.cluster.grammar import Lexicon, Trials
+from lockstep.scheduler import plain
 from lockstep.scheduler.constraint import StructuredOutputsParams
 from lockstep.scheduler.messages import Sampling
 from lockstep.scheduler.sampling_params import SamplingParams
@@ -20,6 +23,7 @@ from lockstep.scheduler.scheduler import Limits
 
 MOST_SAMPLES = 16384
 OUTGREW_CACHE = "the answer outgrew the KV cache"
+_FEW_STOP_IDS = 1024  # So many stay as they were given, repeats included, which a receipt shows.
 
 
 class CacheTooSmallError(ValueError):
@@ -56,20 +60,42 @@ class Prepared:
     reading: Reading = Reading()
 
 
-def _parts(prompt: Any) -> tuple[str | None, Any, str]:
-    """A prompt's text, token ids and cache salt."""
+def plain_prompt(prompt: Any) -> Any:
+    """A copy of any kind of prompt as a dict. Its token ids are still to be checked."""
+    prompt = plain.unboxed(prompt)
     if isinstance(prompt, str):
-        return prompt, None, ""
-    if not isinstance(prompt, Mapping):
-        return None, () if prompt is None else prompt, ""
+        prompt = {"prompt": prompt}
+    elif not isinstance(prompt, Mapping):
+        prompt = {"prompt_token_ids": () if prompt is None else prompt}
     known = ("prompt", "prompt_token_ids", "cache_salt")
     if unknown := [key for key, value in prompt.items() if key not in known and value is not None]:
-        raise ValueError(f"a prompt may have {', '.join(known)}, and not {unknown[0]!r:.60}")
-    text, ids, salt = (prompt.get(key) for key in known)
+        raise ValueError(f"a prompt may have {', '.join(known)}, and not {plain.shown(unknown[0])}")
+    text, ids, salt = (plain.unboxed(prompt.get(key)) for key in known)
     if not isinstance(text, str | None) or not isinstance(salt, str | None):
         raise ValueError("a prompt's text and its cache_salt must be strings")
-    check_text(salt or "", "cache_salt")
-    return text, ids, salt or ""
+    if not isinstance(ids, Sequence | None) or isinstance(
+        ids, str | bytes | bytearray | memoryview
+    ):
+        raise ValueError(f"a prompt must be text or token ids, not {type(ids).__name__}")
+    return {
+        "prompt": None if text is None else str.__str__(text),
+        "prompt_token_ids": None if ids is None else plain.items("the prompt", ids),
+        "cache_salt": plain.text("cache_salt", salt or ""),
+    }
+
+
+def _tokenization(params: SamplingParams, given: object) -> bool:
+    """Whether to add special tokens. A length to truncate to goes into `params`."""
+    options = {} if given is None else plain.data("tokenization_kwargs", given)
+    if not isinstance(options, dict):
+        raise ValueError(f"tokenization_kwargs must be a dict, not {plain.shown(given)}")
+    special_tokens = plain.flag("add_special_tokens", options.pop("add_special_tokens", True) or 0)
+    if (keep := options.pop("truncate_prompt_tokens", None)) is not None:
+        checked = SamplingParams(truncate_prompt_tokens=keep)
+        params.truncate_prompt_tokens = checked.truncate_prompt_tokens
+    for name in options:
+        raise ValueError(f"Lockstep does not support tokenization_kwargs {plain.shown(name)}")
+    return special_tokens
 
 
 class Preparer:
@@ -105,33 +131,26 @@ class Preparer:
         """Raises a `ValueError` that says what is wrong with the request."""
         if not isinstance(params, SamplingParams):
             raise ValueError(f"expected SamplingParams, not {type(params).__name__}")
-        options = dict(tokenization_kwargs or {})
-        special_tokens = options.pop("add_special_tokens", True)
         params = params.clone()
-        if (keep := options.pop("truncate_prompt_tokens", None)) is not None:
-            params.truncate_prompt_tokens = keep
-            params = params.clone()
-        if options:
-            raise ValueError(f"Lockstep does not support tokenization_kwargs {min(options)!r}")
-        text, ids, salt = _parts(prompt)
+        special_tokens = _tokenization(params, tokenization_kwargs)
+        text, ids, salt = plain_prompt(prompt).values()
         ids = self._prompt_ids(text, ids, special_tokens, params.truncate_prompt_tokens)
         sampling = self._sampling(params, len(ids))
-        if refusal := self._limits.refusal(len(ids), sampling.max_tokens):
+        # With no max_tokens of its own, it may well end long before it has filled the cache.
+        usual = self._config.get_diff_sampling_param().get("max_tokens")
+        needed = sampling.min_tokens if params.max_tokens in (None, usual) else sampling.max_tokens
+        if refusal := self._limits.refusal(len(ids), max(needed, 1)):
             raise CacheTooSmallError(refusal)
         return Prepared(text, ids, params, sampling, salt)
 
     def _prompt_ids(
-        self, text: str | None, ids: Any, special_tokens: bool, keep: int | None
+        self, text: str | None, ids: list[Any] | None, special_tokens: bool, keep: int | None
     ) -> list[int]:
         longest = self._config.max_model_len
+        keep = longest - 1 if keep == -1 else keep or sys.maxsize
         if ids is None:
-            ids = self._tokenizer.encode(text or "", special_tokens, None if keep else longest)
-        elif hasattr(ids, "tolist"):  # numpy's or torch's
-            ids = ids.tolist()
-        if not isinstance(ids, Sequence) or isinstance(ids, str | bytes | bytearray):
-            raise ValueError(f"a prompt must be text or token ids, not {type(ids).__name__}")
-        if keep:
-            ids = ids[-(longest - 1 if keep == -1 else keep) :]
+            ids = last_tokens(self._tokenizer, text or "", special_tokens, keep, longest)
+        ids = ids[-keep:]
         if len(ids) >= longest:
             raise TooLongError(str(len(ids)), longest)
         if not ids:
@@ -141,6 +160,7 @@ class Preparer:
     def _in_vocabulary(self, where: str, tokens: Iterable[Any]) -> list[int]:
         checked = list(tokens)
         if not set(map(type, checked)) <= {int}:
+            checked = list(map(plain.unboxed, checked))
             for token in checked:
                 if isinstance(token, bool) or not isinstance(token, Integral):
                     raise ValueError(f"{where} has a {type(token).__name__} among its token ids")
@@ -148,7 +168,8 @@ class Preparer:
         for token in (min(checked), max(checked)) if checked else ():
             if not 0 <= token < self._width:
                 raise ValueError(
-                    f"{where} has the token id {token}, and this model's are 0 to {self._width - 1}"
+                    f"{where} has the token id {plain.shown(token)}, "
+                    f"and this model's are 0 to {self._width - 1}"
                 )
         return checked
 
@@ -171,6 +192,8 @@ class Preparer:
         max_tokens = min(params.max_tokens or room, room)
         biases, allowed = params.logit_bias or {}, params.allowed_token_ids
         self._in_vocabulary("logit_bias", biases)
+        if len(stops := params.stop_token_ids or []) > _FEW_STOP_IDS:
+            stops = params.stop_token_ids = list(dict.fromkeys(stops))
         return Sampling(
             seed=(params.seed or 0) % (1 << 64),
             max_tokens=max_tokens,
@@ -187,9 +210,7 @@ class Preparer:
             if allowed
             else None,
             bad_words=self._bad_words(params.bad_words or ()),
-            stop_token_ids=tuple(
-                self._in_vocabulary("stop_token_ids", params.stop_token_ids or ())
-            ),
+            stop_token_ids=tuple(self._in_vocabulary("stop_token_ids", stops)),
             eos_token_ids=self._eos,
             grammar=self._grammar(params.structured_outputs),
             ignore_eos=params.ignore_eos,

@@ -6,9 +6,6 @@ from pathlib import Path
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# Tokens at the cut of a text may differ from the whole text's. Far fewer than this do.
-_CUT_MARGIN = 256
-_ALWAYS_COUNTED = 128_000  # characters. Up to here, a refusal gives the exact number of tokens.
 
 
 def get_tokenizer(*arguments: Any, **options: Any) -> Any:
@@ -55,17 +52,8 @@ class Tokenizer:
         kinds = {step.get("type") for step in (steps, *steps.get("decoders", ()))}
         self._alphabet = byte_level_alphabet() if "ByteLevel" in kinds else None
 
-    def encode(
-        self, text: str, special_tokens: bool = False, limit: int | None = None
-    ) -> list[int]:
-        """Raises `TooLongError`, without reading on, for a text far past `limit` tokens."""
-        if len(text) <= _ALWAYS_COUNTED:
-            limit = None
-        cut = len(text) if limit is None else 5 * (limit + _CUT_MARGIN)
-        while limit is not None and cut < len(text):
-            if (count := len(self.encode(text[:cut])) - _CUT_MARGIN) >= limit:
-                raise TooLongError(f"{len(text)} characters and more than {count}", limit)
-            cut *= 2
+    def encode(self, text: str, special_tokens: bool = False) -> list[int]:
+        """All at once. long_text.py is for a text that may be very long."""
         check_text(text, "the prompt")
         return list(self.hf.encode(text, add_special_tokens=special_tokens, verbose=False))
 

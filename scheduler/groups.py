@@ -47,7 +47,7 @@ class Groups:
 
     def in_turn(self) -> Group | None:
         """Of those that could start a request, the oldest with the fewest running."""
-        ready = (group for group in self if group.waiting and group.allowance > 0)
+        ready = (g for g in self if g.waiting and g.allowance > 0 and not g.next.awaits_mask)
         return min(ready, key=lambda group: len(group.running), default=None)
 
     def yielding_to(self, group: Group, places: int) -> RequestState | None:

@@ -6,12 +6,15 @@ it checks is that value. A wrong one is a `ValueError` that starts with `name`.
 """
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from decimal import Decimal
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
 _LONGEST_INTEGER = 14_284  # in bits. Python refuses to print a longer one.
+_LONGEST_LIST = 1 << 24
 
 
 def shown(value: object) -> str:
@@ -88,7 +91,10 @@ def items(name: str, values: object) -> list[Any]:
     values = unboxed(values)
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise ValueError(f"{name} must be a list, not {shown(values)}")
-    return list(values)
+    listed = list(islice(values, _LONGEST_LIST + 1))  # It may be a huge range, or have no end.
+    if len(listed) > _LONGEST_LIST:
+        raise ValueError(f"{name} has more than {_LONGEST_LIST} items")
+    return listed
 
 
 def token_ids(name: str, values: object, each: str = "each of") -> list[int]:
@@ -132,9 +138,10 @@ def request_id(value: Any) -> Any:
         return integer("a request id", value)
     if isinstance(value, tuple):
         return tuple(map(request_id, value))
-    if not isinstance(value, Hashable) or value != value:
-        raise ValueError(f"a request id must be a string or another key, not {shown(value)}")
-    return value
+    with suppress(TypeError):
+        if value in {value} and value == value:  # It has a hash, and is not NaN.
+            return value
+    raise ValueError(f"a request id must be a string or another key, not {shown(value)}")
 
 
 def request_ids(values: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import InitVar, dataclass
 from enum import Enum
@@ -13,6 +14,7 @@ from lockstep.scheduler.constraint import StructuredOutputsParams
 
 GREEDY_BELOW = 1e-5
 _LARGEST = 1e30  # Well inside float32, in which the sampler works.
+_ID = re.compile("[0-9]{1,20}")
 
 
 class RequestOutputKind(Enum):
@@ -36,12 +38,7 @@ def _biases(biases: object) -> dict[int, float]:
     if not isinstance(biases, Mapping):
         raise ValueError(f"logit_bias must map token ids to numbers, not {plain.shown(biases)}")
     # JSON has only strings for keys.
-    keys = [
-        int(key)
-        if isinstance(key, str) and key.isascii() and key.isdigit() and not key[20:]
-        else key
-        for key in biases
-    ]
+    keys = [int(key) if isinstance(key, str) and _ID.fullmatch(key) else key for key in biases]
     values = [bias if type(bias) is float else plain.as_float(bias) for bias in biases.values()]
     for value, bias in zip(values, biases.values(), strict=True):
         if not (value == -math.inf or -_LARGEST <= value <= _LARGEST):
@@ -112,6 +109,10 @@ class SamplingParams:
     skip_clone: bool = _unused(False)
     skip_reading_prefix_cache: bool | None = _unused()
     output_text_buffer_length: int = _unused(0)
+    _eos_token_id: int | None = _unused()
+    _all_stop_token_ids: set[int] | None = _unused()
+    _bad_words_token_ids: list[list[int]] | None = _unused()
+    _watermarking_skipped: bool = _unused(False)
 
     best_of: InitVar[int | None] = None
     use_beam_search: bool = _lacking(False)
@@ -187,7 +188,10 @@ class SamplingParams:
             self.logit_bias = _biases(self.logit_bias)
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = plain.token_ids("allowed_token_ids", self.allowed_token_ids)
+        if self.spaces_between_special_tokens is None:
+            self.spaces_between_special_tokens = True
         for name in (
+            "spaces_between_special_tokens",
             "include_stop_str_in_output",
             "ignore_eos",
             "skip_special_tokens",

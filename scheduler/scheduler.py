@@ -200,7 +200,7 @@ class Scheduler:
         """Start the group's next request, if it fits. Returns the tokens that it takes."""
         state = group.next
         request, size = state.request, self.limits.block_size
-        if state.awaits_mask or (hits := self._hits_if_it_fits(state)) is None:
+        if (hits := self._hits_if_it_fits(state)) is None:
             return 0
         count = len(state.tokens) - len(hits) * size
         if self.limits.chunked_prefill:

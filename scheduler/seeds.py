@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 SEED_LIMIT = 1 << 53
 """A seed that Lockstep gives out is below this, so JSON keeps it exactly."""
@@ -20,15 +20,13 @@ def prompt_key(prompt: Sequence[int]) -> int:
 class Seeds:
     """Seeds for requests that have none: the same on every run and in any order of prompts."""
 
-    def __init__(self, engine_seed: int) -> None:
-        self._engine_seed = engine_seed % (1 << 64)
-        self._uses: dict[int, int] = {}
+    def __init__(self, engine_seed: int, count_use: Callable[[int], int]) -> None:
+        """`count_use` notes a use of a prompt's key, and returns how many came before it."""
+        self._engine_seed, self._count_use = engine_seed % (1 << 64), count_use
 
     def give(self, prompt: Sequence[int], greedy: bool) -> int:
         """A greedy request draws nothing, so it does not move a later request's seed."""
         key = prompt_key(prompt)
-        uses = 0 if greedy else self._uses.get(key, 0)
-        if not greedy:
-            self._uses[key] = uses + 1
+        uses = 0 if greedy else self._count_use(key)
         digest = hashlib.sha256(struct.pack("<3Q", self._engine_seed, key, uses)).digest()
         return int.from_bytes(digest[:8], "little") % SEED_LIMIT

@@ -11,7 +11,7 @@ from lockstep.api.batch.meter import JobMeter
 from lockstep.api.batch.parts import Parts
 from lockstep.api.batch.rows import Row, Translator
 from lockstep.api.engine import LLMEngine
-from lockstep.api.inputs import CacheTooSmallError
+from lockstep.api.inputs import OUTGREW_CACHE, CacheTooSmallError
 from lockstep.api.openai import ApiError, Call
 from lockstep.api.outputs import RequestOutput
 from lockstep.cluster.errors import ClusterError
@@ -118,7 +118,8 @@ class Runner:
             self._logged += 1
             logger.warning("line %d failed: %.300s", row.line, repr(str(error))[1:-1])
         # Another cluster might answer these, and an error row is for good.
-        if isinstance(error.__context__, CacheTooSmallError) or str(error).startswith(BROUGHT_DOWN):
+        too_small = isinstance(error.__context__, CacheTooSmallError)
+        if too_small or str(error).startswith((BROUGHT_DOWN, OUTGREW_CACHE)):
             if not self._fail_unrunnable:
                 self._unrunnable += 1
                 self._first_unrunnable = self._first_unrunnable or f"line {row.line}: {error}"

@@ -84,10 +84,10 @@ class TextChoice(Choice):
         fields: dict[str, Any] = {"text": (echo or "") + output.text}
         if self._request.params.logprobs is not None:
             tokens, offsets = output.token_ids, []
-            tables: list[Logprobs | None] = [*(output.logprobs or ())]
+            tables: Sequence[Logprobs | None] = output.logprobs or []
             if echo is not None:
                 tokens = result.prompt_token_ids + tokens
-                tables = [*(result.prompt_logprobs or ()), *tables]
+                tables = logprobs.joined(result.prompt_logprobs or [], tables)
                 offsets = self._offsets(result.prompt_token_ids, echo)
                 self._offset = len(echo)
             offsets += self._offsets(output.token_ids, None)

@@ -1,9 +1,13 @@
 """vLLM's routes for the tokenizer."""
 
+from array import array
+from functools import cache
+from itertools import chain
 from typing import Any
 
 from lockstep.api.chat import resolve_chat_template
 from lockstep.api.engine import LLMEngine
+from lockstep.api.long_text import token_runs
 from lockstep.api.openai.call import Options
 from lockstep.api.openai.errors import ApiError
 from lockstep.api.openai.prepare import model_name, render
@@ -38,10 +42,14 @@ def tokenize(body: Any, engine: LLMEngine, options: Options) -> dict[str, Any]:
         text, special = request.prompt, request.add_special_tokens is not False
     model_name(request, engine, options)
     try:
-        tokens = engine.text.encode(text, special)
+        tokens = array("i", chain.from_iterable(token_runs(engine.text, text, special)))
     except ValueError as error:
         raise ApiError(str(error), "messages") from None
-    pieces = engine.tokenizer.convert_ids_to_tokens(tokens) if request.return_token_strs else None
+    pieces = (
+        map(cache(engine.tokenizer.convert_ids_to_tokens), tokens)
+        if request.return_token_strs
+        else None
+    )
     longest = engine.model_config.max_model_len
     return {"count": len(tokens), "max_model_len": longest, "tokens": tokens, "token_strs": pieces}
 

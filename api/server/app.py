@@ -100,11 +100,11 @@ def create_app(service: Service, keys: Sequence[str]) -> FastAPI:
 
     @app.post("/tokenize", openapi_extra=_takes(tokens.TokenizeText, tokens.TokenizeChat))
     async def tokenize(request: Request) -> Response:
-        return json_response(await service.read(request, tokens.tokenize))
+        return await service.convert(request, tokens.tokenize)
 
     @app.post("/detokenize", openapi_extra=_takes(tokens.DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
-        return json_response(await service.read(request, tokens.detokenize))
+        return await service.convert(request, tokens.detokenize)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:

@@ -5,24 +5,28 @@ import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import msgspec
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lockstep.api.openai import ApiError
+from lockstep.api.server.encoding import encode
 from lockstep.cluster.errors import ClusterError
 
 logger = logging.getLogger("lockstep")
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 
 
 def json_response(
     body: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(msgspec.json.encode(body), status, headers, "application/json")
+    return Response(encode(body), status, headers, "application/json")
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -77,19 +81,3 @@ class Guard:
             self._count_error(error.status)
             response = json_response(error.body(), error.status, _HEADERS.get(error.status))
             await response(scope, receive, send)
-
-
-async def read_body(request: Request, most: int) -> bytes:
-    # A web page can post other types to another origin without asking it first.
-    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if kind != "application/json":
-        raise ApiError("the body must be JSON, with Content-Type: application/json", status=415)
-    too_large = f"the body has more than max_body_bytes, which is {most}"
-    if int(request.headers.get("content-length", 0)) > most:
-        raise ApiError(too_large, status=413)
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > most:
-            raise ApiError(too_large, status=413)
-    return bytes(body)

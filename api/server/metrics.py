@@ -43,7 +43,7 @@ class _ClusterCollector(Collector):
 
 
 @dataclass(slots=True)
-class _Progress:
+class _Timing:
     first: float
     last: float
     tokens: int = 0
@@ -95,7 +95,7 @@ class Timer:
     arrival: float
     finished: int = 0
     _prompts: set[str] = field(default_factory=set)
-    _answers: dict[tuple[str, int], _Progress] = field(default_factory=dict)
+    _answers: dict[tuple[str, int], _Timing] = field(default_factory=dict)
 
     def observe(self, result: RequestOutput) -> None:
         metrics, now = self.metrics, time.monotonic()
@@ -109,7 +109,7 @@ class Timer:
             if answer := self._answers.get(key := (result.request_id, output.index)):
                 metrics.between_tokens.observe(now - answer.last)
             else:
-                answer = self._answers[key] = _Progress(now, now)
+                answer = self._answers[key] = _Timing(now, now)
                 metrics.first_token.observe(now - self.arrival)
             answer.last, answer.tokens = now, answer.tokens + len(output.token_ids)
             metrics.generated_tokens.inc(len(output.token_ids))

@@ -11,12 +11,15 @@ import socket
 import ssl
 import sys
 from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
 
 import uvicorn
 
 from lockstep.api.async_llm import AsyncLLM
 from lockstep.api.engine_args import EngineArgs
 from lockstep.api.server.app import create_app
+from lockstep.api.server.connection import KEEP_ALIVE_SECONDS, Connection, noting_requests
 from lockstep.api.server.service import Service
 from lockstep.api.server.settings import ServerSettings, as_list
 from lockstep.cluster.declaration import SettingError
@@ -24,9 +27,8 @@ from lockstep.cluster.errors import ClusterError
 
 logger = logging.getLogger("lockstep")
 
-# Longer than clients and load balancers keep an idle connection, so that they close it first.
-_KEEP_ALIVE_SECONDS = 75
 _LAST_WRITES_SECONDS = 2
+_SWITCH_SECONDS = 0.0005
 
 
 def _keys(settings: ServerSettings) -> list[str]:
@@ -71,8 +73,10 @@ def _exit_on_sigterm() -> None:
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, keys: list[str]) -> None:
         self._service, settings = service, service.settings
+        protocol: Any = partial(Connection, settings)
         config = uvicorn.Config(
-            create_app(service, keys),
+            noting_requests(create_app(service, keys)),
+            http=protocol,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -82,7 +86,7 @@ class _Server(uvicorn.Server):
             root_path=settings.root_path,
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=int(settings.shutdown_timeout) + _LAST_WRITES_SECONDS,
         )
         super().__init__(config)
@@ -100,6 +104,8 @@ class _Server(uvicorn.Server):
             logger.info("serving %s at %s", self._service.options.model_names[0], url)
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % 5 == 0:  # twice a second
+            self._service.places.shed_unread()
         return await super().on_tick(counter) or self._service.llm.errored
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -126,6 +132,8 @@ def serve(engine_args: EngineArgs, settings: ServerSettings) -> None:
         service = Service(llm, settings)
         stack.callback(service.close)
         gc.freeze()  # Or each full collection walks all of torch and transformers, mid-stream.
+        # Or a thread that reads a large body holds up each native call of a step by 5 ms.
+        sys.setswitchinterval(_SWITCH_SECONDS)
         _Server(service, keys).run([listener])
         if error := llm.dead_error:
             if not isinstance(error, ClusterError):

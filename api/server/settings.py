@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from lockstep.cluster.declaration import SettingError, setting
-from lockstep.cluster.settings import Count
+from lockstep.cluster.settings import Count, Positive
 
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 Names = str | list[str] | None
@@ -69,6 +69,33 @@ class ServerSettings(RequestSettings):
     root_path: str = setting("", "The prefix that a proxy in front takes off each path.")
 
     max_body_bytes: Count = setting(8 << 20, "The largest body of a request.")
+    max_body_items: Count = setting(
+        300_000, "The most strings, lists and objects in a request's body, keys included."
+    )
+    max_request_tokens: Count = setting(
+        2 << 20, "The most tokens of one request, in all its prompts and answers."
+    )
+    max_request_logprobs: Count = setting(
+        4 << 20, "The most logprobs in one response, alternatives included."
+    )
+    max_request_list_items: Count = setting(
+        8 << 20,
+        "The most that a request's answers, times the token ids in its logit_bias, "
+        "allowed_token_ids, stop_token_ids and bad_words, may come to.",
+    )
+    max_detokenize_tokens: Count = setting(1 << 18, "The most ids in a request to /detokenize.")
+    max_upload_bytes: Count = setting(
+        128 << 20, "The most bytes, in all, of bodies that are arriving or waiting to be parsed."
+    )
+    upload_timeout: Positive = setting(
+        60.0, "Seconds that a request's headers may take to arrive, and again its body."
+    )
+    max_unread_bytes: Count = setting(
+        128 << 20, "The most memory, in all, that is kept for clients that have stopped reading."
+    )
+    send_timeout: Positive = setting(
+        60.0, "Seconds after which a client that has stopped reading its response is dropped."
+    )
     max_queue_length: Count = setting(
         4096, "The most answers, running or waiting, at one time. Each prompt counts n times."
     )

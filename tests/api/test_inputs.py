@@ -56,14 +56,14 @@ def test_truncation_keeps_the_end(llm):
 
 def test_a_huge_prompt_is_not_tokenised_whole(smol, monkeypatch):
     tokenizer, lengths = smol.get_tokenizer(), []
-    encode = tokenizer.encode
+    call = type(tokenizer).__call__
     monkeypatch.setattr(
-        tokenizer, "encode", lambda t, **k: lengths.append(len(t)) or encode(t, **k)
+        type(tokenizer), "__call__", lambda s, t, **k: lengths.append(len(t)) or call(s, t, **k)
     )
     for text in ("many words ", " ", "語"):
         error = one(smol, text * (50_000_000 // len(text))).error
-        assert "characters and more than" in error and "8192" in error
-    assert 0 < max(lengths) < 1_000_000
+        assert ("white space" if text == " " else "characters and more than 8192") in error
+    assert 0 < sum(lengths) < 1_000_000
     assert one(smol, " " * 60_000, max_tokens=1, truncate_prompt_tokens=None, n=1).error is None
 
 

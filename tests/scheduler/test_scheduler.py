@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from lockstep.api.prompt_uses import PromptUses
 from lockstep.scheduler.block_pool import BlockPool
 from lockstep.scheduler.drafts import Drafter, Speculation
 from lockstep.scheduler.messages import Request, Sampling
@@ -83,9 +84,9 @@ def test_drafts_follow_the_longest_match_and_pause_after_misses():
 
 
 def test_given_seeds_ignore_order_and_differ_for_repeats():
-    one, other = Seeds(0), Seeds(0)
+    one, other = Seeds(0, PromptUses().count), Seeds(0, PromptUses().count)
     first = [one.give(p, False) for p in ([1], [1], [2])]
     other.give([1], True)
     assert [other.give(p, False) for p in ([2], [1], [1])] == [first[2], first[0], first[1]]
-    assert len({*first, Seeds(1).give([1], False)}) == 4
+    assert len({*first, Seeds(1, PromptUses().count).give([1], False)}) == 4
     assert max(first) < SEED_LIMIT

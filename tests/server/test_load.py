@@ -11,7 +11,7 @@ import pytest
 from lockstep import SamplingParams
 from lockstep.api.async_llm import AsyncLLM
 from lockstep.api.engine_args import EngineArgs
-from lockstep.api.streams import Stream
+from lockstep.api.output_queue import OutputQueue
 from lockstep.scheduler.sampling_params import RequestOutputKind
 from tests.bits import bits
 from tests.server.running import KEY, NAME, choices, events, eventually, offline, served
@@ -86,7 +86,7 @@ def test_an_abandoned_request_runs_at_most_two_more_steps(engine):
     steps = []
 
     async def leave():
-        with engine.submit(Stream({"left": request}, observe=steps.append)) as stream:
+        with engine.submit(OutputQueue({"left": request}, observe=steps.append)) as stream:
             await stream.take()
         return len(steps)
 
@@ -100,7 +100,7 @@ def test_unread_deltas_are_joined_to_the_whole_answer(engine, reference):
     params = SamplingParams(**fields, output_kind=RequestOutputKind.DELTA)
 
     async def wait_for_all():
-        stream = Stream({"whole": engine.engine.prepare("abc", params)}, whole=True)
+        stream = OutputQueue({"whole": engine.engine.prepare("abc", params)}, whole=True)
         with engine.submit(stream):
             return await stream.take()
 

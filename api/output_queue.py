@@ -28,7 +28,7 @@ def _joined(earlier: RequestOutput, later: RequestOutput) -> RequestOutput:
     return later
 
 
-class Stream:
+class OutputQueue:
     """The outputs of some requests, for one reader. Make it on the reader's event loop.
 
     The engine never waits for the reader: what is unread is joined to one output for each request.
@@ -53,8 +53,10 @@ class Stream:
 
     def put(self, output: RequestOutput) -> bool:
         """Returns whether to `wake` the reader."""
-        if self._observe:
-            self._observe(output)
+        if observe := self._observe:
+            observe(output)
+        if self._error:
+            return False
         name = output.request_id
         deltas = self.requests[name].params.output_kind is RequestOutputKind.DELTA
         with self._lock:
@@ -68,6 +70,11 @@ class Stream:
         with self._lock:
             self._error = self._error or error
         wake([self])
+
+    def close(self) -> None:
+        """Lets go of the observer and what is unread now, and not at a garbage collection."""
+        with self._lock:
+            self._observe, self._unread, self._error = None, {}, EOFError("the queue is closed")
 
     async def take(self, timeout: float | None = None) -> list[RequestOutput]:
         """Waits for what is new. It gives nothing only if the timeout passes."""
@@ -98,11 +105,11 @@ def _set_all(events: list[asyncio.Event]) -> None:
         event.set()
 
 
-def wake(streams: Iterable[Stream]) -> None:
-    """Wakes each event loop once, however many of its streams advanced."""
+def wake(queues: Iterable[OutputQueue]) -> None:
+    """Wakes each event loop once, however many of its queues advanced."""
     by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Event]] = defaultdict(list)
-    for stream in streams:
-        by_loop[stream._loop].append(stream._ready)
+    for queue in queues:
+        by_loop[queue._loop].append(queue._ready)
     for loop, events in by_loop.items():
         with suppress(RuntimeError):  # That loop has closed.
             loop.call_soon_threadsafe(_set_all, events)
