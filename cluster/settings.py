@@ -65,7 +65,7 @@ class Settings:
     max_logprobs: Annotated[int, Meta(ge=-1)] = setting(
         20, "The most alternatives that a request may ask for; -1 for no limit."
     )
-    max_grammar_work: Annotated[int, Meta(ge=100_000, le=1 << 31)] = setting(
+    max_grammar_work: Annotated[int, Meta(ge=1_000_000, le=1 << 31)] = setting(
         USUAL_GRAMMAR_WORK,
         "The most work, in llguidance's units of lexer fuel, that a grammar may do for one answer.",
     )

@@ -6,7 +6,8 @@ from typing import Any, Protocol, Self
 
 from lockstep.scheduler import plain
 
-USUAL_GRAMMAR_WORK = 4_000_000
+USUAL_GRAMMAR_WORK = 64_000_000
+"""A unit takes about two bytes. A string with a maxLength needs about 200 for a character."""
 
 _KINDS = {"json": (str, dict), "regex": str, "choice": list, "grammar": str, "json_object": bool}
 _LACKING = ("disable_additional_properties", "whitespace_pattern", "structural_tag")

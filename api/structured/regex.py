@@ -13,6 +13,8 @@ def with_ascii_classes(regex: str, letters: str = "dws") -> str:
     So `\D` and `[^\d]` stay as they are, without any script's digits. But beside `\d` they become
     its exact complement, since `[\s\S]` must still match everything. `(?u)` changes nothing.
     """
+    if "\\" not in regex or _UNICODE_FLAG.search(regex):
+        return regex
     pieces = _PIECE.findall(regex)
     classes: dict[int, bool] = {}  # whether each class's characters are wanted, by its place
     negated = [False]  # for each open bracket
@@ -24,7 +26,7 @@ def with_ascii_classes(regex: str, letters: str = "dws") -> str:
         elif piece[0] == "\\" and piece[1:] and piece[1].lower() in letters:
             classes[at] = piece[1].islower() != negated[-1]
     wanted = {pieces[at][1].lower() for at, positive in classes.items() if positive}
-    for at in () if _UNICODE_FLAG.search(regex) else classes:
+    for at in classes:
         if (letter := pieces[at][1]).lower() in wanted:
             pieces[at] = f"[{'^' * letter.isupper()}{_ASCII[letter.lower()]}]"
     return "".join(pieces)

@@ -41,9 +41,9 @@ class _Helper:
 
     def _try(self, grammar: str) -> Result:
         language = self._language(grammar)
-        if cost.work_for_one_byte(grammar) > (most := language.lexicon.most_work):
+        if cost.work_for_one_byte(grammar) > language.lexicon.most_work_for_a_token:
             cause = "a regular expression has too many optional or nested parts in a row"
-            return Result(error=f"{too_much_work(most)} for one token: {cause}")
+            return Result(error=f"{too_much_work(language.lexicon.most_work)}: {cause}")
         try:
             language.start()
         except ValueError as error:

@@ -5,7 +5,7 @@ llguidance builds its lexer as it goes, and copies of a matcher share it, whatev
 suggests. So what an answer is charged would depend on other answers, and on wrong drafts.
 
 Answers therefore share a lexer, and may draft, only while all that it has ever done is within half
-of one answer's limits: then none of them could have met a limit alone. After that each gets a lexer
+of one token's limits: then none of them could have met a limit alone. After that each gets a lexer
 of its own, which sees its tokens and nothing else. Only such a lexer can fail an answer.
 """
 
@@ -103,10 +103,12 @@ class Language:
     ) -> None:
         self._grammar, self.lexicon = grammar, lexicon
         self.tokenizer, self.before_work = tokenizer, before_work
+        self.size = 100 * len(grammar)  # once compiled, in the memory of a unit of work
 
     def start(self, share: int = 1) -> _Matcher:
-        """A matcher with a new lexer, which has one part in `share` of an answer's limits."""
-        most = self.lexicon.most_work
+        """A matcher with a new lexer, which has one part in `share` of a token's limits."""
+        most = self.lexicon.most_work_for_a_token
+        total = self.lexicon.most_work if share == 1 else most // share
         limits = llguidance.LLParserLimits(  # The ratios are those of llguidance's defaults.
             initial_lexer_fuel=most // 4,
             step_lexer_fuel=most // share,
@@ -118,18 +120,17 @@ class Language:
         inner = llguidance.LLInterpreter(self.tokenizer, self._grammar, False, False, 0, limits)
         inner.start_without_prompt()
         matcher = _Matcher(inner, self)
-        matcher.find_mask(most // share)
+        matcher.find_mask(total)
         if prefill := prefill_of(self._grammar):
-            matcher.take(self.tokenizer.tokenize_str(prefill, parse_special=True), most // share)
+            matcher.take(self.tokenizer.tokenize_str(prefill, parse_special=True), total)
         matcher.taken = 0
         return matcher
 
     def explain(self, error: ValueError) -> str:
         cause = reason(error)
-        if cause.startswith("invalid regex") or not (limit := _PAST_A_LIMIT.search(cause)):
+        if cause.startswith("invalid regex") or not _PAST_A_LIMIT.search(cause):
             return cause
-        counted = "for one token" if limit[0].endswith("items") else "for one answer"
-        return f"{too_much_work(self.lexicon.most_work)} {counted}"
+        return too_much_work(self.lexicon.most_work)
 
 
 @dataclass
@@ -138,7 +139,7 @@ class _Answer:
     complete: list[bytes] | None = None  # for each token, if it is wanted
     matcher: _Matcher | None = None
     alone: bool = False  # Its lexer is its own.
-    work: int = 0  # what that lexer has done, which stands for its memory
+    work: int = 0  # what that lexer has done and its grammar's size, which stand for its memory
 
 
 class Matchers:
@@ -175,11 +176,11 @@ class Matchers:
         except ValueError as error:
             answer.matcher, answer.work = None, 0
             return Masks(error=self._language.explain(error))
-        answer.work = matcher.work
+        answer.work = matcher.work + self._language.size
         return Masks([matcher.mask])
 
     def _on_shared_lexer(self, answer: _Answer, drafts: Sequence[int]) -> list[bytes]:
-        half = self._most // 2
+        half = self._language.lexicon.most_work_for_a_token // 2
         self._shared = self._shared or self._language.start(share=2)
         matcher = answer.matcher = answer.matcher or self._shared.copy()
         matcher.take(answer.tokens[matcher.taken :], half, answer.complete)
@@ -199,8 +200,8 @@ class Matchers:
         """
         held, fits = 0, False
         for _, answer in sorted(self._answers.items()):
-            held += answer.work
-            if held > self._most and answer.alone:
+            oldest, held = not held, held + (answer.work or self._language.size) * answer.alone
+            if held > self._most and answer.alone and not oldest:
                 answer.matcher = None
             elif answer is asking:
                 fits = True

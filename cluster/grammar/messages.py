@@ -29,6 +29,10 @@ class Lexicon(Struct, frozen=True):
     most_work: int = USUAL_GRAMMAR_WORK  # for one answer, in llguidance's units of lexer fuel
 
     @property
+    def most_work_for_a_token(self) -> int:
+        return self.most_work // 16
+
+    @property
     def mask_bytes(self) -> int:
         return -(-self.width // 32) * 4
 

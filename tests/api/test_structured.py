@@ -186,10 +186,10 @@ def test_a_grammar_that_works_too_hard_fails_at_one_token_whatever_else_runs(tin
     for seed, params in enumerate(others, 2):
         params.seed = seed
     plain = SamplingParams(structured_outputs={"json": SCHEMA}, seed=1, max_tokens=400)
-    with LLM(tiny, device="cpu", cpus_per_rank=1, max_grammar_work=100_000) as llm:
+    with LLM(tiny, device="cpu", cpus_per_rank=1, max_grammar_work=1_000_000) as llm:
         [alone] = llm.generate("go", costly, use_tqdm=False)
         *_, among, bystander = llm.generate(["go"] * 5, [*others, costly, plain], use_tqdm=False)
-    assert (alone.error_code, "max_grammar_work, 100000" in alone.error) == ("grammar", True)
+    assert (alone.error_code, "max_grammar_work, 1000000" in alone.error) == ("grammar", True)
     assert len(alone.outputs[0].token_ids) > 9
     assert (among.outputs[0].token_ids, among.error) == (alone.outputs[0].token_ids, alone.error)
     assert VALID(json.loads(bystander.outputs[0].text))
