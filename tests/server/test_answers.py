@@ -112,7 +112,7 @@ def test_characters_that_span_tokens_are_streamed_whole(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_more_than_four_stop_strings_and_one_that_spans_tokens(server, stream):
-    extra = {"structured_outputs": {"choice": ["one two three"]}}
+    extra = {"structured_outputs": {"choice": ["one ", "one two three"]}, "min_tokens": 5}
     stops = ["A", "B", "C", "D", "E", "two th"]
     [answer] = choices(server.complete("a", extra, stop=stops, max_tokens=20, stream=stream))
     assert (answer["text"], answer["stop_reason"]) == ("one ", "two th")
