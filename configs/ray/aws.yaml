@@ -1,6 +1,9 @@
 # ray up configs/ray/aws.yaml
 # A head without a GPU, and hosts of four GPUs that start when a job with `device: cuda` asks.
-# Replace the image, which is built from the Dockerfile.
+# Replace the image, which is built from the Dockerfile, and ImageId. Ray's own choice of machine
+# image is too old for CUDA 13. This prints the id of one that has Docker and a recent driver:
+#   aws ssm get-parameter --region us-west-2 --query Parameter.Value --name \
+#     /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
 cluster_name: lockstep
 max_workers: 2
 idle_timeout_minutes: 10
@@ -15,7 +18,7 @@ auth:
 docker:
   image: registry.example.com/lockstep:0.1.0
   container_name: lockstep
-  run_options: [--ulimit nofile=65536:65536, --shm-size=16g]
+  run_options: [--ulimit nofile=65536:65536, --ulimit memlock=-1, --shm-size=16g]
 
 head_node_type: head
 available_node_types:
@@ -23,6 +26,7 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      ImageId: &machine_image ami-replace-me
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 150}}]
   gpus:
     min_workers: 0
@@ -30,6 +34,7 @@ available_node_types:
     resources: {CPU: 48, GPU: 4}
     node_config:
       InstanceType: g6e.12xlarge
+      ImageId: *machine_image
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 500}}]
 
 setup_commands:

@@ -33,6 +33,8 @@ def test_cluster_launcher_files_meet_rays_schema(path):
     jsonschema.validate(config := prepare_config(yaml.safe_load(path.read_text())), schema)
     for role in ("head", "worker"):
         assert "RAY_AUTH_MODE=token" in config[f"{role}_start_ray_commands"][-1]
+    if config["provider"]["type"] == "aws":
+        assert all("ImageId" in t["node_config"] for t in config["available_node_types"].values())
 
 
 @each("kuberay/*.yaml")

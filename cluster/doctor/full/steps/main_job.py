@@ -77,9 +77,9 @@ def _counting_replays() -> Iterator[Any]:
 class _Job:
     def __init__(self, context: Context, model: str) -> None:
         self._context, self._model = context, model
-        # The first two just cross a block's border while they decode.
+        # The first two fill the cramped cache, and each needs another block as it decodes.
         self._lengths, self._tokens, self._longest = context.size(
-            ([63, 62, 1100, 600, 300, 257, 128, 1, *range(5, 25)], 48, 2048), ([63, 62, 1], 4, 72)
+            ([63, 1087, 62, 600, 300, 257, 128, 1, *range(5, 25)], 48, 2048), ([63, 62, 1], 4, 72)
         )
         self.params = [
             SamplingParams(
