@@ -60,7 +60,11 @@ class AttentionShape:
 
 
 class Backend(Protocol):
-    """The kernels of one device. One thread uses it at a time."""
+    """The kernels of one device. One thread uses it at a time.
+
+    Within a step, a kernel's result lasts only until that kernel is called again: the CPU backend
+    writes each kernel's results to the same memory. Use it, or copy it, before then.
+    """
 
     device_class: str
     block_size: int

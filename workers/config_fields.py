@@ -10,14 +10,19 @@ from lockstep.workers.spec import ModelError
 class Fields:
     """A field that is missing or null takes the default, if there is one."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = values
+    def __init__(self, values: Mapping[str, Any], renamed: Mapping[str, str] | None = None) -> None:
+        """`renamed` has this family's own names for fields."""
+        self._values, self._renamed = values, renamed or {}
+
+    def stored_as(self, name: str) -> str:
+        return self._renamed.get(name, name)
 
     def get(self, name: str) -> Any:
-        return self._values.get(name)
+        return self._values.get(self.stored_as(name))
 
     def _wrong(self, name: str, wanted: str) -> ModelError:
-        return ModelError(f"config.json's {name} must be {wanted}, not {self.get(name)!r}")
+        field = self.stored_as(name)
+        return ModelError(f"config.json's {field} must be {wanted}, not {self.get(name)!r}")
 
     def integer(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(name)
@@ -27,6 +32,11 @@ class Fields:
             value = int(value)
         if type(value) is not int or not least <= value < 1 << 31:
             raise self._wrong(name, f"an integer of at least {least}")
+        return value
+
+    def even(self, name: str, default: int | None = None) -> int:
+        if (value := self.integer(name, default)) % 2:
+            raise ModelError(f"{name} is {value}; Lockstep needs an even size")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:

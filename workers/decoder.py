@@ -1,4 +1,4 @@
-"""The forward pass of every family, on one rank."""
+"""The forward pass of every family on one rank: the embedding, each block, and the logits."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.kernels.interface import Array, AttentionShape, Backend, Layout, Stream
+from lockstep.kernels.interface import Array, Backend, Layout, Stream
 from lockstep.kernels.rotary import Angles
+from lockstep.workers.blocks.block import Block, Rows
 from lockstep.workers.collectives import Group, TorchGroup
 from lockstep.workers.sharding import Shard
-from lockstep.workers.weights import Projection, Weights
+from lockstep.workers.weights import Weights
 
 
 @dataclass(slots=True)
@@ -35,9 +36,7 @@ class _Scattered:
         own = group.own_rows(self._rows)
         self._own = Stream(stream.residual[own], stream.flags[own], stream.checksums[own])
 
-    def add_norm(
-        self, backend: Backend, sums: Array, by: Projection, norm: Array, eps: float
-    ) -> Array:
+    def add_norm(self, backend: Backend, sums: Array, by: Block, norm: Array, eps: float) -> Array:
         sums = self._group.reduce_scatter(sums)
         x = backend.add_norm(self._own, norm, eps, sums, by.bias, by.post_norm)
         return self._group.gather_rows(x, self._rows)
@@ -55,21 +54,14 @@ class Decoder:
         self.spec = spec = shard.spec
         self.backend, self.group = backend, group
         self._shard, self._weights = shard, weights
-        ropes = list(dict.fromkeys(layer.rope for layer in spec.layers))
-        self._angles = [Angles(rope, spec.head_dim, max_length) for rope in ropes]
-        self._rope_of = [ropes.index(layer.rope) for layer in spec.layers]
-        head_map = backend.upload(np.array(shard.head_map, np.int32))
-        self._shapes = [
-            AttentionShape(head_map, spec.head_dim, spec.score_scale, spec.score_cap, layer.window)
-            for layer in spec.layers
-        ]
-        self.caches: list[Array] = []
+        ropes = dict.fromkeys(layer.rope for layer in spec.layers)
+        self._angles = {rope: Angles(rope, spec.head_dim, max_length) for rope in ropes}
+        self.caches: list[Array | None] = []  # of each block
         self.scatter_rows: int | None = None
         """Steps of at least this many rows take the reduce-scatter form, in a `TorchGroup`."""
 
     def allocate(self, blocks: int) -> None:
-        heads, size = len(self._shard.kv_heads), self.spec.head_dim
-        self.caches = [self.backend.cache(blocks, heads, size) for _ in self.spec.layers]
+        self.caches = [block.new_cache(self.backend, blocks) for block in self._weights.blocks]
 
     def inputs(self, tokens: NDArray[np.int32], layout: Layout) -> Inputs:
         """Move a step's rows from the host to the device."""
@@ -78,7 +70,7 @@ class Decoder:
     def host_inputs(self, tokens: NDArray[np.int32], layout: Layout) -> list[NDArray[Any]]:
         return [
             tokens - np.int32(self._shard.vocab_start),
-            *[angles.at(layout.positions) for angles in self._angles],
+            *[angles.at(layout.positions) for angles in self._angles.values()],
             *(layout.starts, layout.positions, layout.slots, layout.tables),
         ]
 
@@ -95,37 +87,24 @@ class Decoder:
 
     def layers(self, inputs: Inputs, stream: Stream) -> tuple[Array, Stream]:
         """Only kernels and collectives may touch an array here, since this may be recorded."""
-        backend, spec, layers = self.backend, self.spec, self._weights.layers
-        layout, eps = inputs.layout, spec.norm_eps
+        backend, blocks, eps = self.backend, self._weights.blocks, self.spec.norm_eps
+        angles = dict(zip(self._angles, inputs.angles, strict=True))
+        rows = Rows(backend, stream, inputs.layout, angles)
         scattered = self._scattered(stream) if self.scatter_rows else None
-
-        def project(x: Array, by: Projection, next_norm: Array) -> Array:
-            sums = backend.exact_matmul(x, by.matrix, by.borders, stream)
+        x = backend.add_norm(stream, blocks[0].norm, eps)
+        next_norms = [block.norm for block in blocks[1:]] + [self._weights.final_norm]
+        for block, cache, next_norm in zip(blocks, self.caches, next_norms, strict=True):
+            sums = block.forward(rows, x, cache)
             if scattered:
-                return scattered.add_norm(backend, sums, by, next_norm, eps)
-            self.group.all_reduce(sums)
-            return backend.add_norm(stream, next_norm, eps, sums, by.bias, by.post_norm)
-
-        x = backend.add_norm(stream, layers[0].attention_norm, eps)
-        next_norms = [layer.attention_norm for layer in layers[1:]] + [self._weights.final_norm]
-        for layer, cache, shape, rope, next_norm in zip(
-            layers, self.caches, self._shapes, self._rope_of, next_norms, strict=True
-        ):
-            qkv, angles = backend.matmul(x, layer.qkv), inputs.angles[rope]
-            queries = backend.rotate_and_cache(
-                qkv, angles, cache, layout, stream, shape, layer.query_norm, layer.key_norm, eps
-            )
-            x = project(
-                backend.attention(queries, cache, layout, shape), layer.output, layer.mlp_norm
-            )
-            x = project(
-                backend.gated_matmul(x, layer.gate_up, spec.activation), layer.down, next_norm
-            )
+                x = scattered.add_norm(backend, sums, block, next_norm, eps)
+            else:
+                self.group.all_reduce(sums)
+                x = backend.add_norm(stream, next_norm, eps, sums, block.bias, block.post_norm)
         return x, scattered.gathered() if scattered else stream
 
     def _scattered(self, stream: Stream) -> "_Scattered | None":
         group, rows = self.group, len(stream.flags)
-        # From size^2 rows on, every rank has some.
+        # With at least size^2 rows, reduce-scatter gives every rank a row.
         if isinstance(group, TorchGroup) and rows >= max(self.scatter_rows or 0, group.size**2):
             return _Scattered(group, stream) if group.size > 1 else None
         return None

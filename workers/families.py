@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockstep.kernels.interface import Activation
+from lockstep.workers.blocks import KINDS
 from lockstep.workers.config_fields import Fields
 from lockstep.workers.rope_config import read_rope
 from lockstep.workers.spec import LayerSpec, ModelError, ModelSpec
@@ -21,11 +21,11 @@ class Family:
     architecture: str
     defaults: Mapping[str, Any]
     fixed: Mapping[str, Any] = field(default_factory=dict)  # fields that the family does not read
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    post_norms: bool = False
+    features: Mapping[str, Any] = field(default_factory=dict)  # fields of its `ModelSpec`
+    renamed: Mapping[str, str] = field(default_factory=dict)
     gemma: bool = False  # norms scale by 1 + w, and embeddings by sqrt(hidden)
-    activation_field: str = "hidden_act"
+    mixer: str = "attention"
+    feed_forward: str = "gated_mlp"
 
 
 def _sizes(vocab: int, hidden: int, inner: int, layers: int, heads: int, length: int) -> Any:
@@ -79,14 +79,14 @@ FAMILIES = {
         _PLAIN_SCORES | _NO_BIAS | _NO_SWITCH,
     ),
     "qwen2": Family(
-        "Qwen 1.5 to 2.5", "Qwen2ForCausalLM", _QWEN, _PLAIN_SCORES | _NO_BIAS, qkv_bias=True
+        "Qwen 1.5 to 2.5", "Qwen2ForCausalLM", _QWEN, _PLAIN_SCORES | _NO_BIAS, {"qkv_bias": True}
     ),
     "qwen3": Family(
         "Qwen 3",
         "Qwen3ForCausalLM",
         _QWEN | {"head_dim": 128},
         _PLAIN_SCORES | _NO_MLP_BIAS,
-        qk_norm=True,
+        {"qk_norm": True},
     ),
     "gemma": Family(
         "Gemma",
@@ -100,9 +100,9 @@ FAMILIES = {
         "Gemma2ForCausalLM",
         _GEMMA_2 | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
         _NO_MLP_BIAS | _NO_SWITCH | {"sliding_window_pattern": 2, "rope_local_base_freq": None},
-        post_norms=True,
+        {"post_norms": True},
+        {"hidden_act": "hidden_activation"},
         gemma=True,
-        activation_field="hidden_activation",
     ),
     "gemma3_text": Family(
         "Gemma 3",
@@ -111,20 +111,13 @@ FAMILIES = {
         | {"vocab_size": 262208, "max_position_embeddings": 131072, "sliding_window_pattern": 6}
         | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
         _NO_MLP_BIAS | _NO_SWITCH,
-        qk_norm=True,
-        post_norms=True,
+        {"qk_norm": True, "post_norms": True},
+        {"hidden_act": "hidden_activation"},
         gemma=True,
-        activation_field="hidden_activation",
     ),
 }
 
 _SUPPORTED = "Lockstep runs dense, unquantised " + ", ".join(f.name for f in FAMILIES.values())
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-}
 _EXPERT_FIELDS = ("num_local_experts", "num_experts", "n_routed_experts")
 # Each of these changes the results when it is set to anything true.
 _UNSUPPORTED_FIELDS = (
@@ -159,10 +152,13 @@ def _family_and_fields(config: Mapping[str, Any]) -> tuple[Family, Fields]:
             raise ModelError(f"config.json sets {name}, which Lockstep does not implement")
     if config.get("is_causal") is False:
         raise ModelError("config.json sets is_causal to false, which Lockstep does not implement")
-    return family, Fields({**family.defaults, **config, **family.fixed})
+    values = {**family.defaults, **config, **family.fixed}
+    if kind == "gemma" and values["hidden_act"] == "gelu":  # Its configs mean the tanh form.
+        values["hidden_act"] = "gelu_pytorch_tanh"
+    return family, Fields(values, family.renamed)
 
 
-def _layers(fields: Fields) -> tuple[LayerSpec, ...]:
+def _layers(family: Family, fields: Fields) -> tuple[LayerSpec, ...]:
     count = fields.integer("num_hidden_layers")
     windowed = fields.get("sliding_window") and fields.flag("use_sliding_window")
     window = fields.integer("sliding_window") if windowed else 0
@@ -177,58 +173,31 @@ def _layers(fields: Fields) -> tuple[LayerSpec, ...]:
     for kind in kinds:
         if kind not in ("full_attention", "sliding_attention"):
             raise ModelError(f"config.json has layer_types {kind!r}, which Lockstep lacks")
+    blocks = family.mixer, family.feed_forward
     return tuple(
-        LayerSpec(read_rope(fields, kind), window if kind == "sliding_attention" else 0)
+        LayerSpec(read_rope(fields, kind), window if kind == "sliding_attention" else 0, *blocks)
         for kind in kinds
     )
-
-
-def _activation(family: Family, fields: Fields) -> Activation:
-    name = fields.get(family.activation_field)
-    if family is FAMILIES["gemma"] and name == "gelu":  # Its configs mean the tanh form by this.
-        return "gelu_tanh"
-    if not isinstance(name, str) or name not in _ACTIVATIONS:
-        raise ModelError(
-            f"config.json's {family.activation_field} is {name!r}; "
-            f"Lockstep implements {', '.join(_ACTIVATIONS)}"
-        )
-    return _ACTIVATIONS[name]
 
 
 def read_config(config: Mapping[str, Any]) -> tuple[ModelSpec, int]:
     """The spec and the longest context, or a `ModelError` for what Lockstep would get wrong."""
     family, fields = _family_and_fields(config)
-    hidden, heads = fields.integer("hidden_size"), fields.integer("num_attention_heads")
-    head_dim = fields.integer("head_dim", hidden // heads)
-    if family.qk_norm and family.gemma and fields.get("attn_logit_softcapping"):
-        raise ModelError("config.json sets attn_logit_softcapping, which Gemma 3 does not define")
+    hidden, layers = fields.even("hidden_size"), _layers(family, fields)
+    of_blocks = KINDS[family.mixer].read(fields) | KINDS[family.feed_forward].read(fields)
     spec = ModelSpec(
         vocab_size=fields.integer("vocab_size"),
         hidden_size=hidden,
-        intermediate_size=fields.integer("intermediate_size"),
-        heads=heads,
-        kv_heads=fields.integer("num_key_value_heads", heads),
-        head_dim=head_dim,
-        layers=_layers(fields),
+        layers=layers,
         norm_eps=fields.number("rms_norm_eps"),
-        score_scale=1 / math.sqrt(fields.number("query_pre_attn_scalar", head_dim)),
-        activation=_activation(family, fields),
         tied_embeddings=fields.flag("tie_word_embeddings"),
-        qkv_bias=family.qkv_bias or fields.flag("attention_bias"),
-        output_bias=fields.flag("attention_bias"),
-        mlp_bias=fields.flag("mlp_bias"),
-        qk_norm=family.qk_norm,
-        post_norms=family.post_norms,
         norm_offset=1.0 if family.gemma else 0.0,
         embedding_scale=math.sqrt(hidden) if family.gemma else 1.0,
-        score_cap=fields.number("attn_logit_softcapping", 0.0),
         logit_cap=fields.number("final_logit_softcapping", 0.0),
+        **of_blocks | dict(family.features),
     )
-    if spec.heads % spec.kv_heads:
-        raise ModelError(f"{spec.heads} attention heads cannot share {spec.kv_heads} KV heads")
-    for name in ("hidden_size", "intermediate_size", "head_dim"):
-        if getattr(spec, name) % 2:
-            raise ModelError(f"{name} is {getattr(spec, name)}; Lockstep needs an even size")
+    if family is FAMILIES["gemma3_text"] and spec.score_cap:
+        raise ModelError("config.json sets attn_logit_softcapping, which Gemma 3 does not define")
 
     length = fields.integer("max_position_embeddings")
     for rope in {layer.rope for layer in spec.layers}:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from lockstep.workers.blocks.attention import AttentionShard
 from lockstep.workers.sharding import Shard, most_ranks
 from lockstep.workers.spec import ModelError, ModelSpec
 
@@ -35,10 +36,11 @@ class Footprint:
 
 def footprint(spec: ModelSpec, ranks: int) -> Footprint:
     shards = [Shard(spec, rank, ranks) for rank in range(ranks)]
+    attention = [AttentionShard(spec, rank, ranks) for rank in range(ranks)]
     return Footprint(
         ranks,
-        max(len(shard.heads) for shard in shards),
-        max(len(shard.kv_heads) for shard in shards),
+        max(len(shard.heads) for shard in attention),
+        max(len(shard.kv_heads) for shard in attention),
         max(shard.weight_bytes for shard in shards),
         max(shard.kv_bytes_per_token for shard in shards),
         max(shard.wire_bytes_per_token for shard in shards),

@@ -13,6 +13,12 @@ class ModelError(ValueError):
 class LayerSpec(Struct, frozen=True):
     rope: Rope
     window: int = 0  # how many positions a token sees, itself included; 0 for all
+    mixer: str = "attention"
+    feed_forward: str = "gated_mlp"
+
+    @property
+    def blocks(self) -> tuple[str, str]:
+        return self.mixer, self.feed_forward
 
 
 class ModelSpec(Struct, frozen=True):

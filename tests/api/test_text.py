@@ -16,7 +16,6 @@ from lockstep.api.detokenizer import Detokenizer
 from lockstep.api.reading import stops
 from lockstep.api.tokenizer import Tokenizer
 from tests import models
-from tests.bits import bits
 
 TEXT = "naïve 今天天气 👩‍👩‍👧 café  \n\tends � here"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -145,7 +144,19 @@ def test_a_chinese_chat_with_a_qwen_folder(family_model):
     params = SamplingParams(temperature=0.7, top_p=0.8, repetition_penalty=1.05, min_tokens=16)
     with LLM(family_model("qwen2"), device="cpu") as llm:
         [result] = llm.chat([{"role": "user", "content": "给我介绍一下大型语言模型。"}], params)
-    assert len(bits(result)[1][0][0]) == 16
+        tokenizer = llm.get_tokenizer()
+    [output] = result.outputs
+    assert "<|user|>给我介绍一下大型语言模型。</s>" in tokenizer.decode(result.prompt_token_ids)
+    assert len(output.token_ids) == 16
+    assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)
+
+
+def test_chinese_survives_tokens_that_split_its_characters(smol):
+    params = SamplingParams(temperature=0, max_tokens=30)
+    [result] = smol.generate("大型语言模型。" * 5, params, use_tqdm=False)
+    [output], decode = result.outputs, smol.get_tokenizer().decode
+    assert "大型语言模型" in output.text
+    assert any("\ufffd" in decode([token]) for token in output.token_ids)
 
 
 def test_padding_ids_are_never_drawn(llm):

@@ -13,6 +13,7 @@ from lockstep.kernels.rotary import Rope
 from lockstep.scheduler.messages import Sampling
 from lockstep.workers import families, weights
 from lockstep.workers.families import read_config
+from lockstep.workers.sharding import Shard
 from lockstep.workers.spec import ModelSpec
 from tests import models
 from tests.threaded import ThreadedRanks
@@ -77,8 +78,7 @@ def test_logprobs_agree_and_every_feature_matters(family_model, family, monkeypa
         if getattr(spec, name):
 
             def without(checkpoint, shard, backend, name=name):
-                shard.spec = replace(shard.spec, **{name: False})
-                return load(checkpoint, shard, backend)
+                return load(checkpoint, Shard(replace(shard.spec, **{name: False})), backend)
 
             monkeypatch.setattr("lockstep.workers.worker.load_weights", without)
             assert error(folder, expected) > TOLERANCE, name

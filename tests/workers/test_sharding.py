@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from lockstep import ModelError
+from lockstep.workers.blocks.attention import AttentionShard
+from lockstep.workers.blocks.gated_mlp import GatedMlpShard
 from lockstep.workers.families import read_config
-from lockstep.workers.sharding import Shard, head_borders, inner_borders
+from lockstep.workers.sharding import Shard
 from lockstep.workers.sizing import DoesNotFitError, cache_blocks, footprint
 
 FIELDS = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
@@ -40,12 +42,12 @@ def test_every_weight_is_held_once(name):
             assert holders.min() >= 1 if replicated else (holders == 1).all(), (tensor, ranks)
 
         # The slices are the model's, however many ranks there are.
-        heads = {s.heads.start + b // spec.head_dim for s in shards for b in s.output_borders}
-        assert sorted(heads) == head_borders(spec)
-        assert sorted({s.inner.start + b for s in shards for b in s.down_borders}) == inner_borders(
-            spec
-        )
-        used = [s.kv_heads[at] for s in shards for at in s.head_map]
+        attention = [AttentionShard(spec, rank, ranks) for rank in range(ranks)]
+        heads = {s.heads.start + b // spec.head_dim for s in attention for b in s.borders}
+        assert sorted(heads) == AttentionShard.slices(spec)
+        mlps = [GatedMlpShard(spec, rank, ranks) for rank in range(ranks)]
+        assert sorted({s.own[0] + b for s in mlps for b in s.borders}) == GatedMlpShard.slices(spec)
+        used = [s.kv_heads[at] for s in attention for at in s.head_map]
         assert used == [head * spec.kv_heads // spec.heads for head in range(spec.heads)]
 
 

@@ -91,7 +91,8 @@ def audit_steps(spec: ModelSpec, ranks: int, steps: Sequence[Step]) -> Iterator[
     for step in steps:
         layout, blocks = _lay_out(rng, step, backend.block_size)
         decoder.allocate(blocks)
-        decoder.caches[0].normal_(0, 1.6)
+        cache: Any = decoder.caches[0]
+        cache.normal_(0, 1.6)
         tokens = rng.integers((ranks - 1) * width, spec.vocab_size, len(layout.slots), np.int32)
         decoder.backend = audited
         got = _digests(decoder, tokens, layout)

@@ -25,6 +25,8 @@ from lockstep.kernels.gpu.ceiling import measure_ceiling
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.interface import AttentionShape
 from lockstep.scheduler.messages import Admission, Chunk, Sampling, Step
+from lockstep.workers.blocks.attention import AttentionShard
+from lockstep.workers.blocks.gated_mlp import GatedMlpShard
 from lockstep.workers.collectives import Alone
 from lockstep.workers.decoder import Decoder
 from lockstep.workers.gpu_runner import GpuRunner
@@ -62,13 +64,13 @@ def _matmuls(
     backend: GpuBackend, spec: ModelSpec, batches: Sequence[int], cold: int
 ) -> Iterator[Measurement]:
     """Ours include their epilogues: the activation, or the slices' integer sums."""
-    shard, hidden, inner = Shard(spec), spec.hidden_size, spec.intermediate_size
+    hidden, inner = spec.hidden_size, spec.intermediate_size
     attended, layer = spec.heads * spec.head_dim, np.zeros((len(batches), 2))
     for name, outputs, inputs, borders in (
         ("qkv", attended + 2 * spec.kv_heads * spec.head_dim, hidden, None),
-        ("output", hidden, attended, shard.output_borders),
+        ("output", hidden, attended, AttentionShard(spec).borders),
         ("gate and up", inner, hidden, None),
-        ("down", hidden, inner, shard.down_borders),
+        ("down", hidden, inner, GatedMlpShard(spec).borders),
     ):
         values, gated = filler(outputs, inputs), name == "gate and up"
         matrices = [
@@ -97,7 +99,10 @@ def _matmuls(
 def _attention(
     backend: GpuBackend, spec: ModelSpec, batches: Sequence[int], context: int
 ) -> Iterator[Measurement]:
-    size, head_map = spec.head_dim, backend.upload(np.array(Shard(spec).head_map, np.int32))
+    size, head_map = (
+        spec.head_dim,
+        backend.upload(np.array(AttentionShard(spec).head_map, np.int32)),
+    )
     shape = AttentionShape(head_map, size, size**-0.5, 0.0, 0)
     random = partial(torch.randn, dtype=torch.bfloat16, device=backend.gpu.where)
     for requests, count in [*((rows, 1) for rows in batches), (1, context)]:

@@ -1,0 +1,142 @@
+"""What every kind of block provides. A layer is a mixer block and then a feed-forward block."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lockstep.kernels import bf16
+from lockstep.kernels.interface import Array, Backend, Layout, Stored, Stream
+from lockstep.kernels.rotary import Rope
+from lockstep.workers.config_fields import Fields
+from lockstep.workers.spec import ModelSpec
+
+MOST_SLICES = 16
+
+
+@dataclass(frozen=True)
+class Part:
+    """A checkpoint's tensor, and what a rank reads of it."""
+
+    shape: tuple[int, ...]
+    index: tuple[slice, ...] = ()
+
+    @property
+    def elements(self) -> int:
+        held = [len(range(size)[cut]) for size, cut in zip(self.shape, self.index, strict=False)]
+        return math.prod([*held, *self.shape[len(held) :]])
+
+
+def column_parallel(module: str, shape: tuple[int, int], own: slice, bias: bool) -> dict[str, Part]:
+    """A linear module of which a rank holds some outputs."""
+    parts = {f"{module}.weight": Part(shape, (own,))}
+    return parts | {f"{module}.bias": Part(shape[:1], (own,))} if bias else parts
+
+
+def row_parallel(module: str, shape: tuple[int, int], own: slice, bias: bool) -> dict[str, Part]:
+    """A linear module of which a rank holds some inputs. Every rank holds the whole bias."""
+    parts = {f"{module}.weight": Part(shape, (slice(None), own))}
+    return parts | {f"{module}.bias": Part(shape[:1])} if bias else parts
+
+
+def norms(width: int, *modules: str | None) -> dict[str, Part]:
+    return {f"{module}.weight": Part((width,)) for module in modules if module}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads one rank's part of the modules whose names start with `prefix`."""
+
+    tensors: Mapping[str, Stored]
+    parts: Mapping[str, Part]
+    backend: Backend
+    norm_offset: float
+    prefix: str = ""
+
+    def _own(self, name: str) -> Stored:
+        return self.tensors[self.prefix + name][self.parts[self.prefix + name].index]
+
+    def weight(self, module: str) -> Stored:
+        return self._own(f"{module}.weight")
+
+    def bias(self, *modules: str) -> NDArray[np.float32] | None:
+        """The modules' biases, end to end, on the host."""
+        if f"{self.prefix}{modules[0]}.bias" not in self.parts:
+            return None
+        return np.concatenate([bf16.rounded(self._own(f"{module}.bias")) for module in modules])
+
+    def bias_on_device(self, module: str) -> Array | None:
+        return None if (bias := self.bias(module)) is None else self.backend.upload(bias)
+
+    def norm(self, module: str | None) -> Array | None:
+        if module is None:
+            return None
+        return self.backend.upload(bf16.rounded(self.weight(module)) + np.float32(self.norm_offset))
+
+    def integers(self, values: Sequence[int]) -> Array:
+        return self.backend.upload(np.array(values, np.int32))
+
+
+@dataclass(slots=True)
+class Rows:
+    """What every block of a step is given."""
+
+    backend: Backend
+    stream: Stream
+    layout: Layout
+    angles: dict[Rope, Array]
+
+
+class Block(Protocol):
+    """One rank's part of a block, on its device.
+
+    The decoder normalises the stream with `norm` and calls `forward`. It then adds up all ranks'
+    sums, and adds `post_norm(sums + bias)` to the stream.
+    """
+
+    norm: Array
+    bias: Array | None
+    post_norm: Array | None
+
+    def new_cache(self, backend: Backend, blocks: int) -> Array | None: ...
+
+    def forward(self, rows: Rows, x: Array, cache: Array) -> Array:
+        """This rank's exact sums. Only kernels may touch an array, since this may be recorded."""
+
+
+class BlockShard(ABC):
+    """A kind of block, and which part of it one rank holds.
+
+    Its last matmul is cut into slices that the model's shape alone fixes. A rank holds whole
+    slices, so their sum is the same however they are dealt out.
+    """
+
+    name: str  # for messages
+    cache_bytes_per_token = 0
+
+    def __init__(self, spec: ModelSpec, rank: int, ranks: int) -> None:
+        self.spec, borders = spec, self.slices(spec)
+        count = len(borders) - 1
+        self.own = borders[rank * count // ranks : (rank + 1) * count // ranks + 1]
+        """The borders of this rank's slices."""
+
+    @staticmethod
+    @abstractmethod
+    def read(fields: Fields) -> dict[str, Any]:
+        """The fields of `ModelSpec` that describe this kind of block."""
+
+    @staticmethod
+    @abstractmethod
+    def slices(spec: ModelSpec) -> list[int]:
+        """Where each slice starts, and the end."""
+
+    @abstractmethod
+    def parts(self) -> dict[str, Part]:
+        """Its tensors, by their names within a layer."""
+
+    @abstractmethod
+    def load(self, reader: Reader, layer: int) -> Block: ...

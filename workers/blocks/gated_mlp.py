@@ -1,0 +1,87 @@
+"""The dense feed-forward block: `down(activation(gate(x)) * up(x))`."""
+
+from typing import Any
+
+from lockstep.kernels.interface import Activation, Array, Backend
+from lockstep.workers.blocks.block import (
+    MOST_SLICES,
+    BlockShard,
+    Part,
+    Reader,
+    Rows,
+    column_parallel,
+    norms,
+    row_parallel,
+)
+from lockstep.workers.config_fields import Fields
+from lockstep.workers.spec import ModelError, ModelSpec
+
+_GATE, _UP, _DOWN = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+_UNIT = 64  # Slices are whole multiples of this many columns, but for the last.
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+class GatedMlpShard(BlockShard):
+    """A slice is a run of the inner columns."""
+
+    name = "MLP"
+
+    def __init__(self, spec: ModelSpec, rank: int = 0, ranks: int = 1) -> None:
+        super().__init__(spec, rank, ranks)
+        self.borders = [column - self.own[0] for column in self.own]
+        # In a model with post-norms, "post_attention_layernorm" is the attention's.
+        self.norm = "pre_feedforward_layernorm" if spec.post_norms else "post_attention_layernorm"
+        self.post_norm = "post_feedforward_layernorm" if spec.post_norms else None
+
+    @staticmethod
+    def read(fields: Fields) -> dict[str, Any]:
+        if not isinstance(name := fields.get("hidden_act"), str) or name not in _ACTIVATIONS:
+            raise ModelError(
+                f"config.json's {fields.stored_as('hidden_act')} is {name!r}; "
+                f"Lockstep implements {', '.join(_ACTIVATIONS)}"
+            )
+        return {
+            "intermediate_size": fields.even("intermediate_size"),
+            "activation": _ACTIVATIONS[name],
+            "mlp_bias": fields.flag("mlp_bias"),
+        }
+
+    @staticmethod
+    def slices(spec: ModelSpec) -> list[int]:
+        units = -(-spec.intermediate_size // _UNIT)
+        count = min(MOST_SLICES, units)
+        return [min(i * units // count * _UNIT, spec.intermediate_size) for i in range(count + 1)]
+
+    def parts(self) -> dict[str, Part]:
+        spec, own = self.spec, slice(self.own[0], self.own[-1])
+        hidden, inner = spec.hidden_size, spec.intermediate_size
+        return (
+            column_parallel(_GATE, (inner, hidden), own, spec.mlp_bias)
+            | column_parallel(_UP, (inner, hidden), own, spec.mlp_bias)
+            | row_parallel(_DOWN, (hidden, inner), own, spec.mlp_bias)
+            | norms(hidden, self.norm, self.post_norm)
+        )
+
+    def load(self, reader: Reader, layer: int) -> "GatedMlp":
+        return GatedMlp(self, reader)
+
+
+class GatedMlp:
+    def __init__(self, shard: GatedMlpShard, reader: Reader) -> None:
+        backend, weight = reader.backend, reader.weight
+        self.norm, self.post_norm = reader.norm(shard.norm), reader.norm(shard.post_norm)
+        self._gate_up = backend.gated_matrix(weight(_GATE), weight(_UP), reader.bias(_GATE, _UP))
+        self._down, self.bias = backend.matrix([weight(_DOWN)]), reader.bias_on_device(_DOWN)
+        self._borders, self._activation = reader.integers(shard.borders), shard.spec.activation
+
+    def new_cache(self, backend: Backend, blocks: int) -> None:
+        return None
+
+    def forward(self, rows: Rows, x: Array, cache: Array) -> Array:
+        inner = rows.backend.gated_matmul(x, self._gate_up, self._activation)
+        return rows.backend.exact_matmul(inner, self._down, self._borders, rows.stream)
