@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from unittest import mock
 
 from lockstep.cluster.doctor.full.case import Context
 from lockstep.kernels.gpu.simulated import dry_run, stand_in
-from lockstep.workers import gpu_start
+from lockstep.kernels.interface import Backend
+from lockstep.workers import gpu_start, worker
+from lockstep.workers.sharding import Shard
+from lockstep.workers.weights import Tensors, Weights, load_weights
 
 REHEARSED_GPUS = 2
 
@@ -15,10 +19,17 @@ def start_rehearsal() -> None:
     stand_in.install(REHEARSED_GPUS)
 
 
+def _one_block_of_each_kind(checkpoint: Tensors, shard: Shard, backend: Backend) -> Weights:
+    """The others would launch the same binaries."""
+    weights = load_weights(checkpoint, shard, backend)
+    return replace(weights, blocks=list({type(b): b for b in weights.blocks}.values()))
+
+
 def start_dry_run(chip: dry_run.Chip) -> None:
     dry_run.install(chip)
     # Every result is zero, which must not keep a rank from starting.
     mock.patch.object(gpu_start, "failures", return_value="").start()
+    mock.patch.object(worker, "load_weights", _one_block_of_each_kind).start()
 
 
 @contextmanager

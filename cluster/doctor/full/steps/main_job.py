@@ -85,7 +85,7 @@ class _Job:
             SamplingParams(
                 **_SAMPLING[nth % len(_SAMPLING)],
                 seed=nth,
-                max_tokens=self._tokens,
+                max_tokens=2 if context.mode == "dry" else self._tokens,
                 ignore_eos=True,
                 logprobs=2,
             )
