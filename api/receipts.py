@@ -180,10 +180,10 @@ _LEFT_OUT = list(msgspec.structs.asdict(SamplingRecord(0, 0, 0, [])).items())[4:
 
 
 def in_version_1(receipt: dict[str, Any]) -> dict[str, Any]:
-    """For a job whose rows have format 1. One that needs a rule of version 2 stays as it is."""
-    if receipt["sampling"].keys() & _SINCE_VERSION_2:
-        return receipt
-    return {k: v for k, v in receipt.items() if k != "identity"} | {VERSION_KEY: 1}
+    """For an answer that the rules of version 1 give too."""
+    sampling = {k: v for k, v in receipt["sampling"].items() if k not in _SINCE_VERSION_2}
+    kept = {k: v for k, v in receipt.items() if k != "identity"}
+    return kept | {VERSION_KEY: 1, "sampling": sampling}
 
 
 def read_receipt(value: object) -> Receipt:

@@ -13,10 +13,10 @@ from typing import Any
 
 from lockstep.api.batch.parts import Result
 from lockstep.api.batch.records import Record, RecordError
+from lockstep.api.batch.rows_v1 import to_format_1
 from lockstep.api.engine import LLMEngine
 from lockstep.api.openai import ApiError, Call, Kind, Options, prepare_call, response_body
 from lockstep.api.outputs import RequestOutput
-from lockstep.api.receipts import in_version_1
 from lockstep.cluster.declaration import nearest
 from lockstep.scheduler.seeds import SEED_LIMIT
 
@@ -157,10 +157,7 @@ class Translator:
         name = self._hash(row.key)[16:48]
         body = response_body(call, outputs, call.id_prefix + name, created=0, cached_tokens=False)
         if self._row_format == 1:
-            del body["identity"]
-            for choice in body["choices"]:
-                if "receipt" in choice:
-                    choice["receipt"] = in_version_1(choice["receipt"])
+            to_format_1(body, call, outputs)
         response = {"status_code": 200, "request_id": f"req_{name}", "body": body}
         return _result(row, name, response, None)
 
