@@ -15,6 +15,8 @@ _WINDOW = 1 << 16
 _WIDEST = 1 << 18
 _MARGIN = 1024  # Tokens this near a window's edge may differ from the whole text's.
 _STARTS_TRIED = 64
+_SETTLING = 256  # tokens
+_WORD_BREAK = re.compile(r"(?<=\S) (?=\w)")
 _SPACES = re.compile(r"\s*")
 
 
@@ -32,6 +34,11 @@ class _Window:
     def index(self, place: int) -> int:
         """The first token that starts there or later."""
         return bisect_left(range(len(self.ids)), place, key=self.place)
+
+    def starts_word(self, place: int) -> bool:
+        """Whether the text is split there before it is tokenised, so that no token crosses."""
+        index, word = self.index(place), self._encoding.token_to_word
+        return 0 < index < len(self.ids) and word(index - 1) != word(index)
 
     def stretch(self, begin: int, end: int) -> list[tuple[int, int]]:
         return [(self.ids[i], self.place(i)) for i in range(self.index(begin), self.index(end))]
@@ -92,12 +99,27 @@ def token_runs(
     yield [token for token, sequence in after if sequence is None]
 
 
+def _end_of(tokenizer: Tokenizer, text: str, size: int) -> str:
+    """About the last `size` characters, if they start at a break between words; or else all."""
+    start = len(text) - size
+    if start > _MARGIN and (found := _WORD_BREAK.search(text, start, start + _MARGIN)):
+        at = found.start()
+        if _Window(tokenizer, text, at - _MARGIN, at + _MARGIN).starts_word(at):
+            return text[at:]
+    return text
+
+
 def last_tokens(
     tokenizer: Tokenizer, text: str, special_tokens: bool, keep: int, limit: int
 ) -> list[int]:
     """The text's last `keep` ids. If those are well past `limit`, it raises a `TooLongError`."""
-    ids: list[int] = []
-    for run in token_runs(tokenizer, text, special_tokens, limit if keep >= limit else None):
-        ids += run
-        del ids[: max(len(ids) - keep, 0)]
-    return ids
+    check_text(text, "the prompt")
+    size = _MARGIN + 8 * (keep + _SETTLING) if len(text) > _READ_WHOLE else len(text)
+    while True:
+        end, count = _end_of(tokenizer, text, size), 0
+        ids: list[int] = []
+        for run in token_runs(tokenizer, end, special_tokens, limit if keep >= limit else None):
+            ids, count = (ids + run)[-keep:], count + len(run)
+        if end is text or count >= keep + _SETTLING:
+            return ids
+        size *= 4

@@ -59,8 +59,9 @@ class Settings:
     max_num_batched_tokens: Count = setting(2048, "The most tokens that one step computes.")
     max_step_share: Count | None = setting(
         None,
-        "The most tokens of a step that one request of the server or of AsyncLLM takes, with all "
-        "its prompts and samples, while others run. By default 64 on CPUs and half a step on GPUs.",
+        "While requests of the server or of AsyncLLM share a step, the tokens that the larger ones "
+        "get between them beyond what the smallest takes. By default 16 on CPUs, and half of "
+        "max_num_batched_tokens on GPUs.",
     )
     max_logprobs: Annotated[int, Meta(ge=-1)] = setting(
         20, "The most alternatives that a request may ask for; -1 for no limit."

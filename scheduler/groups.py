@@ -1,5 +1,6 @@
 """Whose turn it is. A group is what one client asked for at once, such as a request's samples."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,12 @@ class Group:
     @property
     def next(self) -> RequestState:
         return next(iter(self.waiting.values()))
+
+    @property
+    def wants(self) -> int:
+        """The tokens that it could compute now, with one for each request that waits."""
+        known = sum(len(state.tokens) - state.computed for state in self.running.values())
+        return known + len(self.waiting)
 
 
 class Groups:
@@ -44,6 +51,22 @@ class Groups:
         group.waiting.pop(state.request.id, None)
         if not group.waiting and not group.running:
             del self._groups[state.request.group]
+
+    def allow(self, budget: int, share: int | None) -> None:
+        """Set each group's allowance for a step, so that large ones do not slow the smallest much.
+
+        Each may take as many tokens as the smallest wants. The larger ones divide `share` more
+        between them, and one more for each that does not want it, since its steps are long anyway.
+        """
+        allowance = budget
+        if share and len(self) > 1:
+            wants = [group.wants for group in self if group.running]
+            least = min(wants, default=0)
+            content = wants.count(least)
+            extra = math.ceil((share + content) / max(len(wants) - content, 1))
+            allowance = min(least + extra, math.ceil(budget / 2))
+        for group in self:
+            group.allowance = allowance
 
     def in_turn(self) -> Group | None:
         """Of those that could start a request, the oldest with the fewest running."""

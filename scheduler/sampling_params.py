@@ -152,7 +152,11 @@ class SamplingParams:
 
     def _check(self) -> None:
         for name, neutral in _NEUTRAL.items():
-            if plain.unboxed(getattr(self, name)) not in neutral:
+            value = plain.unboxed(getattr(self, name))
+            if (
+                not isinstance(value, float | int | list | tuple | dict | None)
+                or value not in neutral
+            ):
                 raise ValueError(f"Lockstep does not support {name}")
         self.n = plain.integer("n", self.n, 1)
         self.temperature = plain.number("temperature", self.temperature, 0, _LARGEST)

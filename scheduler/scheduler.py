@@ -27,7 +27,7 @@ class Limits(Struct, frozen=True):
     chunked_prefill: bool = True
     prefix_caching: bool = True
     speculation: Speculation | None = None
-    share: int | None = None  # the most tokens of a step for one group, while there are others
+    share: int | None = None  # the tokens of a step for groups that want more than another does
 
     @property
     def positions(self) -> int:
@@ -91,9 +91,7 @@ class Scheduler:
             return None
         step = Step(self._steps, [], [], [])
         budget = self.limits.token_budget
-        share = (self.limits.share if len(self._groups) > 1 else None) or budget
-        for each in self._groups:
-            each.allowance = share
+        self._groups.allow(budget, self.limits.share)
         if len(self._groups) > 1:
             self._make_way()
         preemptions = self.preemptions
@@ -166,7 +164,10 @@ class Scheduler:
         """Preempt the youngest until `state` has room for `count` more, or is the one."""
         needed = self._blocks_for(state.computed + count) - len(state.blocks)
         while state.request.id in self._running and needed > self.pool.available:
-            self._preempt(next(reversed(self._running.values())))
+            youngest, own = next(reversed(self._running.values())), self._groups.of(state).running
+            if len(own) > len(self._groups.of(youngest).running) + 1:
+                youngest = next(reversed(own.values()))  # A larger group makes its own room.
+            self._preempt(youngest)
         return state.request.id in self._running
 
     def _make_way(self) -> None:

@@ -1,6 +1,7 @@
 """Ends connections that send no request, or take no response. uvicorn would keep them for ever."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from lockstep.api.server.settings import ServerSettings
+
+logger = logging.getLogger("lockstep")
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients and load balancers keep an idle connection, so that they close it first."""
@@ -37,38 +40,40 @@ class Connection(asyncio.Protocol):
         """The seconds for which it has had no room for what is to be sent."""
         return 0.0 if self._blocked_since is None else time.monotonic() - self._blocked_since
 
-    def drop(self) -> None:
+    def drop(self, limit: str) -> None:
         """Unlike a close, this does not wait until all has been sent."""
+        if self._blocked_since is not None:
+            logger.warning("dropping a client that has stopped reading, to keep to %s", limit)
         self._blocked_since = None
         self._transport.abort()
 
     @contextmanager
     def _serving(self) -> Iterator[None]:
         self._requests += 1
-        self._expire("idle", None)
+        self._expire("upload_timeout", None)
         try:
             yield
         finally:
             self._requests -= 1
             if not self._requests:
-                self._expire("idle", KEEP_ALIVE_SECONDS + self._settings.upload_timeout)
+                self._expire("upload_timeout", KEEP_ALIVE_SECONDS + self._settings.upload_timeout)
 
-    def _expire(self, cause: str, seconds: float | None) -> None:
-        if timer := self._timers.pop(cause, None):
+    def _expire(self, limit: str, seconds: float | None) -> None:
+        if timer := self._timers.pop(limit, None):
             timer.cancel()
         if seconds is not None and not self._lost:
-            self._timers[cause] = asyncio.get_running_loop().call_later(seconds, self.drop)
+            self._timers[limit] = asyncio.get_running_loop().call_later(seconds, self.drop, limit)
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
         transport.set_write_buffer_limits(1, 0)  # So that even a last few bytes count as a stall.
-        self._expire("idle", self._settings.upload_timeout)
+        self._expire("upload_timeout", self._settings.upload_timeout)
         self._http.connection_made(transport)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._lost, self._blocked_since = True, None
-        for cause in list(self._timers):
-            self._expire(cause, None)
+        for limit in list(self._timers):
+            self._expire(limit, None)
         self._http.connection_lost(error)
 
     def data_received(self, data: bytes) -> None:
@@ -79,12 +84,12 @@ class Connection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._blocked_since = time.monotonic()
-        self._expire("unread", self._settings.send_timeout)
+        self._expire("send_timeout", self._settings.send_timeout)
         self._http.pause_writing()
 
     def resume_writing(self) -> None:
         self._blocked_since = None
-        self._expire("unread", None)
+        self._expire("send_timeout", None)
         self._http.resume_writing()
 
 

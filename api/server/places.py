@@ -1,6 +1,5 @@
 """Who holds the queue's places and the server's memory, and who gives way when they run out."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -8,8 +7,6 @@ from typing import Protocol
 from lockstep.api.openai import ApiError
 from lockstep.api.server.connection import Connection
 from lockstep.api.server.settings import ServerSettings
-
-logger = logging.getLogger("lockstep")
 
 _STALLED_SECONDS = 1.0  # A reader that is only slow makes room more often than this.
 
@@ -50,9 +47,8 @@ class Places:
         return sorted(stalled, key=lambda each: -each.connection.stalled_for)
 
     def _drop(self, holder: Holder, limit: str) -> None:
-        logger.warning("dropping a client that does not read its response, to keep to %s", limit)
         del self._holders[holder]
-        holder.connection.drop()
+        holder.connection.drop(limit)
 
     def make_room(self, answers: int) -> None:
         """Clients that have stopped reading give way. If that is not enough, it raises a 429."""

@@ -11,7 +11,7 @@ from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.identity import Identity
 from lockstep.workers.worker import Readiness, WorkerSetup
 
-_CPU_SHARE = 64  # With more rows a CPU's step takes longer, and is hardly more efficient.
+_CPU_SHARE = 16  # Past about so many rows, a CPU's step takes longer with each.
 
 
 class Host(Struct, frozen=True):
