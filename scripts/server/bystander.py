@@ -5,6 +5,7 @@ same 100 tokens, and for /health. A row passes if the bystander always gets the 
 3 s later than alone, /health always answers within 1 s, and the memory of all the server's
 processes grows by less than 500 MiB; or if the request is refused within 1 s, with the limit named.
 
+On a busy machine, go by the CPU time that the server took during the bystander's request.
 The default model is a small random one with SmolLM2's tokenizer, so that the figures show what
 Lockstep adds, and not the model's arithmetic.
 """
@@ -34,7 +35,7 @@ BYSTANDER: dict[str, Any] = {"max_tokens": 100, "ignore_eos": True, "seed": 1}
 Probe = Callable[[], Awaitable[Any]]
 
 
-class Memory(threading.Thread):
+class Usage(threading.Thread):
     """Follows a process and its descendants, and kills them if they grow past the cap."""
 
     def __init__(self, pid: int, cap: int) -> None:
@@ -49,6 +50,13 @@ class Memory(threading.Thread):
         for process in self._processes:
             with suppress(psutil.Error):
                 total += process.memory_info().rss
+        return total
+
+    def cpu_seconds(self) -> float:
+        total = 0.0
+        for process in self._processes:
+            with suppress(psutil.Error):
+                total += sum(process.cpu_times()[:2])
         return total
 
     def run(self) -> None:
@@ -77,31 +85,32 @@ async def measure(
     args: argparse.Namespace,
 ) -> tuple[str, bool]:
     alone, expected = sorted([await timed(bystander) for _ in range(3)], key=lambda x: x[0])[1]
-    memory, running = Memory(pid, args.cap << 20), asyncio.ensure_future(heavy())
+    usage, running = Usage(pid, args.cap << 20), asyncio.ensure_future(heavy())
 
-    async def slowest(probe: Probe, right: Any) -> float:
+    async def slowest(probe: Probe, right: Any) -> tuple[float, float]:
         await begun.wait()
-        worst = 0.0
+        worst = cpu = 0.0
         while not (worst and running.done()):
+            before = usage.cpu_seconds()
             seconds, answer = await timed(probe)
+            cpu = max(cpu, usage.cpu_seconds() - before)
             if answer != right:
                 print(f"a probe got {answer!s:.200}", file=sys.stderr)
             worst = max(worst, seconds if answer == right else float("inf"))
             await asyncio.wait([running], timeout=0.25)
-        return worst
+        return worst, cpu
 
     probes = asyncio.gather(slowest(bystander, expected), slowest(health, True))
     try:
         outcome = await asyncio.wait_for(running, args.seconds)
     except TimeoutError:
         outcome = Outcome(f"unfinished after {args.seconds} s", sound=False)
-    beside, waited = await probes
-    memory.done.set()
-    bounded = beside - alone <= MOST_DELAY and waited <= MOST_HEALTH and memory.growth < MOST_GROWTH
+    (beside, cpu), (waited, _) = await probes
+    usage.done.set()
+    bounded = beside - alone <= MOST_DELAY and waited <= MOST_HEALTH and usage.growth < MOST_GROWTH
     refused = outcome.refused_in is not None and outcome.refused_in < MOST_REFUSAL
-    figures = (
-        f"{alone:.2f} s | {beside - alone:+.2f} s | {waited:.2f} s | {memory.growth >> 20} MiB"
-    )
+    figures = f"{alone:.2f} s | {beside - alone:+.2f} s | {cpu:.2f} s | {waited:.2f} s"
+    figures += f" | {usage.growth >> 20} MiB"
     return f"{figures} | {outcome.note}", outcome.sound and (bounded or refused)
 
 
@@ -174,8 +183,8 @@ def main() -> None:
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"there is no row {min(unknown)}")
     args.model, failed = args.model or small_model(), False
-    print("| row | alone | bystander | `/health` | memory | the heavy request | |")
-    print("|---|---|---|---|---|---|---|", flush=True)
+    print("| row | alone | bystander | CPU meanwhile | `/health` | memory | the heavy request | |")
+    print("|---|---|---|---|---|---|---|---|", flush=True)
     for name in args.rows or ROWS:
         flags = ["--device=cpu", "--cpus-per-rank=1", f"--kv-cache-memory-bytes={KV_BYTES}"]
         flags += ["--distributed-executor-backend=ray"] * (name in ON_RAY) + args.flag
@@ -186,7 +195,7 @@ def main() -> None:
                 with serving(args.model, *flags) as (url, pid):
                     figures, passed = asyncio.run(over_http(name, url, pid, args))
         except aiohttp.ClientError as error:
-            figures, passed = f"| | | | the connection failed: {error}", False
+            figures, passed = f"| | | | | the connection failed: {error}", False
         print(f"| `{name}` | {figures} | {'passes' if passed else 'FAILS'} |", flush=True)
         failed = failed or not passed
     sys.exit(failed)
