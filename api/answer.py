@@ -127,7 +127,7 @@ class Answer:
 
     def finish(self, sample: Sample, reason: str) -> None:
         if detokenizer := sample.detokenizer:
-            rest = detokenizer.finish(whole=reason in ("stop", "length"))
+            rest = detokenizer.finish(whole=reason == "stop")
             sample.pieces.append(rest if self.request.params.detokenize else "")
             if detokenizer.stopped_by is not None:
                 sample.stop_reason, reason = detokenizer.stopped_by, "stop"

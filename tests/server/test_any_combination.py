@@ -72,22 +72,21 @@ def check(llm, rng):
     stops = rng.sample(STOPS, rng.choice([0, 1, 3]))
     stop_tokens = rng.sample(["\n", "}", " "], rng.choice([0, 0, 1]))
     ids = [llm.llm_engine.text.encode(text)[0] for text in stop_tokens]
-    cut = rng.random() < 0.3
+    cut, reach = rng.random() < 0.4, len(script) - len(answer) + min(len(answer), 40)
     body = body | {
         "stop": stops,
         "stop_token_ids": ids,
-        "max_tokens": rng.randint(1, 90) if cut else 300,
+        "max_tokens": rng.randint(1, reach) if cut else 300,
     }
     said = say(llm, script, body, lambda: rng.randint(1, 9), tools=parser, reasoning=reasons)
 
+    assert choice != "required" or not said.content.strip()
     assert not [tag for tag in TAGS if tag in said.reasoning + said.content]
     if said.finish_reason == "length":
         assert cut
         assert thought.startswith(said.reasoning)
         return
     assert said.finish_reason == ("tool_calls" if said.calls else "stop")
-    if cut and start == "untagged" and not said.reasoning:
-        return  # Cut before its closing tag, it is content, in which a stop applies.
     assert said.reasoning == thought
     for name, arguments in said.calls:
         jsonschema.validate(json.loads(arguments), ARGUMENTS[name])

@@ -86,6 +86,8 @@ def test_a_call_that_does_not_parse_is_not_labelled_as_one(reference):
     assert say(reference, f"So.{whole}", TOOLS | {"max_tokens": 27}) == Said(
         "", "So.", [], "length"
     )
+    cut = say(reference, whole, TOOLS | {"max_tokens": 27, "stop": "name"})
+    assert cut == Said(finish_reason="length")
     one = say(reference, written("hermes", WEATHER, TIME), TOOLS | {"stop": "</tool_call>"})
     assert one == Said("", "", [WEATHER], "tool_calls")
 
