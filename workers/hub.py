@@ -57,6 +57,8 @@ class Repository:
             cause = _root_cause(error)
         if _is_absence(cause):
             return None
+        if not isinstance(cause, errors.HFValidationError) and (path := self.cached(name)):
+            return path  # The library falls back on its cache for only some failures.
         if isinstance(cause, errors.GatedRepoError):
             why = "is gated: accept its terms on huggingface.co and set HF_TOKEN"
         elif isinstance(cause, errors.RevisionNotFoundError):

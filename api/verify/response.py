@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from lockstep.api.inputs import Prepared
+from lockstep.api.long_text import last_tokens
 from lockstep.api.openai import Call, CompletionRequest, logprobs
 from lockstep.api.outputs import CompletionOutput, Logprobs, RequestOutput
 from lockstep.api.reading import read_message, readings_of_version_1
@@ -189,9 +190,13 @@ def _unsigned(seed: object) -> object:
 
 
 def _is_prompt(echo: str, prompt: list[int], tokenizer: Tokenizer) -> bool:
+    # Decoding comes first, since a prompt of version 1 may have been tokenised in another way.
+    after_bos = prompt[1:] if prompt[0] == tokenizer.hf.bos_token_id else prompt
+    if echo in (tokenizer.hf.decode(prompt), tokenizer.hf.decode(after_bos)):
+        return True
     try:
-        encodings = (tokenizer.encode(echo, special, len(prompt) + 1) for special in (True, False))
-        return echo == tokenizer.hf.decode(prompt) or prompt in encodings
+        most = len(prompt) + 1
+        return any(last_tokens(tokenizer, echo, bos, most, most) == prompt for bos in (True, False))
     except ValueError:
         return False
 
