@@ -47,7 +47,7 @@ class InProcess(Deployment):
         worker = self._worker.result()
         worker.forget_requests()
         self._driver = Driver(self.profile.limits, lambda s: [worker.run(s)], [str(self._host)])
-        self.router.reclaim(0, None)
+        self.router.reclaim(0)
         self.router.open(0)
 
     def _poll(self, timeout: float | None) -> list[Update]:
@@ -61,7 +61,10 @@ class InProcess(Deployment):
         self._load = report.load
         if not self.router and self._woken.wait(timeout):
             self._woken.clear()
-        return self.router.deliver(report.updates)
+        updates, in_order = self.router.deliver(report.updates)
+        if not in_order:  # Ctrl-C landed between a step and its delivery.
+            self._start_driver()
+        return updates
 
     def flush(self) -> None:
         for _, command in () if self.error else self.router.commands():

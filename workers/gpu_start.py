@@ -25,6 +25,7 @@ from lockstep.workers.sizing import (
     footprint,
     in_units,
 )
+from lockstep.workers.spec import UnfitError
 
 if TYPE_CHECKING:
     from lockstep.workers.worker import WorkerSetup
@@ -34,7 +35,7 @@ logger = logging.getLogger("lockstep")
 _PROBE_LENGTH = 300  # two segments, the largest tile and the reduce-scatter form
 
 
-class UnfitGpuError(RuntimeError):
+class UnfitGpuError(UnfitError):
     """The kernels are wrong on this GPU, or would break the promise."""
 
 
@@ -57,11 +58,13 @@ def check_model(
     return wanted, formulas, probe.compare(wanted, runner.eager, graphs)
 
 
-def _unfit(backend: GpuBackend, why: str) -> UnfitGpuError:
-    return UnfitGpuError(
+def _unfit(backend: GpuBackend, why: str, by_peer: bool = False) -> UnfitGpuError:
+    error = UnfitGpuError(
         f"on the {backend.gpu.name} ({backend.device_class}), {why}. "
         "Please send us the report of `lockstep doctor --full --out DIR`"
     )
+    error.by_peer = by_peer
+    return error
 
 
 class GpuStart:
@@ -109,7 +112,8 @@ class GpuStart:
             kernels = check_invariance(backend, backend.plain(), head_dim)
             trace, formulas, ways = check_model(decoder, runner, probe)
             if wrong := self._of_any_rank(decoder, formulas):
-                raise _unfit(backend, f"kernels disagree with their reference: {wrong}")
+                why = f"kernels disagree with their reference: {wrong}"
+                raise _unfit(backend, why, by_peer=not failures(formulas))
             if not (failed := self._of_any_rank(decoder, kernels + ways)):
                 self.results = kernel_result(backend.plain(), head_dim), digest_of(trace)
                 return
@@ -119,7 +123,8 @@ class GpuStart:
                     "which is slower",
                     *(backend.gpu.name, failed),
                 )
-        raise _unfit(backend, f"answers would depend on how a step is run: {failed}")
+        why = f"answers would depend on how a step is run: {failed}"
+        raise _unfit(backend, why, by_peer=not failures(kernels + ways))
 
     def _of_any_rank(self, decoder: Decoder, findings: list[Finding]) -> str:
         """What failed. Ranks decide as one, or some would go on to other collectives."""

@@ -56,7 +56,7 @@ class Runner:
         self._decoder, self._backend = decoder, decoder.backend
         self._width = decoder.spec.vocab_size
         self.piece = max(32, self.logits_bytes // (4 * self._width))
-        self._checked = decoder.group.size > 1
+        self.with_digests = decoder.group.size > 1  # for the rank check
         self._sequences: dict[int, Sequence] = {}
 
     def allocate(self, blocks: int) -> None:
@@ -117,7 +117,7 @@ class Runner:
         backend, pieces = self._backend, []
         hidden, stream = self.forward(tokens, layout)
         per_row = [backend.download(stream.flags)]
-        if self._checked:
+        if self.with_digests:
             per_row += [backend.digests(hidden), backend.download(stream.checksums)]
         # Flagged rows go through as well: ranks that disagree on a flag must still make the same
         # collective calls, or they would hang instead of being caught.
@@ -127,7 +127,7 @@ class Runner:
             logits = self._decoder.logits(hidden[rows])
             batch = sample_batch(((w.sequence, w.chunk, at) for _, w, at in piece), self._width)
             samples = backend.sample(logits, batch)
-            pieces.append((piece, samples, backend.digests(logits) if self._checked else None))
+            pieces.append((piece, samples, backend.digests(logits) if self.with_digests else None))
         return per_row, pieces
 
 

@@ -10,6 +10,12 @@ class ModelError(ValueError):
     """The model cannot be found, read or run. The message says why."""
 
 
+class UnfitError(RuntimeError):
+    """The kernels failed their test on this host."""
+
+    by_peer = False  # It was another rank's that failed.
+
+
 class LayerSpec(Struct, frozen=True):
     rope: Rope
     window: int = 0  # how many positions a token sees, itself included; 0 for all

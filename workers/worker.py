@@ -16,7 +16,7 @@ from lockstep.workers.runner import Runner
 from lockstep.workers.sharding import Shard
 from lockstep.workers.sizing import cache_blocks, footprint
 from lockstep.workers.source import ModelSource
-from lockstep.workers.spec import ModelSpec
+from lockstep.workers.spec import ModelSpec, UnfitError
 from lockstep.workers.weights import load_weights
 
 _CPU_CACHE_SHARE = 0.5
@@ -66,7 +66,7 @@ def open_backend(seat: Seat) -> Backend:
 
     backend = CpuBackend(seat.threads, ranks_on_host=seat.ranks_on_host)
     if (answer := known_answer.answer(backend)) != known_answer.CPU_ANSWER:
-        raise RuntimeError(
+        raise UnfitError(
             f"the {backend.isa} kernels failed their known-answer test ({answer}, not "
             f"{known_answer.CPU_ANSWER}), so this build or processor would give other bits. "
             "Try LOCKSTEP_ISA=portable, and report it"

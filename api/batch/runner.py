@@ -11,11 +11,10 @@ from lockstep.api.batch.meter import JobMeter
 from lockstep.api.batch.parts import Parts
 from lockstep.api.batch.rows import Row, Translator
 from lockstep.api.engine import LLMEngine
-from lockstep.api.inputs import OUTGREW_CACHE, CacheTooSmallError
+from lockstep.api.inputs import CacheTooSmallError
 from lockstep.api.openai import ApiError, Call
 from lockstep.api.outputs import RequestOutput
 from lockstep.cluster.errors import ClusterError
-from lockstep.cluster.fleet.router import BROUGHT_DOWN
 
 logger = logging.getLogger("lockstep")
 
@@ -119,7 +118,7 @@ class Runner:
             logger.warning("line %d failed: %.300s", row.line, repr(str(error))[1:-1])
         # Another cluster might answer these, and an error row is for good.
         too_small = isinstance(error.__context__, CacheTooSmallError)
-        if too_small or str(error).startswith((BROUGHT_DOWN, OUTGREW_CACHE)):
+        if too_small or error.failure in ("crashed_ranks", "cache_too_small"):
             if not self._fail_unrunnable:
                 self._unrunnable += 1
                 self._first_unrunnable = self._first_unrunnable or f"line {row.line}: {error}"

@@ -45,4 +45,6 @@ def run(args: argparse.Namespace) -> int:
                 (*[""] * 5, f"rank {r}", host, host.pid) for r, host in enumerate(replica.ranks)
             ]
         print_table(rows)
+        for avoided in status.avoided:
+            print(f"avoids {avoided.host}, {avoided.code}: {avoided.reason}")
     return 0

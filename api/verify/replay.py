@@ -13,7 +13,6 @@ from lockstep.api.receipts import Receipt, logprob_digest, logprob_marks
 from lockstep.api.structured import LARGEST_GRAMMAR
 from lockstep.api.tokenizer import Tokenizer
 from lockstep.api.verify.verdict import Finding, first_difference
-from lockstep.cluster.fleet.router import BROUGHT_DOWN
 from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
 
 _LARGEST_COMPILED_GRAMMAR = 8 * LARGEST_GRAMMAR  # It has been quoted on the way.
@@ -130,7 +129,7 @@ def text_finding(
 
 def judge(receipt: Receipt, request: Prepared, result: RequestOutput, tokenizer: Tokenizer) -> None:
     """Raises a `Finding` for the first thing that is not as the receipt has it."""
-    if result.error and result.error.startswith(BROUGHT_DOWN):
+    if result.error and result.error_code == "crashed_ranks":
         raise Finding("not_checkable", result.error)
     [drawn], claimed = result.outputs, receipt.token_ids
     parted = first_difference(claimed, drawn.token_ids)

@@ -7,6 +7,19 @@ from msgspec import Struct
 from lockstep.cluster.replica.blueprint import Host
 
 State: TypeAlias = Literal["serving", "recovering", "stopped"]
+HostCode: TypeAlias = Literal[
+    "wrong",  # it computed other bits than the truth
+    "unfit",  # it failed the test of its kernels
+    "failing",  # groups do not start on it; it is tried again after a rest
+    "suspected",  # it is one of several, of which one computed wrongly
+]
+
+
+class AvoidedHost(Struct, frozen=True):
+    node: str  # Ray's id
+    host: str
+    code: HostCode
+    reason: str
 
 
 class ReplicaStatus(Struct):
@@ -27,6 +40,7 @@ class Status(Struct):
     # Counted since the deployment started.
     preemptions: int
     mismatches: int
+    avoided: list[AvoidedHost] = []
 
     @property
     def healthy(self) -> bool:

@@ -3,6 +3,9 @@
 import os
 import socket
 import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 
 import msgspec
@@ -14,13 +17,16 @@ from msgspec.structs import replace
 from lockstep.cluster.errors import HostRefusedError
 from lockstep.cluster.on_ray.joined import assigned_gpu
 from lockstep.cluster.on_ray.output import print_to
-from lockstep.cluster.replica.blueprint import Blueprint, Endpoint, Host, Profile
+from lockstep.cluster.replica.blueprint import Allowance, Blueprint, Endpoint, Host, Profile
 from lockstep.cluster.replica.bus import DriverBus, RankBus
 from lockstep.cluster.replica.driver import Driver
+from lockstep.cluster.replica.recompute import recompute
+from lockstep.cluster.replica.reporter import Reporter
 from lockstep.cluster.replica.sockets import Listener
-from lockstep.cluster.replica.wire import Command, Faulted, Load, Report
+from lockstep.cluster.replica.wire import Check, Command
 from lockstep.kernels import host as this_host
-from lockstep.scheduler.messages import Reply, Step
+from lockstep.scheduler.messages import Outcome, Reply, Step
+from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.collectives import (
     Alone,
     Group,
@@ -29,11 +35,9 @@ from lockstep.workers.collectives import (
     StoreAddress,
     TorchGroup,
 )
-from lockstep.workers.sharding import Shard
 from lockstep.workers.worker import Readiness, Seat, Worker
 
-# Far below any real device, so only a step that hangs is late.
-_SLOWEST_FLOPS = {"cpu": 2e8, "cuda": 1e12}
+_decode = msgspec.msgpack.Decoder(Command).decode
 
 
 def _own_address(interface: str | None) -> str:
@@ -55,6 +59,18 @@ def _interface_of(address: str) -> str:
         if any(own.address == address for own in addresses):
             return name
     raise HostRefusedError(f"no interface here has Ray's address {address}; set network_interface")
+
+
+@contextmanager
+def _exit_on_failure() -> Iterator[None]:
+    """Ray would keep the process, whose sockets would go on answering heartbeats."""
+    try:
+        yield
+    except BaseException:
+        try:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
 
 
 class _Actor:
@@ -114,8 +130,17 @@ class WorkerActor(_Actor):
         self._bus = RankBus(host, steps, self.blueprint.settings.heartbeat_timeout)
         return self._bus.endpoint
 
+    def recompute(self, check: Check, limits: Limits) -> Outcome:
+        """With digests even in a lone rank, so that the outcome compares with any group's."""
+        runner = self.worker.runner
+        usually, runner.with_digests = runner.with_digests, True
+        outcome = recompute(check, self.worker.run, limits)
+        runner.with_digests = usually
+        return outcome
+
     def serve(self) -> None:
-        self._bus.serve(self.worker.run)
+        with _exit_on_failure():
+            self._bus.serve(self.worker.run)
 
 
 class DriverActor(_Actor):
@@ -126,36 +151,35 @@ class DriverActor(_Actor):
     def connect(
         self, ranks: list[Endpoint], hosts: list[Host], profile: Profile, engine_is_here: bool
     ) -> Endpoint:
-        names, spec = [str(host) for host in hosts], self.blueprint.setup.spec
+        names = [str(host) for host in hosts]
         self._bus.join(ranks, names, self.blueprint.settings.heartbeat_timeout)
-        rate = _SLOWEST_FLOPS[profile.identity.device_class.split("-")[0]] * len(hosts)
-        # A weight has two bytes, and takes two operations for each token.
-        self._token_seconds = Shard(spec).weight_bytes / rate
-        self._pair_seconds = 4 * len(spec.layers) * spec.heads * spec.head_dim / rate
+        self._allowance = Allowance(self.blueprint.setup, len(hosts))
         self._driver = Driver(profile.limits, self._run, names)
         self._engine = Listener(zmq.ROUTER, None if engine_is_here else self.host.address)
         return self._engine.endpoint
 
     def _run(self, step: Step) -> list[Reply]:
-        allowance = sum(
-            c.count * (self._token_seconds + (c.start + c.count) * self._pair_seconds)
-            for c in step.chunks
-        )
-        return self._bus.run(step, min(self.blueprint.settings.step_timeout + allowance, 1e6))
+        timeout, allowance = self.blueprint.settings.step_timeout, self._allowance(step.chunks)
+        if allowance > timeout:
+            self._reporter.announce(allowance)
+        return self._bus.run(step, min(timeout + allowance, 1e6))
+
+    def _commands(self) -> Iterator[Command]:
+        engine = self._engine.socket
+        if not self._driver.busy:
+            self._bus.idle_until(engine)
+        while engine.poll(0):
+            yield _decode(bytes(engine.recv_multipart()[1]))
 
     def serve(self) -> None:
         """Never returns: Ray ends the process, after the engine has looked into any fault."""
-        engine, driver = self._engine.socket, self._driver
-        encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Command).decode
-        peer, _ = engine.recv_multipart()  # The engine greets with an empty command.
-        self._engine.remove_folder()
-        try:
-            while True:
-                if not driver.busy:
-                    self._bus.idle_until(engine)
-                while engine.poll(0):
-                    driver.apply(decode(bytes(engine.recv_multipart()[1])))
-                engine.send_multipart([peer, encode(driver.step())])
-        except Faulted as faulted:
-            engine.send_multipart([peer, encode(Report([], Load(), faulted.fault))])
+        with _exit_on_failure():
+            engine, encode = self._engine.socket, msgspec.msgpack.Encoder().encode
+            peer, _ = engine.recv_multipart()  # The engine greets with an empty command.
+            self._engine.remove_folder()
+            self._reporter = Reporter(
+                self._driver, str(self.host), lambda r: engine.send_multipart([peer, encode(r)])
+            )
+            while self._reporter.turn(self._commands()):
+                pass
             threading.Event().wait()

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from lockstep.cluster.errors import NoCapacityError
 from lockstep.cluster.replica.blueprint import Blueprint
+from lockstep.cluster.replica.launch import Order, StartError, StartFailure
 
 Node: TypeAlias = dict[str, Any]
 
@@ -58,12 +58,12 @@ def _listing(resources: dict[str, float]) -> str:
 class Placer:
     """One look at the cluster."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, avoid: frozenset[str]) -> None:
         self._blueprint, self._bundle = blueprint, _bundle(blueprint)
         nodes = [node for node in ray.nodes() if node["Alive"]]
         # A new deployment trusts Ray. One that has lost a replica has reason not to.
         usable = reachable(nodes) if blueprint.pinned else nodes
-        self.nodes = [node for node in usable if node["NodeID"] not in blueprint.refused_nodes]
+        self.nodes = [node for node in usable if node["NodeID"] not in avoid]
         self._avoided = {n["NodeID"] for n in nodes} - {n["NodeID"] for n in self.nodes}
         slots = [_slots(node, self._bundle) for node in self.nodes]
         self.slots, self.hosts_with_room = sum(slots), len(slots) - slots.count(0)
@@ -87,21 +87,24 @@ class Placer:
                 remove_placement_group(group)
         return group if ready else None
 
-    def place(self, least: int, wait: float, closed: Callable[[], bool]) -> PlacementGroup:
-        """The configured number of ranks if there is room in time, or else the most that fit."""
-        wanted = self._blueprint.settings.tensor_parallel_size
-        most = min(wanted, self.slots) if self.slots >= least else wanted
-        for ranks in (most, *range(min(most - 1, self.slots), least - 1, -1)):
-            if group := self.reserve(ranks, wait if ranks == most else _SMALLER_SECONDS, closed):
+    def place(self, order: Order, closed: Callable[[], bool]) -> PlacementGroup:
+        """The first of the order's sizes that finds room in time."""
+        wanted, wait = order.sizes[0], order.wait
+        sizes = [size for size in order.sizes if size <= self.slots] or [wanted] * order.patient
+        for ranks in sizes:
+            if group := self.reserve(
+                ranks, wait if ranks == sizes[0] else _SMALLER_SECONDS, closed
+            ):
                 return group
         totals: Counter[str] = Counter()
         for node in self.nodes:
             totals.update({name: node["Resources"].get(name, 0) for name in self._bundle})
         free = ray.available_resources()
         unused = {name: min(free.get(name, 0), totals[name]) for name in self._bundle}
-        raise NoCapacityError(
+        message = (
             f"no room after {wait:g} s for {wanted} ranks of {_listing(self._bundle)} each: the "
             f"cluster has {len(self.nodes)} usable hosts with "
             f"{_listing({name: totals[name] for name in self._bundle})}, of which "
             f"{_listing(unused)} are free"
         )
+        raise StartError(StartFailure("no_room", message))

@@ -4,6 +4,7 @@ The caller's process never joins that Ray, so its environment, its signal handle
 `ray.init()` are as they would be without Lockstep.
 """
 
+import logging
 import math
 import os
 import shutil
@@ -12,22 +13,28 @@ import site
 import subprocess
 import sys
 import threading
+import time
+import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 import msgspec
+import psutil
 from msgspec import Struct
 
-from lockstep.cluster import errors
-from lockstep.cluster.errors import ClusterError
+from lockstep.cluster.errors import ClusterError, RayEndedError
 from lockstep.cluster.on_ray.output import Follower
-from lockstep.cluster.replica.blueprint import Blueprint, Diagnosis, Launched
+from lockstep.cluster.replica.blueprint import Blueprint
+from lockstep.cluster.replica.launch import Diagnosis, Launched, Order, StartFailure
 from lockstep.cluster.settings import Settings
 from lockstep.kernels import host
 from lockstep.workers.identity import cache_folder
-from lockstep.workers.sizing import DoesNotFitError
 
+logger = logging.getLogger("lockstep")
+
+_TRIES = 3  # Ray gives its own start 30 s, which a busy host can miss.
+_WATCH_SECONDS = 0.5
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's least. No step passes through it.
 _OUTPUT = "actors.log"
 _QUIET = {
@@ -43,23 +50,12 @@ _QUIET = {
 
 class _Start(Struct, tag=True):
     blueprint: Blueprint
-    least_ranks: int
-    wait: float
+    order: Order
 
 
 class _Stop(Struct, tag=True):
-    replica: str
+    group: str
     diagnose: bool
-
-
-class _Failure(Struct, tag=True):
-    kind: str
-    message: str
-    notes: list[str]
-
-
-class _Success(Struct, tag=True):
-    value: msgspec.Raw
 
 
 def _environment() -> dict[str, str]:
@@ -74,16 +70,15 @@ def _environment() -> dict[str, str]:
     } | {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
 
 
-class PrivateRay:
-    def __init__(self, settings: Settings) -> None:
-        ranks = settings.tensor_parallel_size * settings.data_parallel_size
-        # Twice over, so that a new group need not wait for a frozen one to be ended.
-        cpus = max(host.cores(), 2 * ranks * math.ceil(settings.cpus_per_rank or 1))
+class _Keeper:
+    """One life of a private Ray, as its owner sees it."""
+
+    def __init__(self, cpus: int) -> None:
         self._channel, theirs = Pipe()
         self._lock = threading.Lock()
         with theirs:
             arguments = [str(theirs.fileno()), str(cpus), str(os.getpid())]
-            self._keeper = subprocess.Popen(
+            self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "lockstep.cluster.on_ray.keeper", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
@@ -95,52 +90,78 @@ class PrivateRay:
             self._folder = Path(os.fsdecode(self._channel.recv_bytes()))
         except EOFError:
             raise ClusterError(
-                f"the private Ray's keeper exited with {self._keeper.wait()}"
+                f"the private Ray's keeper exited with {self._process.wait()}"
             ) from None
         self._output = Follower(self._folder / _OUTPUT)
 
-    def _call(self, order: _Start | _Stop) -> msgspec.Raw:
+    def call(self, request: _Start | _Stop) -> bytes:
         try:
             with self._lock:
-                self._channel.send_bytes(msgspec.msgpack.encode(order))
-                answer = msgspec.msgpack.decode(
-                    self._channel.recv_bytes(), type=_Success | _Failure
-                )
+                self._channel.send_bytes(msgspec.msgpack.encode(request))
+                return self._channel.recv_bytes()
         except (EOFError, OSError):
-            raise errors.RayEndedError("the private Ray has ended") from None
-        if isinstance(answer, _Success):
-            return answer.value
-        kind = {**vars(errors), "DoesNotFitError": DoesNotFitError}.get(answer.kind)
-        error = kind(answer.message) if kind else ClusterError(f"{answer.kind}: {answer.message}")
-        for note in answer.notes:
-            error.add_note(note)
-        raise error
-
-    def start(self, blueprint: Blueprint, least_ranks: int, wait: float) -> Launched:
-        return msgspec.msgpack.decode(
-            self._call(_Start(blueprint, least_ranks, wait)), type=Launched
-        )
-
-    def stop(self, replica: str, diagnose: bool) -> Diagnosis:
-        return msgspec.msgpack.decode(self._call(_Stop(replica, diagnose)), type=Diagnosis)
-
-    def has_room(self, blueprint: Blueprint, ranks: int) -> bool:
-        return False  # One host gains no room by waiting.
-
-    def publish(self, status: bytes) -> None:
-        """Nobody else can join a private Ray to read it."""
+            raise RayEndedError("the private Ray has ended") from None
 
     def close(self) -> None:
-        self._keeper.terminate()
-        if self._keeper.wait() != 0:  # It was killed before it could clear up.
+        self._process.terminate()
+        if self._process.wait() != 0:  # It was killed before it could clear up.
             with suppress(ProcessLookupError):
-                os.killpg(self._keeper.pid, signal.SIGKILL)
+                os.killpg(self._process.pid, signal.SIGKILL)
             shutil.rmtree(self._folder, ignore_errors=True)
         self._output.close()
-        if self._keeper.stdin:
-            self._keeper.stdin.close()
+        if self._process.stdin:
+            self._process.stdin.close()
         with self._lock:
             self._channel.close()
+
+
+class PrivateRay:
+    hosts_can_join = False
+
+    def __init__(self, settings: Settings) -> None:
+        ranks = settings.tensor_parallel_size * settings.data_parallel_size
+        # Twice over, so that a new group need not wait for a frozen one to be ended.
+        self._cpus = max(host.cores(), 2 * ranks * math.ceil(settings.cpus_per_rank or 1))
+        self._keeper = _Keeper(self._cpus)
+        self._lock, self._closed = threading.RLock(), False
+
+    def start(self, blueprint: Blueprint, order: Order) -> Launched | StartFailure:
+        """If Ray has ended or does not come up, it is started afresh."""
+        tries = 0
+        while True:
+            keeper, tries = self._keeper, tries + 1
+            outcome: Launched | StartFailure
+            try:
+                answer = keeper.call(_Start(blueprint, order))
+                outcome = msgspec.msgpack.decode(answer, type=Launched | StartFailure)
+            except RayEndedError as error:
+                outcome = StartFailure("ray_ended", str(error))
+            if isinstance(outcome, Launched) or outcome.code != "ray_ended" or tries == _TRIES:
+                return outcome
+            with self._lock:
+                if self._closed:
+                    return outcome
+                if self._keeper is keeper:  # Another replica's thread may have been first.
+                    logger.warning("starting Ray again, since %s", outcome.message)
+                    keeper.close()
+                    self._keeper = _Keeper(self._cpus)
+
+    def stop(self, group: str, diagnose: bool) -> Diagnosis:
+        try:
+            return msgspec.msgpack.decode(self._keeper.call(_Stop(group, diagnose)), type=Diagnosis)
+        except RayEndedError:
+            return Diagnosis()
+
+    def has_room(self, blueprint: Blueprint, ranks: int, avoid: frozenset[str]) -> bool:
+        return False  # One host gains no room by waiting.
+
+    def publish(self, status: bytes) -> list[str]:
+        return []  # Nobody else can join a private Ray to read it.
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._keeper.close()
 
 
 def _start_ray(cpus: float, folder: Path) -> None:
@@ -163,27 +184,45 @@ def _start_ray(cpus: float, folder: Path) -> None:
     )
 
 
+def _end_with_ray() -> None:
+    """Exit if one of Ray's servers does. The keeper then ends the rest, which its owner notices."""
+    servers = [p for p in psutil.Process().children() if p.name() in ("raylet", "gcs_server")]
+    with suppress(psutil.Error):
+        while all(server.status() != psutil.STATUS_ZOMBIE for server in servers):
+            time.sleep(_WATCH_SECONDS)
+    os._exit(1)
+
+
 def serve(channel: Connection, cpus: float, folder: Path) -> None:
     """The keeper's child: starts Ray, and carries out its owner's orders."""
-    launcher = None
-    while True:
+    with suppress(EOFError):
         try:
-            order = msgspec.msgpack.decode(channel.recv_bytes(), type=_Start | _Stop)
-        except EOFError:
-            return
-        answer: _Success | _Failure
-        try:
-            from lockstep.cluster.on_ray.launcher import RayLauncher
-
-            if launcher is None:
-                _start_ray(cpus, folder)
-                launcher = RayLauncher(None, str(folder / _OUTPUT))
-            result = (
-                launcher.start(order.blueprint, order.least_ranks, order.wait)
-                if isinstance(order, _Start)
-                else launcher.stop(order.replica, order.diagnose)
-            )
-            answer = _Success(msgspec.Raw(msgspec.msgpack.encode(result)))
+            _start_ray(cpus, folder)
         except Exception as error:
-            answer = _Failure(type(error).__name__, str(error), getattr(error, "__notes__", []))
+            message = f"the private Ray did not start: {error}"
+            failure = StartFailure("ray_ended", message, traceback=traceback.format_exc())
+            while channel.recv_bytes():
+                channel.send_bytes(msgspec.msgpack.encode(failure))
+        threading.Thread(target=_end_with_ray, daemon=True).start()
+        _obey(channel, folder)
+
+
+def _obey(channel: Connection, folder: Path) -> None:
+    import ray
+
+    from lockstep.cluster.on_ray.launcher import RayLauncher
+
+    launcher = RayLauncher(None, str(folder / _OUTPUT))
+    while True:
+        request = msgspec.msgpack.decode(channel.recv_bytes(), type=_Start | _Stop)
+        answer: Launched | StartFailure | Diagnosis
+        if isinstance(request, _Stop):
+            answer = launcher.stop(request.group, request.diagnose)
+        elif not any(node["Alive"] for node in ray.nodes()):
+            answer = StartFailure("ray_ended", "the private Ray's raylet no longer answers")
+        else:
+            try:
+                answer = launcher.start(request.blueprint, request.order)
+            except Exception as error:
+                answer = StartFailure.unforeseen(error)
         channel.send_bytes(msgspec.msgpack.encode(answer))

@@ -1,6 +1,8 @@
-"""Lets other programs on a cluster see its deployments."""
+"""Lets other programs on a cluster see its deployments, and readmit the hosts that they avoid."""
 
 import uuid
+from collections import deque
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -17,13 +19,21 @@ _NAMESPACE = "lockstep"
 
 
 class StatusActor:
-    status = b""
+    def __init__(self) -> None:
+        self._status = b""
+        self._readmitted: list[str] = []
 
-    def put(self, status: bytes) -> None:
-        self.status = status
+    def put(self, status: bytes) -> list[str]:
+        """Returns the nodes that have been readmitted since the last time."""
+        self._status = status
+        readmitted, self._readmitted = self._readmitted, []
+        return readmitted
 
     def get(self) -> bytes:
-        return self.status
+        return self._status
+
+    def readmit(self, node: str) -> None:
+        self._readmitted.append(node)
 
 
 class StatusBoard:
@@ -38,9 +48,15 @@ class StatusBoard:
             num_cpus=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(context.get_node_id(), soft=True),
         ).remote()
+        self._replies: deque[Future[list[str]]] = deque()
 
-    def publish(self, status: bytes) -> None:
-        self._actor.put.remote(status)
+    def publish(self, status: bytes) -> list[str]:
+        self._replies.append(self._actor.put.remote(status).future())
+        readmitted = []
+        while self._replies and self._replies[0].done():
+            if not (reply := self._replies.popleft()).exception():
+                readmitted += reply.result()
+        return readmitted
 
     def close(self) -> None:
         ray.kill(self._actor)
@@ -66,3 +82,11 @@ def cluster_status(address: str | None) -> dict[str, Status]:
             f"private Ray; --ray-address names one. Lockstep {error}"
         ) from None
     return deployments()
+
+
+def readmit(deployment: str, node: str) -> None:
+    """Its engine takes note the next time that it is polled."""
+    try:
+        ray.get(ray.get_actor(deployment, _NAMESPACE).readmit.remote(node), timeout=10)
+    except (RayError, ValueError):
+        raise ClusterError(f"the deployment {deployment} no longer answers") from None

@@ -1,47 +1,61 @@
-"""Replicas that are Ray actors, and their recovery. Recovery is recomputation."""
+"""Replicas that are Ray actors. Recovery decides what happens to them, and this carries it out.
+
+Here are the sockets, threads and clock that `fleet/recovery.py` does without. Whatever may block
+runs on a thread of its own and comes back as an event.
+"""
 
 import io
 import logging
+import math
 import os
 import queue
+import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
 
 import msgspec
 import zmq
 from msgspec.structs import replace
 
 from lockstep.cluster.devices import Device
-from lockstep.cluster.errors import NoCapacityError, RankLostError, RankMismatchError
+from lockstep.cluster.fleet import events
+from lockstep.cluster.fleet.events import Action, Event
+from lockstep.cluster.fleet.recovery import Recovery, first_order
 from lockstep.cluster.fleet.router import Router
-from lockstep.cluster.fleet.status import ReplicaStatus, State, Status
+from lockstep.cluster.fleet.status import Status
 from lockstep.cluster.interface import Deployment
 from lockstep.cluster.model import Model
-from lockstep.cluster.on_ray.restarter import Event, RoomToGrow, Setback, Stopped, Supervisor
-from lockstep.cluster.replica.blueprint import Launched, Launcher, Profile
+from lockstep.cluster.replica.blueprint import Blueprint, Profile
+from lockstep.cluster.replica.launch import Diagnosis, Launched, Launcher, Order, StartFailure
 from lockstep.cluster.replica.rank_check import check_identities
+from lockstep.cluster.replica.recompute import standard_check
 from lockstep.cluster.replica.sockets import Connection
-from lockstep.cluster.replica.wire import Command, Fault, Load, Report
+from lockstep.cluster.replica.wire import Command, Fault, Report
 from lockstep.cluster.settings import Settings
 from lockstep.scheduler.messages import Update
+from lockstep.scheduler.sharing import thinned
 
 logger = logging.getLogger("lockstep")
 
+_TICK_SECONDS = 0.25
 _STATUS_SECONDS = 0.5
+_CLOSE_SECONDS = 5.0
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Report).decode
 
 
-@dataclass
-class _Replica:
-    supervisor: Supervisor
-    launched: Launched | None = None
-    connection: Connection | None = None
-    load: Load = field(default_factory=Load)
-    restarts: int = 0
-    cause: str = ""  # of its last fault
+class _Clock:
+    """It stops while nobody polls, so that no deadline passes while recovery cannot act."""
+
+    def __init__(self) -> None:
+        self._now, self._read_at = 0.0, time.monotonic()
+
+    def __call__(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._now += min(self._read_at - before, 2.0)
+        return self._now
 
 
 class OnRay(Deployment):
@@ -50,215 +64,202 @@ class OnRay(Deployment):
     ) -> None:
         super().__init__(settings, model, device)
         self._settings, self._launcher = settings, launcher
-        self._events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._actions: deque[Action] = deque()
+        self._updates: list[Update] = []
         # A file object, so that a late `wake` finds it closed and not reused.
         self._bell = io.FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+")
         self._poller = zmq.Poller()
         self._bell_number = self._bell.fileno()
         self._poller.register(self._bell_number, zmq.POLLIN)
-        self._faults_in_a_row = self._mismatches = self._past_preemptions = 0
-        self._down_since: float | None = None
-        self._setback = ""
-        self._published = 0.0
-        self._replicas = [
-            _Replica(Supervisor(launcher, self.blueprint, partial(self._tell, index)))
-            for index in range(settings.data_parallel_size)
-        ]
-
-    def _tell(self, index: int, event: Event) -> None:
-        self._events.put((index, event))
-        self.wake()
+        self._connections: dict[str, Connection] = {}  # by group; the starting threads add to it
+        self._serving: dict[int, tuple[Launched, Connection]] = {}  # by replica
+        self._threads: list[threading.Thread] = []
+        self._clock, self._ticked, self._published = _Clock(), 0.0, 0.0
+        self._began = time.monotonic()
+        check = standard_check(
+            model.spec.vocab_size, model.max_length, settings.max_num_batched_tokens
+        )
+        self._first = first_order(settings, check)
+        for index in range(settings.data_parallel_size):
+            self._carry_out(events.Start(index, self._first))
 
     def wake(self) -> None:
         with suppress(ValueError):
             self._bell.write((1).to_bytes(8, "little"))
 
     def _first_profile(self) -> Profile:
-        started: dict[int, Launched] = {}
-        while len(started) < len(self._replicas):
-            index, event = self._events.get()
-            if isinstance(event, Setback):
-                raise event.error
-            if isinstance(event, Launched):
-                started[index] = event
-        profiles = [launched.profile for launched in started.values()]
-        hosts = [launched.ranks[0] for launched in started.values()]
+        started: list[events.Started] = []
+        while len(started) < self._settings.data_parallel_size:
+            match self._events.get():
+                case events.StartFailed(_, failure):
+                    raise failure.error()
+                case events.Started() as event:
+                    started.append(event)
+        profiles = [event.group.profile for event in started]
+        hosts = [event.group.ranks[0] for event in started]
         check_identities([profile.identity for profile in profiles], hosts, None)
         profile = min(profiles, key=lambda profile: profile.limits.blocks)
         # Every later group must give these bits, and hold any request that is accepted now.
         longest = -(-self.blueprint.setup.max_length // profile.limits.block_size)
         setup = replace(self.blueprint.setup, least_blocks=min(profile.limits.blocks, longest))
         self.blueprint = replace(self.blueprint, setup=setup, pinned=profile.identity)
-        self.router = Router(len(self._replicas), profile.limits)
-        for index, launched in started.items():
-            self._connect(index, launched)
+        self.router = Router(len(started), profile.limits)
+        took, can_join = time.monotonic() - self._began, self._launcher.hosts_can_join
+        self._recovery = Recovery(self._settings, self.router, self._first, took, can_join)
+        for event in started:
+            self._handle(event)
+        while self.error or not self.status().healthy:  # The ranks disagreed in their check.
+            self.poll(None)
+        self._publish()
         return profile
+
+    def flush(self) -> None:
+        self._handle(events.Submitted())
 
     def _poll(self, timeout: float | None) -> list[Update]:
         self.flush()
-        if self._down_since is not None:
-            timeout = 1.0 if timeout is None else min(timeout, 1.0)
-        ready = dict(self._poller.poll(None if timeout is None else int(timeout * 1000)))
-        updates: list[Update] = []
-        for index, replica in enumerate(self._replicas):
-            if replica.connection and replica.connection.socket in ready:
-                updates += self._receive(index, replica.connection)
-            elif replica.connection and replica.connection.lost in ready:
-                driver = replica.launched and replica.launched.driver
-                self._lose(
-                    index, Fault("lost", f"the driver on {driver} died, froze or was cut off")
-                )
-        if self._bell_number in ready and not self.error:
-            self._bell.read(8)
-        while not self._events.empty() and not self.error:
-            updates += self._handle(*self._events.get())
-        self._check_capacity()
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self.error:
+            wait = 0.0 if self._updates else min(deadline - time.monotonic(), _TICK_SECONDS)
+            ready = dict(self._poller.poll(max(0, math.ceil(wait * 1000))))
+            if self._bell_number in ready:
+                self._bell.read(8)
+            for index, (group, connection) in list(self._serving.items()):
+                if connection.socket in ready:
+                    self._receive(index, connection)
+                elif connection.lost in ready and index in self._serving:
+                    message = f"the driver on {group.driver} died, froze or was cut off"
+                    self._handle(events.Disconnected(index, Fault("lost", message)))
+            while not self._events.empty():
+                self._handle(self._events.get())
+            now = time.monotonic()
+            if now >= self._ticked + _TICK_SECONDS:
+                self._ticked = now
+                self._handle(events.Tick())
+            if (ready and not self.router) or now > self._published + _STATUS_SECONDS:
+                self._publish()
+            if ready or self._updates or now >= deadline:
+                break
+        updates, self._updates = self._updates, []
         if self.error and not updates:
             raise self.error
-        if (ready and not self.router) or time.monotonic() > self._published + _STATUS_SECONDS:
-            self._publish()
         return updates
 
-    def flush(self) -> None:
-        for index, command in self.router.commands():
-            if connection := self._replicas[index].connection:
+    def _receive(self, index: int, connection: Connection) -> None:
+        """One step's updates at a time, as a caller of `LLMEngine.step` expects."""
+        before = len(self._updates)
+        while len(self._updates) == before and self._hears(index, connection):
+            self._handle(events.Reported(index, _decode(connection.socket.recv())))
+
+    def _hears(self, index: int, connection: Connection) -> bool:
+        serves = index in self._serving and self._serving[index][1] is connection
+        return serves and bool(connection.socket.poll(0))
+
+    def _handle(self, event: Event) -> None:
+        if not self.error:
+            # Should Ctrl-C land here, the next call carries out the rest.
+            self._actions += self._recovery.handle(event, self._clock())
+            while self._actions:
+                self._carry_out(self._actions.popleft())
+
+    def _carry_out(self, action: Action) -> None:
+        blueprint = self.blueprint
+        match action:
+            case events.Deliver(updates):
+                self._updates += updates
+            case events.Send(index, command):
+                message = _encode(replace(command, add=thinned(command.add)))
                 with suppress(zmq.Again):  # Its driver is gone, which the poll will show.
-                    connection.socket.send(_encode(command), zmq.NOBLOCK)
+                    self._serving[index][1].socket.send(message, zmq.NOBLOCK)
+            case events.Start(index, order):
+                self._in_background(lambda: self._start(index, blueprint, order))
+            case events.Serve(index, group):
+                connection = self._connections[group.id]
+                self._serving[index] = group, connection
+                for socket in (connection.socket, connection.lost):
+                    self._poller.register(socket, zmq.POLLIN)
+                self._published = 0.0
+            case events.Stop(index, group_id, diagnose):
+                if index in self._serving and self._serving[index][0].id == group_id:
+                    connection = self._serving.pop(index)[1]
+                    for socket in (connection.socket, connection.lost):
+                        self._poller.unregister(socket)
+                self._connections.pop(group_id).close()
+                self._published = 0.0
+                self._in_background(lambda: self._stop(index, group_id, diagnose))
+            case events.Scout(index, ranks, avoid):
+                self._in_background(lambda: self._scout(index, blueprint, ranks, avoid))
+            case events.Log(text):
+                logger.warning("%s", text)
+            case events.GiveUp(error):
+                self.error = error
+                self._close()
 
-    def _receive(self, index: int, connection: Connection) -> list[Update]:
-        updates: list[Update] = []
-        # One step's at a time, as a caller of `LLMEngine.step` expects.
-        while not updates and connection.socket.poll(0):
-            report = _decode(connection.socket.recv())
-            if report.fault:
-                self._lose(index, report.fault)
-                break
-            self._replicas[index].load = report.load
-            if updates := self.router.deliver(report.updates):
-                self._faults_in_a_row = 0
-        return updates
+    def _in_background(self, work: Callable[[], Event]) -> None:
+        def run() -> None:
+            self._events.put(work())
+            self.wake()
 
-    def _connect(self, index: int, launched: Launched) -> None:
-        replica = self._replicas[index]
-        replica.launched = launched
+        thread = threading.Thread(target=run, name="lockstep-supervisor", daemon=True)
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        thread.start()
+
+    def _start(self, index: int, blueprint: Blueprint, order: Order) -> Event:
         try:
-            connection = Connection(zmq.DEALER, launched.endpoint, self._settings.heartbeat_timeout)
-        except ConnectionError as error:
-            self._lose(index, Fault("lost", f"the driver on {launched.driver} is gone: {error}"))
-            return
-        replica.connection, self._down_since = connection, None
+            group = self._launcher.start(blueprint, order)
+            outcome = group if isinstance(group, StartFailure) else self._connect(index, group)
+        except Exception as error:
+            outcome = StartFailure.unforeseen(error)
+        if isinstance(outcome, StartFailure):
+            return events.StartFailed(index, outcome)
+        return events.Started(index, outcome)
+
+    def _connect(self, index: int, group: Launched) -> Launched | StartFailure:
+        try:
+            connection = Connection(zmq.DEALER, group.endpoint, self._settings.heartbeat_timeout)
+        except (ConnectionError, zmq.ZMQError) as error:
+            self._stop(index, group.id, False)
+            message = f"cannot reach the driver on {group.driver}: {error}"
+            return StartFailure("lost", message, {group.driver.node: str(group.driver)})
         with suppress(zmq.Again):
             connection.socket.send(_encode(Command()), zmq.NOBLOCK)
-        self._poller.register(connection.socket, zmq.POLLIN)
-        self._poller.register(connection.lost, zmq.POLLIN)
-        self.router.open(index)
-        self._publish()
+        self._connections[group.id] = connection
+        if self.error and self._connections.pop(group.id, None):
+            connection.close()
+        return group
 
-    def _disconnect(self, replica: _Replica) -> None:
-        if replica.connection:
-            self._poller.unregister(replica.connection.socket)
-            self._poller.unregister(replica.connection.lost)
-            replica.connection.close()
-        self._past_preemptions += replica.load.preemptions
-        replica.connection, replica.launched, replica.load = None, None, Load()
+    def _stop(self, index: int, group: str, diagnose: bool) -> Event:
+        diagnosis = Diagnosis()
+        with suppress(Exception):  # If Ray has failed, the next start says how.
+            diagnosis = self._launcher.stop(group, diagnose)
+        return events.Stopped(index, group, diagnosis)
 
-    def _rebuild(self, index: int, fault: Fault | None) -> None:
-        self._disconnect(self._replicas[index])
-        self.router.close(index)
-        self._replicas[index].supervisor.rebuild(self.blueprint, fault)
-        if not any(replica.connection for replica in self._replicas):
-            self._down_since = self._down_since or time.monotonic()
-        self._publish()
-
-    def _lose(self, index: int, fault: Fault) -> None:
-        error: Exception = RankLostError(fault.message)
-        if mismatch := fault.mismatch:
-            self._mismatches += 1
-            name = self.router.name(mismatch.request)
-            error = RankMismatchError(mismatch.step, name, mismatch.answers)
-        if fault.traceback:
-            error.add_note(fault.traceback.rstrip())
-        self._faults_in_a_row += self.router.requests_on(index) > 0
-        if max(self._faults_in_a_row, 1) > self._settings.max_restarts:
-            self._give_up(error)
-            return
-        replica = self._replicas[index]
-        replica.restarts, replica.cause = replica.restarts + 1, str(error)
-        told = "\n".join([str(error), *getattr(error, "__notes__", ())])
-        logger.warning("restarting replica %d (restart %d): %s", index, replica.restarts, told)
-        self._rebuild(index, fault)
-
-    def _handle(self, index: int, event: Event) -> list[Update]:
-        replica = self._replicas[index]
-        match event:
-            case Launched():
-                hosts = ", ".join(dict.fromkeys(map(str, event.ranks)))
-                logger.warning(
-                    "replica %d is back with %d ranks on %s", index, len(event.ranks), hosts
-                )
-                self._connect(index, event)
-            case Stopped(fault, diagnosis):
-                for host in diagnosis.unreachable:
-                    logger.warning("replica %d has lost the host %s", index, host)
-                # Silence, or a lost host, is nothing that a request can cause.
-                ended = fault is not None and (fault.kind != "lost" or diagnosis.died)
-                cause = replica.cause if ended and not diagnosis.unreachable else None
-                if failures := self.router.reclaim(index, cause):
-                    self._faults_in_a_row = 0
-                return failures
-            case RoomToGrow() if replica.connection:
-                logger.warning(
-                    "regrouping replica %d, since there is room for all its ranks", index
-                )
-                self._rebuild(index, None)
-            case Setback(error, final):
-                self._setback = f": {error}"
-                if final:
-                    self._give_up(error)
-        return []
-
-    def _check_capacity(self) -> None:
-        limit = self._settings.capacity_timeout
-        if not self.error and self._down_since and time.monotonic() > self._down_since + limit:
-            message = f"no replica came back within capacity_timeout ({limit:g} s){self._setback}"
-            self._give_up(NoCapacityError(message))
-
-    def _give_up(self, error: Exception) -> None:
-        self.error = error
-        self._close()
+    def _scout(self, index: int, blueprint: Blueprint, ranks: int, avoid: frozenset[str]) -> Event:
+        has_room = False
+        with suppress(Exception):  # The group that serves has no need of Ray.
+            has_room = self._launcher.has_room(blueprint, ranks, avoid)
+        return events.Scouted(index, has_room)
 
     def _publish(self) -> None:
         if not self.error:
             self._published = time.monotonic()
-            self._launcher.publish(_encode(self.status()))
+            for node in self._launcher.publish(_encode(self.status())):
+                self._handle(events.Readmitted(node))
 
     def status(self) -> Status:
-        replicas = []
-        for index, replica in enumerate(self._replicas):
-            launched, load = replica.launched, replica.load
-            state: State = "stopped" if self.error else "serving" if launched else "recovering"
-            replicas.append(
-                ReplicaStatus(
-                    state,
-                    launched.driver if launched else None,
-                    launched.ranks if launched else [],
-                    self.router.requests_on(index),
-                    load.running,
-                    load.blocks_used / launched.profile.limits.blocks if launched else 0.0,
-                    replica.restarts,
-                )
-            )
-        preemptions = self._past_preemptions + sum(r.load.preemptions for r in self._replicas)
-        model, size = self._settings.model, self._settings.tensor_parallel_size
-        return Status(model, size, replicas, self.router.queued, preemptions, self._mismatches)
+        return self._recovery.status(stopped=self.error is not None)
 
     def _close(self) -> None:
         if self._bell.closed:
             return
         self._bell.close()
-        for replica in self._replicas:
-            replica.supervisor.close()
-            self._disconnect(replica)
+        self._serving.clear()
+        with suppress(KeyError):
+            while True:
+                self._connections.popitem()[1].close()
         self._launcher.close()
-        for replica in self._replicas:
-            replica.supervisor.join(5)
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():  # The collector may close an engine.
+                thread.join(max(0.0, deadline - time.monotonic()))

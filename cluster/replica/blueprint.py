@@ -1,17 +1,20 @@
-"""What it takes to start a replica, and what is known of one that has started."""
+"""What every group of a deployment is built from, and what is known of one that has loaded."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 from msgspec import Struct
 
 from lockstep.cluster.settings import Settings
 from lockstep.scheduler.drafts import Speculation
+from lockstep.scheduler.messages import Chunk
 from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.identity import Identity
+from lockstep.workers.sharding import Shard
 from lockstep.workers.worker import Readiness, WorkerSetup
 
 _CPU_SHARE = 16  # Past about so many rows, a CPU's step takes longer with each.
+# Far below any real device, so only a step that hangs is late.
+_SLOWEST_FLOPS = {"cpu": 2e8, "cuda": 1e12}
 
 
 class Host(Struct, frozen=True):
@@ -32,7 +35,6 @@ class Blueprint(Struct, frozen=True):
     settings: Settings
     setup: WorkerSetup
     pinned: Identity | None = None
-    refused_nodes: frozenset[str] = frozenset()
 
 
 class Profile(Struct, frozen=True):
@@ -65,38 +67,25 @@ def profile_of(ranks: Sequence[Readiness], blueprint: Blueprint) -> Profile:
     return Profile(first.identity, limits, first.rounded_types)
 
 
+class Allowance:
+    """Seconds that chunks may take beyond `step_timeout`."""
+
+    def __init__(self, setup: WorkerSetup, ranks: int) -> None:
+        spec, rate = setup.spec, _SLOWEST_FLOPS[setup.device] * ranks
+        # A weight has two bytes, and takes two operations for each token.
+        self._per_token = Shard(spec).weight_bytes / rate
+        self._per_pair = 4 * len(spec.layers) * spec.heads * spec.head_dim / rate
+
+    def __call__(self, chunks: Sequence[Chunk]) -> float:
+        seconds = (
+            c.count * (self._per_token + (c.start + c.count) * self._per_pair) for c in chunks
+        )
+        return min(sum(seconds), 1e6)
+
+
 class Endpoint(Struct, frozen=True):
     address: str
     key: bytes = b""  # CURVE's, for TCP. It is a secret, which only Ray hands out.
 
     def __repr__(self) -> str:
         return f"Endpoint({self.address})"
-
-
-class Launched(Struct, frozen=True):
-    id: str
-    endpoint: Endpoint
-    profile: Profile
-    driver: Host
-    ranks: list[Host]
-
-
-class Diagnosis(Struct, frozen=True):
-    unreachable: list[str] = []  # hosts
-    died: bool = False  # whether a process ended, rather than fell silent
-
-
-class Launcher(Protocol):
-    """Starts and ends replicas on a Ray cluster. Any thread may call it."""
-
-    def start(self, blueprint: Blueprint, least_ranks: int, wait: float) -> Launched:
-        """With as many ranks as fit, up to the configured number. `wait` is for room."""
-
-    def stop(self, replica: str, diagnose: bool) -> Diagnosis: ...
-
-    def has_room(self, blueprint: Blueprint, ranks: int) -> bool: ...
-
-    def publish(self, status: bytes) -> None:
-        """Offer the deployment's state to `lockstep status`."""
-
-    def close(self) -> None: ...

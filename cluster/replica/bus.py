@@ -77,7 +77,9 @@ class DriverBus:
     def _check_lost(self, ready: dict[Socket, int], when: str) -> None:
         for name, connection in zip(self._names, self._ranks, strict=True):
             if connection.lost in ready:
-                raise Faulted(Fault("lost", f"{name} died, froze or was cut off {when}"))
+                raise Faulted(
+                    Fault("lost", f"{name} died, froze or was cut off {when}", requests=[])
+                )
 
 
 class RankBus:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 from lockstep.cluster.grammar import Grammars
 from lockstep.cluster.replica.rank_check import agreed_outcomes
-from lockstep.cluster.replica.wire import Command, Load, Report
-from lockstep.scheduler.messages import Reply, Step
+from lockstep.cluster.replica.wire import Command, Faulted, Load, Report
+from lockstep.scheduler.messages import Outcome, Reply, Step
 from lockstep.scheduler.scheduler import Limits, Scheduler
+from lockstep.scheduler.sharing import filled
 
 
 class Driver:
@@ -27,7 +28,7 @@ class Driver:
             self._scheduler.pool.forget_prefixes()
         if command.lexicon:
             self._grammars = Grammars(command.lexicon, self._scheduler.limits.max_requests)
-        for request in command.add:
+        for request in filled(command.add):
             if request.sampling.grammar:
                 assert self._grammars
                 self._grammars.add(request)
@@ -43,8 +44,15 @@ class Driver:
         for request, constraint in self._grammars.before_step() if self._grammars else ():
             scheduler.add(request, constraint)
         if step := scheduler.schedule():
-            updates = scheduler.finish(step, agreed_outcomes(step, self._run(step), self._hosts))
+            updates = scheduler.finish(step, self._outcomes(step))
         if self._grammars:
             updates = self._grammars.after_step(updates, idle=step is None)
         used = scheduler.pool.size - scheduler.pool.available
         return Report(updates, Load(scheduler.running, used, scheduler.preemptions))
+
+    def _outcomes(self, step: Step) -> list[Outcome]:
+        try:
+            return agreed_outcomes(step, self._run(step), self._hosts, self._scheduler.admission)
+        except Faulted as faulted:
+            faulted.fault.requests = [chunk.request for chunk in step.chunks]
+            raise

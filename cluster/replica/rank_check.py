@@ -2,14 +2,14 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from lockstep.cluster.errors import HostRefusedError, RankAnswer
 from lockstep.cluster.replica.blueprint import Host
-from lockstep.cluster.replica.wire import Fault, Faulted, Mismatch
-from lockstep.scheduler.messages import Outcome, Reply, Step
+from lockstep.cluster.replica.wire import Check, Fault, Faulted, Mismatch
+from lockstep.scheduler.messages import Admission, Outcome, Reply, Step
 from lockstep.workers.identity import Identity
 
 
@@ -29,7 +29,12 @@ def check_identities(
                 )
 
 
-def agreed_outcomes(step: Step, replies: Sequence[Reply], hosts: Sequence[str]) -> list[Outcome]:
+def agreed_outcomes(
+    step: Step,
+    replies: Sequence[Reply],
+    hosts: Sequence[str],
+    admission: Callable[[int], Admission],
+) -> list[Outcome]:
     """What every rank made of the step. Raises `Faulted` unless they are as one."""
     for rank, reply in enumerate(replies):
         if reply.step != step.number or len(reply.outcomes) != len(step.chunks):
@@ -38,12 +43,14 @@ def agreed_outcomes(step: Step, replies: Sequence[Reply], hosts: Sequence[str]) 
     for at, chunk in enumerate(step.chunks if len(replies) > 1 else ()):
         outcomes = [reply.outcomes[at] for reply in replies]
         if outcomes.count(outcomes[0]) != len(outcomes):
-            answers = [_answer(rank, hosts[rank], o) for rank, o in enumerate(outcomes)]
-            raise Faulted(Fault("mismatch", mismatch=Mismatch(step.number, chunk.request, answers)))
+            answers = [answer_of(rank, hosts[rank], o) for rank, o in enumerate(outcomes)]
+            check = Check(admission(chunk.request), chunk)
+            mismatch = Mismatch(step.number, chunk.request, answers, check)
+            raise Faulted(Fault("mismatch", mismatch=mismatch))
     return replies[0].outcomes
 
 
-def _answer(rank: int, host: str, outcome: Outcome) -> RankAnswer:
+def answer_of(rank: int, host: str, outcome: Outcome) -> RankAnswer:
     token = outcome.scores[-1].token if outcome.scores else None
     digest = hashlib.sha256(msgspec.msgpack.encode(outcome)).hexdigest()[:16]
     return RankAnswer(rank, host, token, digest)

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from lockstep.cluster.errors import RankAnswer
 from lockstep.cluster.grammar import Lexicon
-from lockstep.scheduler.messages import Reply, Request, Update
+from lockstep.scheduler.messages import Admission, Chunk, Reply, Request, Update
 
 
 class Command(Struct, omit_defaults=True):
@@ -22,19 +22,34 @@ class Load(Struct, array_like=True):
     preemptions: int = 0
 
 
+class Check(Struct):
+    """One request's part of a step, with all that any group needs to compute it again."""
+
+    admission: Admission
+    chunk: Chunk
+
+
 class Mismatch(Struct):
     step: int
     request: int
     answers: list[RankAnswer]
+    check: Check
 
 
 class Fault(Struct):
     """Why a replica has stopped."""
 
-    kind: Literal["lost", "failed", "late", "mismatch"]
+    code: Literal[
+        "lost",  # a process died, froze or was cut off
+        "failed",  # it raised an exception
+        "late",  # it lives, but its work did not end in time
+        "mismatch",  # the ranks disagree
+        "gap",  # a report or an update never reached the engine
+    ]
     message: str = ""
     mismatch: Mismatch | None = None
     traceback: str = ""
+    requests: list[int] | None = None  # those of the step under way; None if that is not known
 
 
 class Faulted(Exception):
@@ -47,6 +62,8 @@ class Report(Struct, array_like=True):
     updates: list[Update]
     load: Load
     fault: Fault | None = None
+    number: int = 0  # A driver counts its reports from 0.
+    allowance: float = 0.0  # seconds for which a large step may delay the next report
 
 
 class RankMessage(Struct, array_like=True):

@@ -10,7 +10,6 @@ from openai.types.chat import ChatCompletion
 from lockstep import LLM, ClusterError, SamplingParams
 from lockstep.api.batch import parts
 from lockstep.api.cli.main import main
-from lockstep.cluster.fleet.router import BROUGHT_DOWN
 from tests.batch import jobs
 
 MESSAGES = [{"role": "user", "content": "b"}]
@@ -107,7 +106,7 @@ def test_ranks_that_die_under_a_row_make_no_error_row(llm, rows, out, undisturbe
         outputs = poll(timeout)
         for output in outputs:
             if output.request_id.startswith("line 7,"):
-                output.error = f"{BROUGHT_DOWN}: rank 1 died"
+                output.error, output.error_code = "this request crashed", "crashed_ranks"
         return outputs
 
     with monkeypatch.context() as patch, pytest.raises(ClusterError, match="line 7: this request"):

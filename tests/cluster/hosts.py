@@ -98,6 +98,9 @@ class Cluster:
             "HF_HUB_OFFLINE": "1",
             "LOCKSTEP_CACHE": os.environ["LOCKSTEP_CACHE"],
             "PIP_NO_INDEX": "1",
+            # Nothing is there until a test wants its ranks to misbehave.
+            "PYTHONPATH": str(folder / "sabotage"),
+            "SABOTAGE": str(folder / "sabotage"),
             # Less of Ray's own bookkeeping, which four hosts would do on the same cores.
             "REPORTER_UPDATE_INTERVAL_MS": "600000",
             "RAY_enable_metrics_collection": "0",

@@ -6,8 +6,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from lockstep.cluster.replica.rank_check import answer_of
+from lockstep.cluster.replica.recompute import recompute
 from lockstep.cluster.replica.wire import Command, Faulted
 from lockstep.scheduler.messages import Request, Sampling
+from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.collectives import TorchGroup
 from tests.threaded import ThreadedRanks
 
@@ -88,3 +91,22 @@ def test_ranks_that_join_run_each_collective_once():
     with ThreadPoolExecutor(3) as pool:
         for _, calls in list(pool.map(join, range(3))):
             assert calls == ["_allgather_base", "_reduce_scatter_base", "allreduce"]
+
+
+@pytest.mark.parametrize("spoilt", [1, 4], ids=["a prompt's second piece", "a decode"])
+def test_a_disputed_step_computed_again_at_any_size_gives_the_sound_ranks_digest(tiny, spoilt):
+    group = ThreadedRanks(tiny, 3)
+    spoil(group.workers[2].decoder, "logits", spoilt, lambda logits, _: lowest_bit(logits[0]))
+    mismatch = mismatch_of(group, budget=2)
+    assert mismatch.check.chunk.start > 0
+    sound, _, wrong = (answer.digest for answer in mismatch.answers)
+    for size in (1, 2):
+        workers = ThreadedRanks(tiny, size).workers
+        limits = Limits(96, workers[0].readiness.block_size, 8, 3)
+
+        def again(worker, limits=limits):
+            worker.runner.with_digests = True
+            return answer_of(0, "", recompute(mismatch.check, worker.run, limits)).digest
+
+        with ThreadPoolExecutor(size) as pool:
+            assert set(pool.map(again, workers)) == {sound} != {wrong}

@@ -2,9 +2,10 @@
 
 import os
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from lockstep import LLM, ClusterError, RankLostError, RankMismatchError, SamplingParams
@@ -53,6 +54,7 @@ def pair(tiny, sabotage):
         (1, "flip a bit", "the ranks disagree at step"),
         (0, "raise", "MemoryError: as ordered"),
         (1, "hang", "did not finish step"),
+        ("driver", "raise", "failed: MemoryError: as ordered"),
     ],
 )
 def test_a_fault_mid_generation(pair, expected, sabotage, caplog, victim, how, cause):
@@ -62,7 +64,10 @@ def test_a_fault_mid_generation(pair, expected, sabotage, caplog, victim, how, c
     assert pair.finish() == expected
     assert pair.status()["replicas"][0]["restarts"] == before["restarts"] + 1
     assert cause in caplog.messages[0]
-    assert ("in bad_logits" in caplog.messages[0]) == (how == "raise")  # its traceback
+    assert ("in misbehave" in caplog.messages[0]) == (how == "raise")  # its traceback
+    if how == "flip a bit":
+        [host] = pair.status()["avoided"]
+        assert host["code"] == "wrong" and host["reason"].startswith("rank 1 computed step")
 
 
 def test_a_frozen_driver_is_noticed_while_idle(pair, expected):
@@ -80,11 +85,28 @@ def test_a_request_that_kills_groups_fails_alone(pair, llm):
         engine.add_request(name, prompt, params)
     while engine.has_unfinished_requests():
         results |= {result.request_id: result for result in engine.step()}
+    assert results["poison"].error_code == "crashed_ranks"
     assert "while running alone" in results["poison"].error
+    assert pair.until("serving")["driver"]["address"] not in results["poison"].error
     for name in ("before", "after"):
         assert (
             results[name].outputs == llm.generate(results[name].prompt_token_ids, params)[0].outputs
         )
+
+
+def test_ray_is_started_again_when_its_raylet_dies_and_when_it_is_slow_to_start(
+    pair, expected, sabotage, caplog
+):
+    rank = psutil.Process(pair.begin()["replicas"][0]["ranks"][0]["pid"])
+    raylet = next(parent for parent in rank.parents() if parent.name() == "raylet")
+    family = [raylet.parent(), *raylet.parent().children(recursive=True)]
+    sabotage("ray", "time out")
+    raylet.kill()
+    with suppress(psutil.NoSuchProcess):
+        rank.kill()
+    assert pair.finish() == expected
+    assert "timed out during startup" in caplog.text
+    assert not [process for process in family if process.is_running()]
 
 
 def test_another_replica_takes_over(tiny, expected):

@@ -16,10 +16,15 @@ def routed(router):
     return {replica: [r.id for r in command.add] for replica, command in router.commands()}
 
 
-def crash(router, cause="it died"):
-    failures = router.reclaim(0, cause)
+def crash(router, step=None):
+    """By default, any request there may have caused it."""
+    verdict = router.reclaim(0, step)
     router.open(0)
-    return [update.request for update in failures]
+    return [update.request for update in verdict.failures]
+
+
+def token(request, offset=0, **fields):
+    return Update(request, scores=[Score(1, 0)], offset=offset, **fields)
 
 
 def test_load_is_shared_and_a_long_prefix_draws_requests_until_load_outweighs_it():
@@ -42,7 +47,7 @@ def test_a_request_goes_on_from_its_last_delivered_token():
     router = router_with(1, [[1], [2]])
     routed(router)
     router.abort(1)
-    delivered = router.deliver(
+    delivered, _ = router.deliver(
         [Update(r, [Score(4, 0)], [Score(5, 0), Score(6, 0)]) for r in (0, 1)]
     )
     assert [update.request for update in delivered] == [0]
@@ -51,24 +56,52 @@ def test_a_request_goes_on_from_its_last_delivered_token():
     assert [(r.id, r.output, r.prompt_scored) for r in command.add] == [(0, [5, 6], 1)]
 
 
-def test_only_a_request_that_kills_a_group_alone_is_blamed():
-    router = router_with(1, [[1], [2], [3]])
+def test_a_repeated_update_is_dropped_and_a_lost_one_is_noticed():
+    router = router_with(1, [[1]])
+    routed(router)
+    assert router.deliver([token(0), token(0), token(0, 1)]) == ([token(0), token(0, 1)], True)
+    assert router.deliver([token(0, 3)]) == ([], False)
+    crash(router, step=[])
+    [(_, command)] = router.commands()
+    assert command.add[0].output == [1, 1]
+
+
+def test_only_the_failing_steps_requests_are_suspects_and_they_are_bisected():
+    router = router_with(1, [[1]] * 6)
     for _ in range(2):
-        assert routed(router) == {0: [0, 1, 2]}
-        assert crash(router) == []
+        assert routed(router) == {0: [0, 1, 2, 3, 4, 5]}
+        assert crash(router, step=[0, 1, 2, 3]) == []
+    assert routed(router) == {0: [0, 1]}
+    assert crash(router) == []
     assert routed(router) == {0: [0]}
-    router.deliver([Update(0, scores=[Score(1, 0)], finish_reason="stop")])
-    assert routed(router) == {0: [1]}
-    assert crash(router) == [1]
-    assert routed(router) == {0: [2]}
+    router.deliver([token(0, finish_reason="stop")])
+    for blamed in ([], [1]):
+        assert routed(router) == {0: [1]}
+        assert crash(router) == blamed
+    assert routed(router) == {0: [2, 3]}
+    router.deliver([token(2), token(3)])
+    assert routed(router) == {0: [4, 5]}
+
+
+def test_suspects_wait_for_their_own_replica_unless_it_cannot_come_back():
+    router = router_with(2, [[1]])
+    router.close(1)
+    for _ in range(2):
+        routed(router)
+        crash(router)
+    router.close(0)
+    router.open(1)
+    assert routed(router) == {}
+    router.stop_waiting_for(0)
+    assert routed(router) == {1: [0]}
 
 
 def test_lost_hosts_never_count_and_progress_clears_suspicion():
     router = router_with(1, [[1]])
     for _ in range(9):
         assert routed(router) == {0: [0]}
-        assert crash(router, cause=None) == []
-    for _ in range(9):
+        assert crash(router, step=[]) == []
+    for offset in range(9):
         routed(router)
-        router.deliver([Update(0, scores=[Score(1, 0)])])
+        router.deliver([token(0, offset)])
         assert crash(router) == []

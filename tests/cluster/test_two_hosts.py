@@ -157,6 +157,31 @@ def test_a_host_that_lacks_the_package_is_named_and_a_runtime_env_brings_it(
         cluster.lose("f")
 
 
+def test_a_host_that_flips_a_bit_in_every_step_is_named_avoided_and_readmitted(
+    cluster, program, tiny
+):
+    sabotage = shutil.copytree(Path(__file__).with_name("sabotage"), cluster.folder / "sabotage")
+    try:
+        program.open(model=tiny, **ONE_RANK_A_HOST)
+        cluster.add("e")
+        sound, bad = program.begin(tokens=150)["replicas"][0]["ranks"]
+        (sabotage / bad["name"]).touch()
+        assert program.finish() == undisturbed(tiny, tokens=150)
+        assert ranks_of(program.until(state="serving", ranks=2)) == sorted([sound["name"], "e"])
+        named = f"{bad['name']} ({bad['address']})"
+        assert f"the host {named} is faulty: rank" in program.log.read_text()
+        assert f"avoids {named}, wrong: rank" in cluster.run("lockstep", "status")[1]
+
+        code, output = cluster.run("lockstep", "readmit", sound["name"])
+        assert code == 2 and f"the avoided hosts are: {named}" in output
+        assert cluster.run("lockstep", "readmit", bad["address"])[0] == 0
+        eventually(lambda: program.step() or not program.status()["avoided"])
+        program.close()
+    finally:
+        shutil.rmtree(sabotage)
+        cluster.lose("e")
+
+
 def test_links_and_hosts_are_lost_mid_generation(cluster, program, tiny):
     expected = undisturbed(tiny, tokens=150)
     program.open(model=tiny, network_interface="eth0", **ONE_RANK_A_HOST)

@@ -1,0 +1,241 @@
+"""Gets each replica a group of ranks on sound hosts, at its full size where there is room."""
+
+from lockstep.cluster.errors import RankAnswer, RankMismatchError
+from lockstep.cluster.fleet.attempts import Attempt, attempts
+from lockstep.cluster.fleet.disputes import Disputes, votes_of
+from lockstep.cluster.fleet.events import Action, Log, Scout, Serve, Start, Stop
+from lockstep.cluster.fleet.hosts import Hosts, doubling
+from lockstep.cluster.fleet.replica_state import ReplicaState, Search
+from lockstep.cluster.fleet.router import Router
+from lockstep.cluster.fleet.status import AvoidedHost
+from lockstep.cluster.replica.launch import Launched, Order, StartFailure
+from lockstep.cluster.replica.wire import Fault, Load
+
+_RETRY_SECONDS, _LONGEST_RETRY = 1.0, 30.0
+_REGROW_SECONDS, _LONGEST_REGROW = 10.0, 600.0
+_LONGEST_STAGE = 1e6
+_LASTING = ("refused", "no_model", "unfit")  # These are never chance.
+
+
+class Groups:
+    """It appends what it wants done to `actions`."""
+
+    def __init__(
+        self,
+        first: Order,
+        replicas: int,
+        router: Router,
+        stage_seconds: float,
+        hosts_can_join: bool,
+        actions: list[Action],
+    ) -> None:
+        self._size, self._router, self._actions = first.sizes[0], router, actions
+        self._stage_seconds, self._hosts_can_join = stage_seconds, hosts_can_join
+        self.hosts = Hosts()
+        self.disputes = Disputes(self.hosts, first.checks[0])
+        cases = self.disputes.cases(first.avoid)
+        self.replicas = [ReplicaState(index, first, cases) for index in range(replicas)]
+        self.setback = ""  # why the latest start came to nothing
+        self.past_preemptions = 0
+
+    def proceed(self, replica: ReplicaState, now: float) -> None:
+        """Take the replica's next step, if it is not waiting for anything."""
+        if replica.stopping or replica.starting or replica.scouting:
+            return
+        if replica.ready:
+            self._serve(replica, replica.ready, now)
+        elif now < replica.not_before:
+            return
+        elif replica.group is None:
+            choices = self._attempts(replica)
+            at = replica.search.attempt = min(replica.search.attempt, len(choices) - 1)
+            self._start(replica, choices[at], patient=at == len(choices) - 1)
+        elif self._hosts_can_join and (missing := self._missing(replica.group)):
+            replica.scouting = True
+            self._actions.append(Scout(replica.index, missing, self.hosts.nodes()))
+
+    def scouted(self, replica: ReplicaState, has_room: bool, now: float) -> None:
+        """Try the new hosts beside the group that serves: in a whole group, or else alone."""
+        replica.scouting = False
+        if replica.group and has_room and (missing := self._missing(replica.group)):
+            replica.regrowths += 1
+            sizes = list(dict.fromkeys([self._size, missing]))
+            self._start(replica, Attempt(sizes, self.hosts.nodes(), 1.0), patient=False)
+        elif replica.group:
+            replica.not_before = now + _RETRY_SECONDS
+
+    def started(self, replica: ReplicaState, group: Launched, now: float) -> Exception | None:
+        """Returns the disagreement, if the group's answers to its checks showed one."""
+        replica.starting, last_resort = None, bool(group.nodes & replica.allowed)
+        avoided, error = self.hosts.nodes(), None
+        for case, answers in zip(replica.cases, group.answers, strict=True):
+            if conflict := self.disputes.hear(case, votes_of(group.ranks, answers)):
+                tokens = {answer.digest: answer.token for answer in answers}
+                ranks = [
+                    RankAnswer(v.rank, v.host, tokens.get(v.digest), v.digest) for v in conflict
+                ]
+                error = error or RankMismatchError(0, case.subject, ranks)
+        self.review()
+        rehearsal = replica.group is not None and len(group.ranks) < self._size
+        objection = str(error) if error else self._objection(group, last_resort, rehearsal)
+        if objection or rehearsal:
+            self._stop(replica, group.id)
+        if objection:
+            self._set_back(replica, objection, now, start_over=avoided != self.hosts.nodes())
+        elif rehearsal:
+            self._make_way(replica)
+        else:
+            if replica.group:
+                self.retire(replica, None)
+            replica.ready, replica.last_resort = group, last_resort
+        return error
+
+    def start_failed(self, replica: ReplicaState, failure: StartFailure, now: float) -> None:
+        replica.starting, search = None, replica.search
+        if failure.code == "too_small" and failure.ranks < self._size:
+            if replica.group:  # The new hosts passed every test that comes before the load.
+                self._make_way(replica)
+            else:
+                search.least = failure.ranks + 1
+                self._tell(replica, failure.message)
+            return
+        # Hosts that served together until now are not why a group with new ones fails.
+        new = {node: name for node, name in failure.hosts.items() if node not in replica.last_nodes}
+        for node, name in (hosts := new or failure.hosts).items():
+            if failure.code == "unfit" and len(hosts) == 1:
+                self.hosts.ban(AvoidedHost(node, name, "unfit", failure.message))
+                self._actions.append(Log(f"the host {name} is faulty: {failure.message}"))
+            else:
+                certain = failure.code in _LASTING or (search.growing and bool(new))
+                self.hosts.failed(AvoidedHost(node, name, "failing", failure.message), now, certain)
+        search.timeouts += failure.code == "late"
+        self._set_back(replica, failure.message, now, failure.code != "no_room", failure.traceback)
+
+    def retire(self, replica: ReplicaState, fault: Fault | None) -> None:
+        """Stop the group that serves. Its requests wait only if a fault has to be looked into."""
+        assert replica.group
+        self._router.close(replica.index)
+        self._stop(replica, replica.group.id, fault)
+        if fault is None:
+            self._router.reclaim(replica.index)
+        self.past_preemptions += replica.load.preemptions
+        replica.group, replica.load, replica.due, replica.not_before = None, Load(), None, 0.0
+        replica.search = Search()
+
+    def review(self) -> None:
+        """Stop the groups that may no longer serve, given what is now known of their hosts."""
+        self._actions += map(Log, self.disputes.findings)
+        self.disputes.findings.clear()
+        for replica in self.replicas:
+            group = replica.group
+            if group and (why := self._reason_to_stop(group, replica.last_resort)):
+                self._actions.append(Log(f"regrouping replica {replica.index}: {why}"))
+                self.retire(replica, None)
+
+    def readmit(self, node: str) -> None:
+        self.hosts.readmit(node)
+        self.disputes.readmit(node)
+        for replica in self.replicas:
+            replica.not_before, replica.regrowths, replica.search.attempt = 0.0, 0, 0
+
+    def _missing(self, group: Launched) -> int:
+        """How many more ranks on sound hosts it should have."""
+        if not self.hosts.avoided:
+            return self._size - len(group.ranks)
+        wrong = self.hosts.nodes("wrong")
+        return self._size - sum(host.node not in wrong for host in group.ranks)
+
+    def _sound_group_serves(self) -> bool:
+        wrong = self.hosts.nodes("wrong")
+        return any(each.group and not each.group.nodes & wrong for each in self.replicas)
+
+    def _reason_to_stop(self, group: Launched, last_resort: bool) -> str | None:
+        wrong = self.hosts.nodes("wrong")
+        if len(group.ranks) == 1 and group.nodes & (wrong | self.disputes.doubted):
+            return f"{group.ranks[0]} may compute wrongly, and one rank has nothing to check it"
+        unavoidable = not self._hosts_can_join or (last_resort and not self._sound_group_serves())
+        if not unavoidable and (hosts := [host for host in group.ranks if host.node in wrong]):
+            return f"{hosts[0]} has computed wrongly"
+        return None
+
+    def _objection(self, group: Launched, last_resort: bool, rehearsal: bool) -> str | None:
+        if rehearsal and not group.nodes & self.hosts.nodes("wrong"):
+            return None
+        if len(group.nodes) == 1 and group.nodes <= self.disputes.parties:
+            return (
+                f"ranks on {group.ranks[0]} disagreed with others, and no third host can tell why"
+            )
+        return self._reason_to_stop(group, last_resort)
+
+    def _attempts(self, replica: ReplicaState) -> list[Attempt]:
+        doubted = [*(host.node for host in self.disputes.suspected()), *replica.search.doubted]
+        last_resorts = not (self._hosts_can_join and self._sound_group_serves())
+        return attempts(self._size, replica.search.least, self.hosts, doubted, last_resorts)
+
+    def _start(self, replica: ReplicaState, attempt: Attempt, patient: bool) -> None:
+        replica.cases = self.disputes.cases(attempt.avoid)
+        replica.allowed = self.hosts.nodes("wrong") - attempt.avoid
+        checks = [case.check for case in replica.cases]
+        seconds = doubling(self._stage_seconds, replica.search.timeouts, _LONGEST_STAGE)
+        order = Order(attempt.sizes, attempt.wait, attempt.avoid, patient, checks, seconds)
+        replica.starting = order
+        self._actions.append(Start(replica.index, order))
+
+    def _serve(self, replica: ReplicaState, group: Launched, now: float) -> None:
+        replica.ready = None
+        if objection := self._objection(group, replica.last_resort, False):  # It has had to wait.
+            self._stop(replica, group.id)
+            self._set_back(replica, objection, now, start_over=True)
+            return
+        if replica.last_nodes or replica.search.told:
+            hosts = ", ".join(dict.fromkeys(map(str, group.ranks)))
+            text = f"replica {replica.index} is back with {len(group.ranks)} ranks on {hosts}"
+            faulty = group.nodes & self.hosts.nodes("wrong")
+            self._actions.append(Log(text + ", as it finds no room on sound hosts" * bool(faulty)))
+        replica.group, replica.last_nodes, replica.reports = group, group.nodes, 0
+        replica.search, self.setback = Search(), ""
+        replica.regrowths *= bool(self._missing(group))
+        self._wait_to_regrow(replica, now)
+        self.hosts.served(group.nodes)
+        self._actions.append(Serve(replica.index, group))
+        self._router.open(replica.index)
+        self.review()
+
+    def _stop(self, replica: ReplicaState, group: str, fault: Fault | None = None) -> None:
+        replica.stopping[group] = fault
+        self._actions.append(Stop(replica.index, group, diagnose=fault is not None))
+
+    def _make_way(self, replica: ReplicaState) -> None:
+        """The full size needs the places of the group that serves."""
+        text = f"regrouping replica {replica.index}, since there is room for all its ranks"
+        self._actions.append(Log(text))
+        self.retire(replica, None)
+        replica.search.growing = True
+
+    def _wait_to_regrow(self, replica: ReplicaState, now: float) -> None:
+        pause = doubling(_REGROW_SECONDS, replica.regrowths - 1, _LONGEST_REGROW)
+        replica.not_before = now + (pause if replica.regrowths else _RETRY_SECONDS)
+
+    def _set_back(
+        self, replica: ReplicaState, why: str, now: float, start_over: bool, traceback: str = ""
+    ) -> None:
+        """Go on to the next attempt. After the last, or with `start_over`, pause and begin anew."""
+        search, left = replica.search, len(self._attempts(replica)) - replica.search.attempt - 1
+        search.attempt += 1
+        if replica.group:
+            self._tell(replica, why, traceback)
+            self._wait_to_regrow(replica, now)
+        elif start_over or left <= 0:
+            self._tell(replica, why, traceback)
+            pause = doubling(_RETRY_SECONDS, search.passes - 1, _LONGEST_RETRY)
+            replica.not_before = now + pause * bool(search.passes)
+            search.attempt, search.least, search.passes = 0, 1, search.passes + 1
+            self._router.stop_waiting_for(replica.index)
+
+    def _tell(self, replica: ReplicaState, why: str, traceback: str = "") -> None:
+        self.setback = why
+        if why not in replica.search.told:
+            replica.search.told.add(why)
+            verb = "regrow" if replica.group else "rebuild"
+            text = f"cannot {verb} replica {replica.index} yet: {why}\n{traceback}"
+            self._actions.append(Log(text.rstrip()))

@@ -1,0 +1,214 @@
+"""Recovery, as a state machine: events go in and actions come out.
+
+It does no I/O and reads no clock, so a simulator can put it through any order of faults. This file
+deals with groups that serve and break; groups.py finds them successors.
+"""
+
+from lockstep.cluster.errors import NoCapacityError, RankLostError, RankMismatchError
+from lockstep.cluster.fleet import events
+from lockstep.cluster.fleet.disputes import votes_of
+from lockstep.cluster.fleet.events import Action, Deliver, Event, GiveUp, Log, Send
+from lockstep.cluster.fleet.groups import Groups
+from lockstep.cluster.fleet.replica_state import ReplicaState
+from lockstep.cluster.fleet.router import Router
+from lockstep.cluster.fleet.status import AvoidedHost, Status
+from lockstep.cluster.replica.launch import Diagnosis, Launched, Order, StartFailure
+from lockstep.cluster.replica.wire import Check, Fault, Report
+from lockstep.cluster.settings import Settings
+from lockstep.scheduler.messages import Update
+
+
+def first_order(settings: Settings, standard: Check) -> Order:
+    return Order([settings.tensor_parallel_size], settings.placement_timeout, checks=[standard])
+
+
+class Recovery:
+    def __init__(
+        self,
+        settings: Settings,
+        router: Router,
+        first: Order,
+        start_seconds: float,
+        hosts_can_join: bool,
+    ) -> None:
+        """Every replica has been given the `first` order, which took `start_seconds`."""
+        self._settings, self._router, self._hosts_can_join = settings, router, hosts_can_join
+        self._actions: list[Action] = []
+        stage_seconds = settings.rendezvous_timeout + 4 * start_seconds
+        self._groups = Groups(
+            first, settings.data_parallel_size, router, stage_seconds, hosts_can_join, self._actions
+        )
+        self._replicas = self._groups.replicas
+        # A driver gives a small step twice step_timeout at most, and then reports that it is late.
+        self._silence = 2 * settings.step_timeout + settings.heartbeat_timeout
+        self._down_since: float | None = None
+        self._mismatches = 0
+        self._error: Exception | None = None
+
+    def handle(self, event: Event, now: float) -> list[Action]:
+        if self._error:
+            return []
+        self._take(event, now)
+        if not self._error:
+            self._proceed(now)
+        if not self._error and isinstance(event, events.Tick):
+            self._check_deadlines(now)
+        actions = [*self._actions, GiveUp(self._error)] if self._error else list(self._actions)
+        self._actions.clear()
+        return actions
+
+    def status(self, stopped: bool = False) -> Status:
+        settings, router = self._settings, self._router
+        return Status(
+            settings.model,
+            settings.tensor_parallel_size,
+            [each.status(router.requests_on(each.index), stopped) for each in self._replicas],
+            router.queued,
+            self._groups.past_preemptions + sum(each.load.preemptions for each in self._replicas),
+            self._mismatches,
+            self._avoided(),
+        )
+
+    def _avoided(self) -> list[AvoidedHost]:
+        suspected = {host.node: host for host in self._groups.disputes.suspected()}
+        return list((suspected | self._groups.hosts.avoided).values())
+
+    def _take(self, event: Event, now: float) -> None:
+        match event:
+            case events.Reported(index, report):
+                self._reported(self._replicas[index], report, now)
+            case events.Disconnected(index, fault):
+                self._broke(self._replicas[index], fault)
+            case events.Stopped(index, group, diagnosis):
+                self._stopped(self._replicas[index], group, diagnosis)
+            case events.Started(index, group):
+                self._started(self._replicas[index], group, now)
+            case events.StartFailed(index, failure):
+                self._start_failed(self._replicas[index], failure, now)
+            case events.Scouted(index, has_room):
+                self._groups.scouted(self._replicas[index], has_room, now)
+            case events.Readmitted(node):
+                for host in self._avoided():
+                    if host.node == node:
+                        self._actions.append(Log(f"the host {host.host} is readmitted"))
+                        self._groups.readmit(node)
+
+    def _proceed(self, now: float) -> None:
+        self._groups.hosts.end_rests(now)
+        for replica in self._replicas:
+            self._groups.proceed(replica, now)
+        self._actions += [Send(*each) for each in self._router.commands()]
+        for replica in self._replicas:
+            if not (replica.group and self._router.requests_on(replica.index)):
+                replica.due = None
+            elif replica.due is None:
+                replica.due = now + self._silence
+        if self._serving:
+            self._down_since = None
+        elif self._down_since is None:
+            self._down_since = now
+
+    @property
+    def _serving(self) -> bool:
+        return any(replica.group for replica in self._replicas)
+
+    def _check_deadlines(self, now: float) -> None:
+        for replica in self._replicas:
+            if replica.group and replica.due is not None and now > replica.due:
+                message = f"the driver on {replica.group.driver} has requests and reports no steps"
+                self._broke(replica, Fault("late", message))
+        limit = self._settings.capacity_timeout
+        if self._down_since is not None and now > self._down_since + limit:
+            causes = [self._groups.setback]
+            causes += [f"{host.host} is avoided: {host.reason}" for host in self._avoided()]
+            message = f"no replica came back within capacity_timeout ({limit:g} s)"
+            why = "; ".join(filter(None, causes))
+            self._error = NoCapacityError(f"{message}: {why}" if why else message)
+
+    def _reported(self, replica: ReplicaState, report: Report, now: float) -> None:
+        assert replica.group
+        if report.fault:
+            self._broke(replica, report.fault)
+            return
+        whole = report.number <= replica.reports
+        replica.reports = max(replica.reports, report.number + 1)
+        replica.load, replica.due = report.load, now + self._silence + report.allowance
+        updates, in_order = self._router.deliver(report.updates)
+        self._deliver(updates)
+        if not (whole and in_order):
+            message = f"a report from the driver on {replica.group.driver} was lost"
+            self._broke(replica, Fault("gap", message))
+
+    def _deliver(self, updates: list[Update]) -> None:
+        if updates:
+            self._actions.append(Deliver(updates))
+            for replica in self._replicas:
+                replica.faults_in_a_row = 0
+
+    def _broke(self, replica: ReplicaState, fault: Fault) -> None:
+        assert replica.group
+        error = _lost_error(fault)
+        if mismatch := fault.mismatch:
+            self._mismatches += 1
+            name = self._router.name(mismatch.request)
+            error = RankMismatchError(mismatch.step, name, mismatch.answers)
+            votes = votes_of(replica.group.ranks, mismatch.answers)
+            subject = f"step {mismatch.step} of replica {replica.index}"
+            self._groups.disputes.open(mismatch.check, subject, votes)
+        replica.faults_in_a_row += self._router.requests_on(replica.index) > 0
+        # A crash that narrows the suspects down is let off, which only the diagnosis can tell.
+        deferred = self._router.is_trying(replica.index) and not mismatch
+        if not deferred and self._too_many_faults(replica, error):
+            return
+        replica.restarts += 1
+        text = f"restarting replica {replica.index} (restart {replica.restarts}): {error}"
+        self._actions.append(Log(f"{text}\n{fault.traceback}".rstrip()))
+        self._groups.retire(replica, None if mismatch else fault)
+        self._groups.review()
+
+    def _too_many_faults(self, replica: ReplicaState, error: Exception) -> bool:
+        if max(replica.faults_in_a_row, 1) > self._settings.max_restarts:
+            self._error = error
+        return self._error is not None
+
+    def _stopped(self, replica: ReplicaState, group: str, diagnosis: Diagnosis) -> None:
+        if (fault := replica.stopping.pop(group)) is None:
+            return
+        for host in diagnosis.unreachable:
+            self._actions.append(Log(f"replica {replica.index} has lost the host {host}"))
+        # Blame requests only for a crash or a hang: they cannot freeze a process or cut a link.
+        crashed = fault.code in ("failed", "late") or (fault.code == "lost" and diagnosis.died)
+        blamed = fault.requests if crashed and not diagnosis.unreachable else []
+        verdict = self._router.reclaim(replica.index, blamed)
+        if verdict.narrowed:
+            replica.faults_in_a_row = max(0, replica.faults_in_a_row - 1)
+        if verdict.culprit is not None:
+            text = f"request {verdict.culprit!r} fails, since it crashed its ranks again by itself"
+            self._actions.append(Log(text))
+            self._deliver(verdict.failures)
+        elif verdict.last_try:  # On other hosts if possible, in case these are the cause.
+            replica.search.doubted = sorted(replica.last_nodes)
+        self._too_many_faults(replica, _lost_error(fault))
+
+    def _started(self, replica: ReplicaState, group: Launched, now: float) -> None:
+        if error := self._groups.started(replica, group, now):
+            self._mismatches += 1
+            if not self._serving or not self._settings.max_restarts:
+                replica.faults_in_a_row += 1
+                self._too_many_faults(replica, error)
+
+    def _start_failed(self, replica: ReplicaState, failure: StartFailure, now: float) -> None:
+        self._groups.start_failed(replica, failure, now)
+        hopeless = not (self._hosts_can_join or self._serving) and self._groups.hosts.nodes("unfit")
+        if hopeless or failure.code == "ray_ended":
+            unfit = [host.reason for host in self._avoided() if host.code == "unfit"]
+            self._error = failure.error()
+            if failure.code == "no_room":
+                self._error = NoCapacityError(f"the only host is faulty: {unfit[0]}")
+
+
+def _lost_error(fault: Fault) -> Exception:
+    error = RankLostError(fault.message)
+    if fault.traceback:
+        error.add_note(fault.traceback.rstrip())
+    return error

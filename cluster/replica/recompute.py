@@ -1,0 +1,32 @@
+"""Computes a `Check` on a rank that does not serve yet. Every sound group gives the same bits."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from lockstep.cluster.replica.wire import Check
+from lockstep.scheduler.messages import Admission, Chunk, Outcome, Reply, Sampling, Step
+from lockstep.scheduler.scheduler import Limits
+
+
+def standard_check(vocabulary: int, max_length: int, token_budget: int) -> Check:
+    """A few tokens that every group computes before it serves."""
+    tokens = [token % vocabulary for token in range(max(1, min(4, max_length - 1, token_budget)))]
+    admission = Admission(0, tokens, len(tokens), Sampling(0, 1, vocabulary, temperature=0))
+    return Check(admission, Chunk(0, 0, len(tokens), 1, []))
+
+
+def recompute(check: Check, run: Callable[[Step], Reply], limits: Limits) -> Outcome:
+    """Prefill all that comes before the chunk, and then run the chunk as it was."""
+    last, request = check.chunk, check.chunk.request
+    chunks = [
+        Chunk(request, start, min(limits.token_budget, last.start - start), 0, [])
+        for start in range(0, last.start, limits.token_budget)
+    ]
+    admitted, held = [check.admission], 0
+    for chunk in (*chunks, last):
+        needed = -(-(chunk.start + chunk.count) // limits.block_size)
+        reply = run(Step(0, [], admitted, [replace(chunk, new_blocks=list(range(held, needed)))]))
+        admitted, held = [], needed
+    run(Step(0, [request], [], []))
+    return reply.outcomes[0]

@@ -1,0 +1,269 @@
+"""Hosts, processes and a clock, in place of Ray and ZMQ. The drivers are the real ones."""
+
+import heapq
+import itertools
+from collections import deque
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+
+from lockstep.cluster.fleet import events
+from lockstep.cluster.replica.blueprint import Endpoint, Host, Profile
+from lockstep.cluster.replica.driver import Driver
+from lockstep.cluster.replica.launch import Diagnosis, Launched, StartFailure
+from lockstep.cluster.replica.rank_check import answer_of
+from lockstep.cluster.replica.recompute import recompute
+from lockstep.cluster.replica.reporter import Reporter
+from lockstep.cluster.replica.wire import Command, Fault, Faulted
+from lockstep.scheduler.messages import Reply
+from lockstep.scheduler.sharing import thinned
+from tests.cluster.simulator import model
+
+STEP_SECONDS, START_SECONDS = 0.25, 2.0
+_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Command).decode
+
+
+@dataclass(eq=False)
+class Machine:
+    node: str
+    slots: int = 1
+    up: bool = True
+    error_rate: float = 0.0  # of its steps
+    errors_spread: bool = False  # as one in the residual does, to the other ranks' results
+    errs_alike: bool = False  # Each of its ranks makes the same error.
+    start_code: str | None = None  # how every start fails here
+    fails_in_company: bool = False  # Starts fail only beside other hosts, as on a bad network.
+    errors: int = 0
+    starts: int = 0
+
+    @property
+    def host(self):
+        return Host(self.node, self.node, f"10.0.0.{self.node}", 0, 1, "")
+
+
+class Group:
+    def __init__(self, cluster, replica, machines):
+        self.cluster, self.replica, self.machines = cluster, replica, machines
+        self.id, self.ranks = f"group {next(cluster.numbers)}", model.Ranks(cluster.limits)
+        names = [str(machine.host) for machine in machines]
+        self.driver = Driver(cluster.limits, self._run, names)
+        self.reporter = Reporter(self.driver, names[0], self._send)
+        self.inbox, self.outbox = deque(), deque()
+        self.serving = self.stepping = self.broken = self.died = False
+        self.start_failure = self.rank_fault = None
+        self.crashed_by_chance = False
+        self.next_fault = None  # what befalls its next step, or its next report
+        self._delay = 0.0
+
+    def replies(self, reply):
+        """Each rank's reply, given the right one."""
+        rng, noises = self.cluster.rng, [0] * len(self.machines)
+        for machine in dict.fromkeys(self.machines):
+            # Nothing can catch a lone rank's passing error, so none is made.
+            visible = len(self.machines) > 1 or machine.error_rate == 1
+            if machine.error_rate and visible and rng.random() < machine.error_rate:
+                machine.errors += 1
+                self.cluster.count("wrong result")
+                for rank, own in enumerate(self.machines):
+                    if own is machine:
+                        alike = machine.errs_alike and machine.error_rate == 1
+                        noises[rank] = hash((int(own.node), 1)) if alike else rng.random()
+                    elif machine.errors_spread:
+                        noises[rank] = noises[rank] or hash((int(machine.node), 2))
+        return [
+            Reply(reply.step, [model.spoilt(o, noise) for o in reply.outcomes]) if noise else reply
+            for noise in noises
+        ]
+
+    def _run(self, step):
+        cluster, fault = self.cluster, None
+        cluster.on_step(self, step)
+        if self.next_fault in ("raise", "hang", "driver raises"):
+            fault, self.next_fault = self.next_fault, None
+        elif self.next_fault == "large step":
+            self.next_fault, self._delay = None, 5 * cluster.settings.step_timeout
+            self.reporter.announce(self._delay)
+            self.outbox[-1][0] -= self._delay
+            cluster.later(STEP_SECONDS, self._arrive)
+        try:
+            reply = self.ranks.run(step)
+        except model.Poisoned as poisoned:
+            cluster.count("poison")
+            fault = {model.CRASH: "die", model.HANG: "hang"}.get(*poisoned.args, "driver raises")
+        if fault == "driver raises":
+            raise MemoryError("as ordered")
+        if fault:
+            self.died, self._delay = (
+                fault == "die",
+                cluster.settings.step_timeout * (fault == "hang"),
+            )
+            code = {"die": "lost", "raise": "failed", "hang": "late"}[fault]
+            raise Faulted(Fault(code, f"rank 0 on {self.machines[0].host}: {fault}"))
+        return self.replies(reply)
+
+    def _send(self, report):
+        copies = 1
+        if self.next_fault in ("lose a report", "repeat a report") and not report.fault:
+            copies, self.next_fault = 2 * (self.next_fault == "repeat a report"), None
+        due = self.cluster.now + STEP_SECONDS + self._delay
+        self.outbox += [[due, report] for _ in range(copies)]
+
+    def receive(self, command):
+        self.inbox.append(_encode(replace(command, add=thinned(command.add))))
+        if not self.stepping:
+            self.stepping = True
+            self.cluster.later(0.01, self._turn)
+
+    def _commands(self):
+        while self.inbox:
+            yield _decode(self.inbox.popleft())
+        if self.rank_fault:
+            raise Faulted(self.rank_fault)
+
+    def _turn(self):
+        self._arrive()
+        self.stepping = not self.broken and bool(self.inbox or self.driver.busy or self.rank_fault)
+        if self.stepping:
+            self._delay = 0.0
+            self.broken = not self.reporter.turn(self._commands())
+            self.cluster.later(STEP_SECONDS + self._delay, self._turn)
+
+    def _arrive(self):
+        while self.serving and self.outbox and self.outbox[0][0] <= self.cluster.now + 1e-6:
+            self.cluster.handle(events.Reported(self.replica, self.outbox.popleft()[1]))
+
+    def lose_rank(self, died):
+        """It is noticed at once if it died, and after the heartbeat's timeout if it fell silent."""
+
+        def notice():
+            running = list(self.ranks.requests)
+            self.rank_fault = Fault("lost", "a rank died, froze or was cut off", requests=running)
+            self.broken = False
+            self.receive(Command())
+
+        if not self.broken:
+            self.broken, self.died = True, died
+            self.cluster.later(0.0 if died else self.cluster.settings.heartbeat_timeout, notice)
+
+    def lose_driver(self, died):
+        def notice():
+            if self.serving:
+                fault = Fault("lost", "the driver died, froze or was cut off")
+                self.cluster.handle(events.Disconnected(self.replica, fault))
+
+        self.died = self.died or died
+        self.hang_driver()
+        self.cluster.later(0.0 if died else self.cluster.settings.heartbeat_timeout, notice)
+
+    def hang_driver(self):
+        """Its sockets go on answering heartbeats."""
+        self.broken, self.reporter.turn = True, lambda _: False
+        self.outbox.clear()
+
+
+class Cluster:
+    """A subclass gives it `handle`, `on_step` and `count`."""
+
+    def __init__(self, rng, settings, limits, machines, least_ranks):
+        self.rng, self.settings, self.limits = rng, settings, limits
+        self.machines, self.least_ranks = machines, least_ranks
+        self.now, self.numbers, self._agenda = 0.0, itertools.count(), []
+        self.groups, self.serving = {}, {}
+
+    def later(self, seconds, call, *arguments):
+        heapq.heappush(self._agenda, (self.now + seconds, next(self.numbers), call, arguments))
+
+    def advance(self):
+        self.now, _, call, arguments = heapq.heappop(self._agenda)
+        call(*arguments)
+
+    def free(self, avoid=()):
+        """A machine for each free slot."""
+        taken = [machine for group in self.groups.values() for machine in group.machines]
+        usable = [m for m in self.machines if m.up and m.node not in avoid]
+        return [m for m in usable for _ in range(m.slots - taken.count(m))]
+
+    def start(self, replica, order, waited=False):
+        free = self.free(order.avoid)
+        total = sum(m.slots for m in self.machines if m.up and m.node not in order.avoid)
+        sizes = [size for size in order.sizes if size <= total] or order.sizes[:1] * order.patient
+        if sizes and sizes[0] > len(free) and not waited:
+            self.later(order.wait, self.start, replica, order, True)
+        elif size := next((size for size in sizes if size <= len(free)), None):
+            places = {machine: self.rng.random() for machine in free}
+            if self.settings.placement == "spread":
+                free.sort(key=lambda _: self.rng.random())
+            else:
+                free.sort(key=places.get)
+            group = Group(self, replica, free[:size])
+            self.groups[group.id] = group
+            self.later(START_SECONDS, self._finish_start, group, order)
+        else:
+            failure = StartFailure("no_room", f"no room for {order.sizes[0]} ranks")
+            self.later(0.1, self.handle, events.StartFailed(replica, failure))
+
+    def _why_not(self, group):
+        hosts, size = dict.fromkeys(group.machines), len(group.machines)
+        for machine in hosts:
+            machine.starts += 1
+        for machine in hosts:
+            code = "lost" if not machine.up else machine.start_code or group.start_failure
+            if code:
+                return StartFailure(code, f"{code} on {machine.host}", _names([machine]), size)
+            if machine.fails_in_company and len(hosts) > 1:
+                return StartFailure("late", "the ranks did not connect", _names(hosts), size)
+        if size < self.least_ranks:
+            return StartFailure("too_small", "the model does not fit", _names(hosts), size)
+        return None
+
+    def _finish_start(self, group, order):
+        if failure := self._why_not(group):
+            self.count("failed start")
+            del self.groups[group.id]
+            self.handle(events.StartFailed(group.replica, failure))
+            return
+        hosts, answers = [machine.host for machine in group.machines], []
+        for check in order.checks:
+            right = Reply(0, [recompute(check, group.ranks.run, self.limits)])
+            each = enumerate(zip(hosts, group.replies(right), strict=True))
+            answers.append(
+                [answer_of(r, str(host), reply.outcomes[0]) for r, (host, reply) in each]
+            )
+        profile = Profile(None, self.limits, [])
+        launched = Launched(group.id, Endpoint(""), profile, hosts[0], hosts, answers)
+        self.handle(events.Started(group.replica, launched))
+
+    def serve(self, replica, launched):
+        assert replica not in self.serving, "two groups serve as one replica"
+        group = self.serving[replica] = self.groups[launched.id]
+        group.serving = True
+        if not all(machine.up for machine in group.machines):
+            group.lose_driver(died=False)
+
+    def stop(self, replica, name, diagnose):
+        group = self.groups[name]
+        if group.serving:
+            del self.serving[replica]
+        group.serving = False
+        group.hang_driver()
+        lost = [str(machine.host) for machine in group.machines if not machine.up]
+        diagnosis = Diagnosis(lost, group.died) if diagnose else Diagnosis()
+        self.later(0.5, self.handle, events.Stopped(replica, name, diagnosis))
+        self.later(self.rng.choice([0.4, 0.4, 0.4, 2.5]), self.groups.pop, name)
+
+    def scout(self, replica, ranks, avoid):
+        has_room = len(self.free(avoid)) >= ranks
+        self.later(0.1 if has_room else 3.0, self.handle, events.Scouted(replica, has_room))
+
+    def cut_off(self, machine):
+        machine.up = False
+        for group in self.serving.values():
+            if machine is group.machines[0]:
+                group.lose_driver(died=False)
+            elif machine in group.machines:
+                group.lose_rank(died=False)
+
+
+def _names(machines):
+    return {machine.node: str(machine.host) for machine in machines}

@@ -1,0 +1,241 @@
+"""A random run: a cluster, a load and a storm of faults, and then calm, in which all must mend."""
+
+import random
+from collections import Counter
+
+from lockstep.cluster.errors import NoCapacityError, RankLostError, RankMismatchError
+from lockstep.cluster.fleet import events
+from lockstep.scheduler.drafts import Speculation
+from lockstep.scheduler.scheduler import Limits
+from tests.cluster.simulator import model
+from tests.cluster.simulator.cluster import Machine
+from tests.cluster.simulator.engine import Engine
+
+STORM_SECONDS = 120
+LONGEST = 23  # tokens of a request
+CRASHES = ["kill a rank", "kill the driver", "raise", "hang", "driver raises", "hang the driver"]
+CRASHES += ["lose a report"]  # If it is the last, the driver's silence looks like a hang.
+HARMLESS = ["repeat a report", "large step"]
+CONSEQUENCES = ["wrong result", "failed start", "poison"]  # of a spoilt host, or of a request
+FAULTS = [*CRASHES, *HARMLESS, "freeze a rank", "freeze the driver", "kill a start"]
+FAULTS += ["partition", "replace a host", "spoil a host", "hinder starts"]
+
+
+class Run(Engine):
+    def __init__(self, seed):
+        rng = random.Random(f"cluster {seed}")
+        size, replicas, slots = (
+            rng.choice([1, 2, 2, 3, 4]),
+            rng.choice([1, 1, 2, 3]),
+            rng.randint(1, 2),
+        )
+        hosts = -(-size * replicas // slots) + rng.choice([0, 1, 1, 2])
+        limits = Limits(
+            blocks=200,
+            block_size=rng.choice([2, 4]),
+            max_requests=rng.choice([2, 4, 8]),
+            token_budget=rng.choice([6, 64, 64]),
+            prefix_caching=rng.random() < 0.8,
+            speculation=rng.choice([None, Speculation(prompt_lookup_min=1)]),
+        )
+        self.outside_faults = 0  # since the last token
+        self.narrow_steps = Counter()
+        self.trouble = None  # the one host at a time that is spoilt
+        super().__init__(
+            [Machine(str(number), slots) for number in range(hosts)],
+            seed,
+            rng.choice([1, 1, min(2, size), size]),
+            limits,
+            tensor_parallel_size=size,
+            data_parallel_size=replicas,
+            placement=rng.choice(["pack", "spread"]),
+            max_restarts=rng.choice([3, 8, 8]),
+            capacity_timeout=rng.choice([90.0, 600.0]),
+        )
+        self.poison_rate, self.fault_gap = rng.choice([0, 0, 0.05]), rng.choice([0.5, 1.5, 5.0])
+        self.possible_since = 0.0
+
+    def count(self, fault):
+        super().count(fault)
+        self.outside_faults += fault != "poison" and fault not in HARMLESS
+
+    def _take(self, update):
+        super()._take(update)
+        self.outside_faults = 0
+
+    def stop(self, replica, name, diagnose):
+        for client in self.clients.values():
+            client.outside_crashes += self.groups[name].crashed_by_chance
+        super().stop(replica, name, diagnose)
+
+    def on_step(self, group, step):
+        """Batching is back within a bounded number of steps of a replica's start."""
+        self.batches.append(len(step.chunks))
+        places, queued = self.limits.max_requests, self.router.queued
+        if queued and self.router.requests_on(group.replica) < places and len(step.chunks) < places:
+            self.narrow_steps[group.id] += 1
+        # The suspects are at most all that the replicas held, and each needs only its prefill.
+        prefill = -(-LONGEST // self.limits.token_budget) + 2
+        most = 2 * places * self.settings.data_parallel_size * prefill
+        assert self.narrow_steps[group.id] <= most, "batching did not come back"
+
+    def load(self):
+        if self.now > STORM_SECONDS:
+            return
+        rng = self.rng
+        if len(self.clients) < 20:
+            for _ in range(rng.choice([1, 1, 1, 12])):
+                prompt = rng.choices(range(model.TOKENS), k=rng.randint(1, 10))
+                if rng.random() < self.poison_rate:
+                    prompt.insert(rng.randint(0, len(prompt)), rng.choice(model.POISONS))
+                scored = rng.choice([None, None, None, 0])
+                self.submit(
+                    prompt, rng.randint(1, 12), rng.choice([1, 1, 1, 3]), prompt_logprobs=scored
+                )
+        if self.clients and rng.random() < 0.1:
+            self.abort(rng.choice(list(self.clients)))
+        self.later(rng.expovariate(1 / 6), self.load)
+
+    def storm(self):
+        if self.now <= STORM_SECONDS:
+            if self.inflict(fault := self.rng.choice(FAULTS)):
+                self.count(fault)
+            self.later(self.rng.expovariate(1 / self.fault_gap), self.storm)
+
+    def inflict(self, fault):
+        rng, machine = self.rng, self.rng.choice([m for m in self.machines if m.slots])
+        if fault == "kill a start":
+            starting = [g for g in self.groups.values() if not g.serving and not g.broken]
+            for group in starting[:1]:
+                group.start_failure = rng.choice(["lost", "late", "failed"])
+            return bool(starting)
+        if fault == "partition" and machine.up:
+            self.cut_off(machine)
+            self.later(rng.choice([3, 10, 40]), setattr, machine, "up", True)
+            return True
+        if fault == "replace a host":
+            self.cut_off(machine)
+            successor = Machine(str(len(self.machines)), machine.slots, up=False)
+            machine.slots = 0
+            self.machines.append(successor)
+            self.later(rng.choice([1, 10, 40]), setattr, successor, "up", True)
+            return True
+        if fault in ("spoil a host", "hinder starts"):
+            return self.trouble is None and self.spoil(machine, fault == "spoil a host")
+        whole = [g for g in self.serving.values() if not (g.broken or g.next_fault)]
+        return bool(whole) and fault != "partition" and self.harm(rng.choice(whole), fault)
+
+    def harm(self, group, fault):
+        if fault in CRASHES:
+            # Nothing tells a request that crashes its ranks from one that is killed each time it
+            # runs, so no request meets three crashes by chance without advancing.
+            pending = sum(g.crashed_by_chance for g in self.serving.values())
+            if any(c.outside_crashes + pending >= 2 for c in self.clients.values()):
+                return False
+        if fault in ("kill a rank", "freeze a rank"):
+            group.lose_rank(died=fault in CRASHES)
+        elif fault in ("kill the driver", "freeze the driver"):
+            group.lose_driver(died=fault in CRASHES)
+        elif fault == "hang the driver":
+            group.hang_driver()
+        else:
+            group.next_fault = fault
+        group.crashed_by_chance |= fault in CRASHES
+        return True
+
+    def spoil(self, machine, wrongly):
+        rng = self.rng
+        if wrongly:
+            # Ranks that all err alike, or one rank alone, pass the rank check: that is its limit.
+            alone = [g for g in self.groups.values() if set(g.machines) == {machine}]
+            if self.settings.tensor_parallel_size == 1 or any(len(g.machines) == 1 for g in alone):
+                return False
+            machine.error_rate = rng.choice([1, 1, 0.3, 0.05])
+            machine.errors_spread = rng.random() < 0.3
+            machine.errs_alike = machine.slots == 1 and rng.random() < 0.5
+        elif rng.random() < 0.3:
+            machine.fails_in_company = True
+        else:
+            machine.start_code = rng.choice(["unfit", "refused", "no_model", "lost", "too_small"])
+        self.trouble = machine
+        self.later(rng.choice([20, 60, STORM_SECONDS]), self.mend, machine)
+        return True
+
+    def mend(self, machine):
+        """The operator repairs it. Some time later, once it has been noticed, it is readmitted."""
+        machine.error_rate, machine.start_code, machine.fails_in_company = 0, None, False
+        self.later(20, self.readmit, machine)
+
+    def readmit(self, machine):
+        self.handle(events.Readmitted(machine.node))
+        self.trouble = None
+
+    def handle(self, event):
+        super().handle(event)
+        if isinstance(event, events.Started | events.StartFailed):
+            for host in self.status().avoided:
+                machine = self.machines[int(host.node)]
+                assert host.code != "wrong" or machine.errors, "a sound host was named as wrong"
+                assert host.code != "unfit" or machine is self.trouble, "a fit host was banned"
+        if isinstance(event, events.Tick) and not self._could_serve():
+            self.possible_since = self.now
+
+    def serve(self, replica, launched):
+        super().serve(replica, launched)
+        wrong = {node for node, code in self.avoided().items() if code == "wrong"}
+        assert not launched.nodes & wrong or len(launched.ranks) > 1, (
+            "a wrong host serves unchecked"
+        )
+
+    def _could_serve(self):
+        """Whether the sound hosts have room, and enough of them are up to outvote a wrong one."""
+        sound = [m for m in self.machines if m.up and m.slots and m is not self.trouble]
+        enough = sum(m.slots for m in sound) >= self.least_ranks
+        return enough and (self.trouble is None or len(sound) > 1)
+
+    def check_giving_up(self):
+        error, settings = self.error, self.settings
+        if isinstance(error, NoCapacityError):
+            waited = self.now - self.possible_since
+            excused = waited < 90 or self.outside_faults > 3
+            assert excused, f"it gave up though hosts had had room for {waited:.0f} s"
+        else:
+            assert isinstance(error, RankLostError | RankMismatchError)
+            # A request that crashes its ranks costs two restarts before it is a suspect.
+            own = 2 * any(client.poisoned for client in self.clients.values())
+            assert self.outside_faults + own > settings.max_restarts, "it gave up too soon"
+
+    def whole(self):
+        size = self.settings.tensor_parallel_size
+        return all(len(replica.ranks) == size for replica in self.status().replicas)
+
+
+def simulate(seed):
+    """Returns how often each fault and each ending came about. A failure names its seed."""
+    run = Run(seed)
+    try:
+        run.run_until(run.whole)
+        run.load()
+        run.storm()
+        run.run_for(STORM_SECONDS + 1)
+        run.finish(3000)
+        if not run.error:  # Every host is mended in the end, so every replica must be too.
+            run.run_until(lambda: run.trouble is None)
+            for host in run.status().avoided:
+                run.handle(events.Readmitted(host.node))
+            run.submit([1, 2, 3])
+            run.finish()
+            run.run_until(run.whole, 1500)
+        if run.error:
+            run.check_giving_up()
+        else:
+            assert len(run.router) == 0, "the router holds a request that has ended"
+            run.run_until(lambda: len(run.groups) == len(run.serving), 60)  # No group is left over.
+    except Exception as error:
+        history = "\n".join(f"{when:8.2f} {what!s:.220}" for when, what in run.history[-40:])
+        error.add_note(f"The last events:\n{history}")
+        error.add_note(f"To replay it: python scripts/simulate_recovery.py --seed {seed}")
+        raise
+    endings = Counter(finished=run.finished, blamed=len(run.failed), gave_up=bool(run.error))
+    endings["hosts_named"] = sum(" is faulty: " in line for line in run.log)
+    return run.counts, endings
