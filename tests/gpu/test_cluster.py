@@ -24,6 +24,7 @@ from lockstep.workers.synthetic import SMALL
 from lockstep.workers.worker import Readiness, WorkerSetup
 
 
+@pytest.mark.slow
 def test_ray_gives_each_rank_a_gpu_with_its_peers_visible(tiny, tmp_path, monkeypatch):
     from lockstep import LLM, SamplingParams
 

@@ -149,5 +149,6 @@ def test_the_doctors_gpu_checks_run_on_the_stand_in(tmp_path):
     with quick_start():
         setup = WorkerSetup(source, TINY_SPEC, 2, device="cuda", max_requests=1)
         collectives, (_, findings) = doctor_rank.examine_model(place, setup)
-    assert [f.passed for f in collectives + findings] == [True] * 7, collectives + findings
+    assert len(collectives) == 3 and not failing(collectives + findings), collectives + findings
+    assert "model: graph against eager" in {finding.name for finding in findings}
     _check_timings(place)

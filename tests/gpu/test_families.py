@@ -40,6 +40,7 @@ def model(request, family_model):
     return family_model(request.param)
 
 
+@pytest.mark.slow
 @interpreted
 def test_a_family_agrees_with_the_cpu_and_keeps_its_bits(model):
     with quick_start():

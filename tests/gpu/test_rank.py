@@ -37,6 +37,7 @@ def without(*names):
     return mock.patch.multiple(gpu_start, **dict.fromkeys(names, lambda *_: []))
 
 
+@pytest.mark.slow
 @interpreted
 def test_a_sound_gpu_passes_the_start_up_check_with_all_its_tiles(small):
     import triton
@@ -47,6 +48,7 @@ def test_a_sound_gpu_passes_the_start_up_check_with_all_its_tiles(small):
     assert worker.readiness.identity.device_class == f"cuda-sm90-t{triton.__version__}-k1"
 
 
+@pytest.mark.slow
 @interpreted
 def test_a_gpu_of_the_same_class_that_rounds_otherwise_is_refused_by_its_results(small):
     def identity():
@@ -66,6 +68,7 @@ def test_a_gpu_of_the_same_class_that_rounds_otherwise_is_refused_by_its_results
         check_identities([other], [host], pinned=usual)
 
 
+@pytest.mark.slow
 @interpreted
 def test_tiles_that_round_differently_give_way_to_one_tile(small):
     def dot(self, a, b, total, sound=Adder.dot):
@@ -173,6 +176,7 @@ def test_an_overflow_in_the_reduce_scatter_form_fails_its_own_request_alone(smal
     assert ranks.workers[1].decoder.group._group.counts["_reduce_scatter_base"] == 2
 
 
+@pytest.mark.slow
 @interpreted
 def test_the_cache_gets_what_the_measured_peak_leaves_of_the_share(small):
     from lockstep.kernels.gpu.backend import GpuBackend
