@@ -29,9 +29,9 @@ _SAMPLING_FIELDS = {
 
 def _token_ids(value: Any) -> list[int]:
     ids = [] if value is None else value if isinstance(value, list) else [value]
-    if any(type(token) is not int for token in ids):
+    if not all(type(token) in (int, float) and token % 1 == 0 for token in ids):
         raise ModelError(f"eos_token_id must be a token id or a list of them, not {value!r}")
-    return ids
+    return list(map(int, ids))
 
 
 class ModelConfig:

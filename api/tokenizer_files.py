@@ -165,6 +165,8 @@ def read_tokenizer(source: ModelSource, **options: Any) -> Tokenizer:
         kind = "mistral" if path.name == "tekken.json" else str(kind)
         arguments = _special_tokens(backend, settings, kind)
         arguments |= {name: settings[name] for name in _PASSED_ON if settings.get(name) is not None}
+        if not isinstance(arguments.get("model_max_length"), int | float):
+            arguments.pop("model_max_length", None)  # It limits nothing, and would fail each text.
         hf = TokenizersBackend(
             tokenizer_object=backend, **{"chat_template": template} | arguments | options
         )

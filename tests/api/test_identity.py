@@ -69,7 +69,9 @@ def test_a_change_shows_in_its_own_part_and_is_named(llm, tiny, tmp_path, part, 
 
 def test_what_reaches_no_answer_does_not_show(llm, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "elsewhere")
-    models.edit_json(folder / "generation_config.json", transformers_version="9.9")
+    models.edit_json(
+        folder / "generation_config.json", transformers_version="9.9", eos_token_id=2.0
+    )
     models.edit_json(folder / "tokenizer_config.json", model_max_length=77)
     with LLM(folder, device="cpu", max_num_seqs=3, enable_prefix_caching=False) as other:
         assert result_of(other).identity == result_of(llm).identity

@@ -78,6 +78,12 @@ def test_padding_and_truncation_left_from_training_do_not_cut_a_prompt(folder):
     assert load(folder).encode(TEXTS[1]) == clean.encode(TEXTS[1])
 
 
+def test_a_model_max_length_that_is_text_does_not_fail_every_prompt(folder):
+    clean = load(folder)
+    models.edit_json(folder / "tokenizer_config.json", model_max_length="2048")
+    assert load(folder).encode("Hello") == clean.encode("Hello")
+
+
 def test_tekken(tmp_path):
     joined = [b"ab", b"abc", b" a", "你".encode()[:2], "你".encode(), b"past the size"]
     pieces = [bytes([byte]) for byte in range(256)] + joined
