@@ -34,8 +34,9 @@ def read_json(path: Path) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, value in pairs:
-            if values.setdefault(key, value) != value:
+            if key in values and values[key] != value:
                 raise ValueError(f"{key!r} has two values")
+            values[key] = value
         return values
 
     content = read_bytes(path)

@@ -72,7 +72,7 @@ def test_what_reaches_no_answer_does_not_show(llm, tiny, tmp_path):
     models.edit_json(
         folder / "generation_config.json", transformers_version="9.9", eos_token_id=2.0
     )
-    models.edit_json(folder / "tokenizer_config.json", model_max_length=77)
+    models.edit_json(folder / "tokenizer_config.json", model_max_length=float("nan"))
     with LLM(folder, device="cpu", max_num_seqs=3, enable_prefix_caching=False) as other:
         assert result_of(other).identity == result_of(llm).identity
 
