@@ -14,7 +14,7 @@ from lockstep.api.openai.requests import ChatRequest, GenerationRequest
 from lockstep.api.openai.tools import signatures, tool_use
 from lockstep.api.reading import Reading, end_of_prompt
 from lockstep.api.reading.tags import CLOSE, FORMATS
-from lockstep.api.structured import continuing, enforceable, grammar_of, loosened
+from lockstep.api.structured import LONGEST_PREFILL, continuing, enforceable, grammar_of, loosened
 from lockstep.scheduler.constraint import StructuredOutputsParams
 
 
@@ -105,5 +105,7 @@ def chat_plan(request: ChatRequest, prompt: str, engine: LLMEngine, options: Opt
             wanted = call_grammars.after_reasoning(wanted, thinking, engine) if thinking else wanted
     # JSON may start with blank space, and a regex or a choice may not.
     gap = call_grammars.GAP if own and thinking and not spells_tag else 0
+    if len(prefill) > LONGEST_PREFILL:  # Only a call that is still open matters.
+        prefill = f"...{prefill[-LONGEST_PREFILL:]}"
     prefill = prefill if reading.tools else ""
     return Plan(wanted, field, replace(reading, thinking=thinking, prefill=prefill, gap=gap))

@@ -1,6 +1,7 @@
 """Which tools a request lets the model call, and what their arguments must fit."""
 
 import bisect
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,12 +9,13 @@ from lockstep.api.openai.call import Options
 from lockstep.api.openai.call_grammars import Signature, forced_calls
 from lockstep.api.openai.errors import ApiError
 from lockstep.api.openai.requests import AllowedTools, ChatRequest, Function, NamedTool
-from lockstep.api.structured import enforceable, grammar_of, loosened
+from lockstep.api.structured import LARGEST_GRAMMAR, enforceable, grammar_of, loosened
 from lockstep.cluster.grammar import Trials
 from lockstep.scheduler.constraint import StructuredOutputsParams
 
 _ONLY_ANNOTATIONS = {"type", "properties", "required", "title", "description", "$schema"}
 _NO_ARGUMENTS = StructuredOutputsParams(json={"const": {}}, disable_any_whitespace=True)
+_ANY_OBJECT = StructuredOutputsParams(json={"type": "object"})
 _MOST_LOOSENED = 16
 
 
@@ -69,6 +71,14 @@ def _signature(function: Function, strict: bool) -> Signature:
 
 def signatures(use: ToolUse, trials: Trials) -> list[Signature]:
     """Unless `strict` says otherwise, a forced call's schema is enforced whole, or refused."""
+    size = len(json.dumps([function.parameters for function in use.functions], ensure_ascii=False))
+    if size > LARGEST_GRAMMAR // 2 and not (use.forced or any(f.strict for f in use.functions)):
+        return [Signature(function.name, _ANY_OBJECT) for function in use.functions]
+    if size > LARGEST_GRAMMAR:
+        message = (
+            f"the tools' parameters have {size} characters, and the limit is {LARGEST_GRAMMAR}"
+        )
+        raise ApiError(message, "tools")
     strict = [use.forced if f.strict is None else f.strict for f in use.functions]
     found = list(map(_signature, use.functions, strict))
 
@@ -83,6 +93,5 @@ def signatures(use: ToolUse, trials: Trials) -> list[Signature]:
         looser = loosened(arguments)
         if strict[at] or (looser == arguments and use.forced):
             raise _refusal(use.functions[at], fault(at + 1))
-        any_object = StructuredOutputsParams(json={"type": "object"})
-        found[at] = Signature(name, any_object if looser == arguments else looser)
+        found[at] = Signature(name, _ANY_OBJECT if looser == arguments else looser)
     return found

@@ -4,6 +4,9 @@ A call counts from the moment that its name is known and its arguments begin, si
 take it back. Unstreamed answers go through the same parser, so the two cannot differ.
 """
 
+import copy
+import functools
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -61,6 +64,15 @@ def _whole_call(text: str, needs_arguments: bool) -> tuple[str, str] | None:
     return name, written
 
 
+def _position(event: str | CallPiece) -> int | None:
+    return event.position if isinstance(event, CallPiece) else None
+
+
+def _joined(run: list[str | CallPiece]) -> str | CallPiece:
+    text = "".join(event if isinstance(event, str) else event.arguments for event in run)
+    return text if isinstance(run[0], str) else run[0]._replace(arguments=text)
+
+
 class CallParser:
     """It reads a character at a time, so how the text is cut into pieces changes nothing.
 
@@ -106,7 +118,7 @@ class CallParser:
         if end and not self._ends_in_markup(end):
             self._give_up()
         events, self._events = self._events, []
-        return events
+        return [_joined(list(run)) for _, run in itertools.groupby(events, _position)]
 
     def _ends_in_markup(self, end: str) -> bool:
         if self._after_call and self._format.closer.startswith(self._held):
@@ -136,12 +148,7 @@ class CallParser:
             return
         else:
             self._written[-1].append(event.arguments)
-        previous = self._events[-1] if self._events else None
-        if isinstance(event, str) and isinstance(previous, str):
-            self._events[-1] = previous + event
-        elif isinstance(event, CallPiece) and isinstance(previous, CallPiece) and not event.name:
-            self._events[-1] = previous._replace(arguments=previous.arguments + event.arguments)
-        elif event:
+        if event:
             self._events.append(event)
 
     def _give_up(self) -> None:
@@ -233,3 +240,11 @@ class CallParser:
         elif character == self._format.closer[:1] and not self._depth.quoted:
             self._read = self._between  # The model left out the last brace.
             self._between(character)
+
+
+_after_prefill = functools.lru_cache(16)(CallParser)
+
+
+def call_parser(reading: Reading) -> CallParser:
+    """A request's `n` answers share the work of reading its prefill."""
+    return copy.deepcopy(_after_prefill(reading)) if reading.prefill else CallParser(reading)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, TypeAlias
 
-from lockstep.api.reading.calls import CallParser, CallPiece
+from lockstep.api.reading.calls import CallParser, CallPiece, call_parser
 from lockstep.api.reading.plan import Reading
 from lockstep.api.reading.tags import CLOSE, OPEN, Part, before_partial
 
@@ -32,7 +32,7 @@ class Structure:
         self._in_gap, self._newlines_to_drop = False, 0
 
     def _new_calls(self) -> CallParser | None:
-        return CallParser(self._reading) if self._reading.tools else None
+        return call_parser(self._reading) if self._reading.tools else None
 
     @property
     def part(self) -> Part:

@@ -1,6 +1,21 @@
 """Turns what `structured_outputs` asks for into a Lark grammar of llguidance's."""
 
-from lockstep.api.structured.lark import LARGEST_GRAMMAR, continuing, grammar_of, lark_of, loosened
+from lockstep.api.structured.lark import (
+    LARGEST_GRAMMAR,
+    LONGEST_PREFILL,
+    continuing,
+    grammar_of,
+    lark_of,
+    loosened,
+)
 from lockstep.api.structured.schema import enforceable
 
-__all__ = ["LARGEST_GRAMMAR", "continuing", "enforceable", "grammar_of", "lark_of", "loosened"]
+__all__ = [
+    "LARGEST_GRAMMAR",
+    "LONGEST_PREFILL",
+    "continuing",
+    "enforceable",
+    "grammar_of",
+    "lark_of",
+    "loosened",
+]

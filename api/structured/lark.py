@@ -14,7 +14,7 @@ from lockstep.scheduler.constraint import StructuredOutputsParams
 
 LARGEST_GRAMMAR = 256 << 10
 """In characters."""
-_LONGEST_PREFILL = 16 << 10
+LONGEST_PREFILL = 16 << 10
 
 _LARK = re.compile(
     r"^[ \t]*(%llguidance\b|!?\??start(\.-?\d+)?[ \t]*(\[[^\]\n]*\][ \t]*)?:(?!:))", re.MULTILINE
@@ -107,13 +107,13 @@ def continuing(
 ) -> StructuredOutputsParams | None:
     """The rest of the format after a prefilled message, if that is a start of it."""
     rest = StructuredOutputsParams(
-        grammar=with_prefill(grammar_of(wanted), prefill[:_LONGEST_PREFILL])
+        grammar=with_prefill(grammar_of(wanted), prefill[:LONGEST_PREFILL])
     )
     if trials.fault(grammar_of(rest)) is not None:
         return None
-    if len(prefill) > _LONGEST_PREFILL:
+    if len(prefill) > LONGEST_PREFILL:
         raise ValueError(
             f"continue_final_message has {len(prefill)} characters of the format, "
-            f"and the limit is {_LONGEST_PREFILL}"
+            f"and the limit is {LONGEST_PREFILL}"
         )
     return rest

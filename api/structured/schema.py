@@ -4,6 +4,7 @@ A schema that llguidance takes as it is keeps its text, and so its answers.
 """
 
 import copy
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -41,6 +42,7 @@ _UNENFORCEABLE = str.split(
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _LARGEST_BOUND = (1 << 63) - 1024  # llguidance reads a bound as a double, and then as an int64.
 _MOST_BRANCHES_COMPARED = 32
+_MOST_GROWTH = 256 << 10  # the characters that spelling out propertyNames may add
 
 
 def _pointer(*steps: object) -> str:
@@ -65,6 +67,7 @@ def _may_be(node: _Node, *types: str) -> bool:
 class _Rewriter:
     def __init__(self, root: _Node, strict: bool) -> None:
         self._root, self._strict, self._path = root, strict, "#"
+        self._growth = 0
 
     def _referred(self, reference: object) -> Any:
         """Only pointers are followed here. llguidance sees to other references, and wrong ones."""
@@ -134,7 +137,7 @@ class _Rewriter:
 
     def _bounds(self, node: _Node) -> None:
         for keyword in _BOUNDS:
-            if type(bound := node.get(keyword)) not in (int, float):
+            if not isinstance(bound := node.get(keyword), int | float):
                 continue
             inward = -1 if keyword.endswith("aximum") else 1
             if abs(bound) > _LARGEST_BOUND:
@@ -149,9 +152,8 @@ class _Rewriter:
         """pydantic's Decimal is a number, or a string whose pattern looks ahead."""
         nodes = [branch for branch in branches if isinstance(branch, dict)]
         if any(node.get("type") == "number" for node in nodes):
-            for node in nodes:
-                if str(node.get("pattern")).startswith(_PYDANTIC_DECIMAL):
-                    branches.remove(node)
+            strings = {id(n) for n in nodes if str(n.get("pattern")).startswith(_PYDANTIC_DECIMAL)}
+            branches[:] = [branch for branch in branches if id(branch) not in strings]
 
     def _set_apart(self, node: _Node, branches: list[Any]) -> None:
         """Objects told apart by the keys that they require may not have each other's."""
@@ -174,11 +176,10 @@ class _Rewriter:
                 if key is not None and branch.get("additionalProperties") is not False:
                     branch.setdefault("properties", {})[key] = False
 
-    def _property_names(self, node: _Node) -> None:
-        names = node["propertyNames"]
-        if isinstance(names, dict) and isinstance(
-            target := self._referred(names.get("$ref")), dict
-        ):
+    def _name_rules(self, names: Any) -> _Node:
+        """What `propertyNames` asks, as an enum or a pattern if it can be put so."""
+        target = self._referred(names.get("$ref")) if isinstance(names, dict) else None
+        if isinstance(target, dict):
             names = target | {key: value for key, value in names.items() if key != "$ref"}
         names = {} if names is True else names if isinstance(names, dict) else {"enum": []}
         rules = {k: v for k, v in names.items() if k not in ("type", "title", "description")}
@@ -191,13 +192,30 @@ class _Rewriter:
         elif rules and rules.keys() <= {"minLength", "maxLength"}:
             lengths = f"{rules.get('minLength', 0)},{rules.get('maxLength', '')}"
             rules = {"pattern": f"^(?s:.){{{lengths}}}$"}
+        return rules
+
+    def _property_names(self, node: _Node) -> None:
+        rules = self._name_rules(node["propertyNames"])
         values, declared = node.get("additionalProperties", True), node.get("properties", {})
+        listed, written = rules.get("enum"), json.dumps(values)
+        if isinstance(listed, list) and '"propertyNames"' in written and not declared:
+            # A copy of the values for each name would multiply at each level.
+            rules["pattern"] = f"^(?:{'|'.join(re.escape(str(n)) for n in rules.pop('enum'))})$"
+        elif isinstance(listed, list):
+            self._growth += len(listed) * len(written)
+        self._growth += len(json.dumps(rules))
+        if self._growth > _MOST_GROWTH:
+            raise ValueError(f"its propertyNames add more than {_MOST_GROWTH} characters")
         if not rules:
             pass
         elif "patternProperties" in node or not isinstance(declared, dict):
             return self._cannot(node, "propertyNames", "propertyNames beside patternProperties")
-        elif rules.keys() == {"enum"} and isinstance(rules["enum"], list):
-            allowed = {str(name): declared.get(str(name), values) for name in rules["enum"]}
+        elif (
+            rules.keys() == {"enum"}
+            and isinstance(listed, list)
+            and '"propertyNames"' not in written
+        ):
+            allowed = {str(name): declared.get(str(name), values) for name in listed}
             node |= {"properties": allowed, "additionalProperties": False}
         elif rules.keys() == {"pattern"} and not declared:
             keyed = {str(rules["pattern"]): values}

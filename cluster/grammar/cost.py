@@ -12,9 +12,12 @@ from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
-STRING_OR_COMMENT = r'"(?:\\.|[^"\\\n])*+"i?|(?:\#|//)[^\n]*|<[^<>\s]+>'
-"""What, in Lark, may hold slashes that are not a regular expression's."""
-REGEX = r"/(?:\\.|[^/\\])++/"
+STRING_OR_COMMENT = r'"(?:\\.|[^"\\\n])*+"?i?|(?:\#|//)[^\n]*|<[^<>\s]+>'
+"""What, in Lark, may hold slashes that are not a regular expression's.
+
+Closing marks are optional, or a text with many that never close would take quadratic time.
+"""
+REGEX = r"/(?:\\.|[^/\\])++/?"
 
 _COUNT = r"\{ *\d* *,? *\d* *\}"
 _LARK = re.compile(
@@ -177,7 +180,7 @@ def _item(token: str, counter: _Counter) -> _Part | str:
 
 def check_gbnf(gbnf: str) -> None:
     """Translating it takes a pass over all of it for each link in its longest chain of rules."""
-    pieces = _GBNF_RULE.split(re.sub(r'"(?:\\.|[^"\\\n])*+"|#.*', "", gbnf))
+    pieces = _GBNF_RULE.split(re.sub(r'"(?:\\.|[^"\\\n])*+"?|#.*', "", gbnf))
     bodies = dict(zip(pieces[1::2], pieces[2::2], strict=True))
     order = TopologicalSorter(
         {name: bodies.keys() & re.findall(r"[\w-]+", body) for name, body in bodies.items()}

@@ -99,6 +99,7 @@ INT64 = Annotated[int, pydantic.Field(ge=-(2**63), le=2**63 - 1)]
         (dict[Colour, int], {"red": 1, "blue": 2}, {"green": 1}),
         (dict[Colour, int], {"blue": 2}, {"red": "1"}),
         (dict[Literal["a", "b"], int], {"b": 2}, {"c": 1}),
+        (dict[Colour, dict[Colour, int]], {"red": {"blue": 2}}, {"green": {}}),
         (dict[uuid.UUID, int], {ID: 2}, {"c": 1}),
         (dict[Annotated[str, pydantic.Field(max_length=2)], int], {"ab": 2}, {"abc": 1}),
         (INT64, -(9 * 10**18), 2**63),
@@ -150,3 +151,10 @@ def test_other_schemas(accepts, schema, good, bad):
 def test_what_cannot_be_enforced_is_named_with_its_path(schema, words):
     with pytest.raises(ValueError, match=words):
         grammar_of(StructuredOutputsParams(json=schema))
+
+
+def test_nested_property_names_do_not_multiply():
+    schema = {"type": "integer"}
+    for _ in range(20):
+        schema = {"propertyNames": {"enum": list("abcdefghij")}, "additionalProperties": schema}
+    assert len(grammar_of(StructuredOutputsParams(json=schema))) < 4000
