@@ -61,7 +61,8 @@ def _refusal(function: Function, cause: object) -> ApiError:
 def _signature(function: Function, strict: bool) -> Signature:
     schema = (function.parameters or {"additionalProperties": False}) | {"type": "object"}
     no_properties = schema.get("properties") == {} and not schema.get("required")
-    if no_properties and schema.keys() <= _ONLY_ANNOTATIONS:
+    others = {key for key, value in schema.items() if value is not False}  # additionalProperties
+    if no_properties and others <= _ONLY_ANNOTATIONS:
         return Signature(function.name, _NO_ARGUMENTS)
     try:
         return Signature(function.name, StructuredOutputsParams(json=enforceable(schema, strict)))

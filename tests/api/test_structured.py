@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 
 import jsonschema
 import psutil
@@ -140,16 +141,21 @@ def test_a_grammar_that_forces_a_billion_bytes_is_followed_a_token_at_a_time(llm
     assert result.outputs[0].text[1:] == "a" * 8
 
 
-def test_a_helper_that_was_killed_is_replaced(llm):
-    answer(llm, {"regex": "before"})
-    helpers = [
-        child
-        for child in psutil.Process().children(recursive=True)
-        if child.status() != psutil.STATUS_ZOMBIE and "grammar.helper" in " ".join(child.cmdline())
-    ]
-    assert helpers
-    for helper in helpers:
-        helper.kill()
+def test_helpers_that_are_killed_mid_answer_are_replaced_and_change_no_bit(llm):
+    engine, fields = llm.llm_engine, {"seed": 1, "max_tokens": 400, "stop": ","}
+    engine.add_request("x", "go", SamplingParams(structured_outputs={"json": SCHEMA}, **fields))
+    while not ((steps := engine.step()) and len(steps[-1].outputs[0].token_ids) > 5):
+        pass
+    killed = 0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "grammar.helper" in " ".join(child.cmdline()):
+                child.kill()
+                killed += 1
+    assert killed
+    while engine.has_unfinished_requests():
+        steps += engine.step()
+    assert bits(steps[-1]) == bits(answer(llm, {"json": SCHEMA}, **fields))
     assert answer(llm, {"regex": "after"}).outputs[0].text == "after"
 
 

@@ -166,9 +166,10 @@ def test_allowed_tools(reference, parser):
         prepare(reference, TOOLS | allowed("auto", "tide"))
 
 
-def test_a_forced_call_of_a_tool_with_no_properties_has_no_arguments(reference):
-    body = {"tools": [tool("f", {"type": "object", "properties": {}})], "tool_choice": "required"}
-    script = written("forced", ["f", '{"a": 1}'])
+@pytest.mark.parametrize("schema", [{"type": "object", "properties": {}}, closed()])
+def test_a_forced_call_of_a_tool_with_no_properties_has_no_arguments(reference, schema):
+    body = {"tools": [tool("f", schema)], "tool_choice": "required"}
+    script = written("forced", ["f", '{ "a": 1}'])
     assert say(reference, script, body | {"parallel_tool_calls": False}).calls == [["f", "{}"]]
 
 
