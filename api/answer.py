@@ -1,9 +1,10 @@
 """Builds a request's outputs from the updates that reach the engine."""
 
 import functools
+from typing import Any
 
 from lockstep.api.detokenizer import Detokenizer
-from lockstep.api.flat_logprobs import no_logprobs
+from lockstep.api.flat_logprobs import FlatLogprobs, no_logprobs
 from lockstep.api.inputs import Prepared
 from lockstep.api.outputs import CompletionOutput, Logprob, Logprobs, Origin, RequestOutput
 from lockstep.api.reading.stops import engine_stops
@@ -78,12 +79,15 @@ class Answer:
     def finished(self) -> bool:
         return self._unfinished == 0
 
-    def _logprobs(self, score: Score) -> Logprobs:
+    def _record(self, tables: Any, score: Score) -> None:
         text = self._tokenizer.token_text if self.request.params.detokenize else lambda _: None
+        if isinstance(tables, FlatLogprobs):
+            tables.add(score, text)
+            return
         entries = {score.token: Logprob(score.logprob, score.rank, text(score.token))}
         for rank, (token, logprob) in enumerate(score.alternatives, 1):
             entries.setdefault(token, Logprob(logprob, rank, text(token)))
-        return entries
+        tables.append(entries)
 
     def take(self, sample: Sample, update: Update) -> None:
         """Tokens past a stop string are dropped, so how many a step brings changes nothing."""
@@ -91,7 +95,8 @@ class Answer:
             if self._cached_tokens is None:
                 self._cached_tokens = update.cached_tokens
             if self._prompt_logprobs is not None:
-                self._prompt_logprobs += map(self._logprobs, update.prompt_scores)
+                for score in update.prompt_scores:
+                    self._record(self._prompt_logprobs, score)
         for at, score in enumerate(update.scores):
             ends = update.finish_reason == "stop" and score is update.scores[-1]
             self._append(sample, score, ends, update.complete[at] if update.complete else b"")
@@ -107,7 +112,7 @@ class Answer:
         sample.tokens.append(token)
         sample.scores.append(score.logprob)
         if params.logprobs is not None:
-            sample.logprobs.append(self._logprobs(score))
+            self._record(sample.logprobs, score)
             sample.total += score.logprob
         if ends and (params.ignore_eos or token != self._tokenizer.hf.eos_token_id):
             sample.stop_reason = token

@@ -108,8 +108,9 @@ class AsyncLLM:
 
     def shutdown(self) -> None:
         atexit.unregister(self.shutdown)
-        self._stopping = True
-        self.engine.wake()
+        with self._lock:  # The thread closes the engine only after it has had the lock.
+            self._stopping = True
+            self.engine.wake()
         self._thread.join()
 
     def _call(self, call: Callable[[], object]) -> None:

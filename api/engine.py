@@ -15,7 +15,7 @@ from lockstep.api.backlog import Backlog
 from lockstep.api.chat import ChatRenderer, load_chat_template
 from lockstep.api.engine_args import EngineArgs
 from lockstep.api.identity import Identities
-from lockstep.api.inputs import OUTGREW_CACHE, Prepared, Preparer, PromptType
+from lockstep.api.inputs import Prepared, Preparer, PromptType
 from lockstep.api.model_config import ModelConfig
 from lockstep.api.outputs import Origin, RequestOutput
 from lockstep.api.prompt_uses import PromptUses
@@ -109,9 +109,9 @@ class LLMEngine:
     ) -> str:
         """A bad request raises a `ValueError` and leaves the engine as it was."""
         refuse_lacking(lora_request=lora_request, priority=priority)
-        request_id = plain.request_id(request_id)
-        self.add_prepared(request_id, self.prepare(prompt, params, tokenization_kwargs))
-        return request_id
+        name: str = plain.request_id(request_id)
+        self.add_prepared(name, self.prepare(prompt, params, tokenization_kwargs))
+        return name
 
     def add_prepared(self, request_id: str, request: Prepared, group: int = 0) -> None:
         """Groups take turns. Within one, requests start in the order that they were added."""
@@ -209,9 +209,9 @@ class LLMEngine:
         if update.finish_reason != "length" or request.sampling.max_tokens <= self._room(request):
             return update
         error = (
-            f"{OUTGREW_CACHE}, which has {self._positions} positions, after a prompt of "
-            f"{len(request.prompt)} tokens and {self._room(request)} more; set max_tokens or "
-            "raise kv_cache_memory_bytes"
+            f"the answer outgrew the KV cache, which has {self._positions} positions, after a "
+            f"prompt of {len(request.prompt)} tokens and {self._room(request)} more; set "
+            "max_tokens or raise kv_cache_memory_bytes"
         )
         return replace(update, finish_reason="error", error=error, code="cache_too_small")
 

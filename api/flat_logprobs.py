@@ -1,11 +1,11 @@
 """Logprobs in arrays, which take a tenth of the memory of a list of dicts."""
 
-import sys
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, overload
 
 from lockstep.api.outputs import Logprob, Logprobs
+from lockstep.scheduler.messages import Score
 
 
 class FlatLogprobs(Sequence[Logprobs]):
@@ -24,7 +24,21 @@ class FlatLogprobs(Sequence[Logprobs]):
         self._tokens.extend(table)
         self._logprobs.extend([entry.logprob for entry in entries])
         self._ranks.extend([entry.rank or 0 for entry in entries])
-        self._texts += [(text := e.decoded_token) and sys.intern(text) for e in entries]
+        self._texts += [entry.decoded_token for entry in entries]
+        self._bounds.append(len(self._tokens))
+
+    def add(self, score: Score, text: Callable[[int], str | None]) -> None:
+        """As `append`, without making the table."""
+        tokens, logprobs, ranks = [score.token], [score.logprob], [score.rank]
+        for rank, (token, logprob) in enumerate(score.alternatives, 1):
+            if token != score.token:
+                tokens.append(token)
+                logprobs.append(logprob)
+                ranks.append(rank)
+        self._tokens.fromlist(tokens)
+        self._logprobs.fromlist(logprobs)
+        self._ranks.fromlist(ranks)
+        self._texts += map(text, tokens)
         self._bounds.append(len(self._tokens))
 
     def __iadd__(self, tables: Iterable[Logprobs]) -> Self:

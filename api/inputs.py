@@ -22,7 +22,7 @@ from lockstep.scheduler.sampling_params import SamplingParams
 from lockstep.scheduler.scheduler import Limits
 
 MOST_SAMPLES = 16384
-OUTGREW_CACHE = "the answer outgrew the KV cache"
+_LONGEST_SALT = 4096  # Each sample carries it, and hashes it.
 _FEW_STOP_IDS = 1024  # So many stay as they were given, repeats included, which a receipt shows.
 
 
@@ -73,6 +73,8 @@ def plain_prompt(prompt: Any) -> Any:
     text, ids, salt = (plain.unboxed(prompt.get(key)) for key in known)
     if not isinstance(text, str | None) or not isinstance(salt, str | None):
         raise ValueError("a prompt's text and its cache_salt must be strings")
+    if salt and len(salt) > _LONGEST_SALT:
+        raise ValueError(f"cache_salt has {len(salt)} characters, and may have {_LONGEST_SALT}")
     if not isinstance(ids, Sequence | None) or isinstance(
         ids, str | bytes | bytearray | memoryview
     ):

@@ -47,6 +47,7 @@ class Tokenizer:
         self.size: int = max(len(hf), max(added, default=0) + 1)
         self.special_ids = frozenset([*hf.all_special_ids, *(i for i in added if added[i].special)])
         self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
+        self._texts: dict[int, str] = {}
         decoder = getattr(getattr(hf, "backend_tokenizer", None), "decoder", None)
         steps = json.loads(decoder.__getstate__()) if decoder else {}
         kinds = {step.get("type") for step in (steps, *steps.get("decoders", ()))}
@@ -64,7 +65,9 @@ class Tokenizer:
         return known
 
     def token_text(self, token: int) -> str:
-        return self.token_bytes(token).decode(errors="replace")
+        if (known := self._texts.get(token)) is None:
+            known = self._texts[token] = self.token_bytes(token).decode(errors="replace")
+        return known
 
     def _spell(self, token: int) -> bytes:
         piece = self.hf.convert_ids_to_tokens(token) if token < self.size else None

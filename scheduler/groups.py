@@ -63,7 +63,7 @@ class Groups:
             wants = [group.wants for group in self if group.running]
             least = min(wants, default=0)
             content = wants.count(least)
-            extra = math.ceil((share + content) / max(len(wants) - content, 1))
+            extra = (share + content) // max(len(wants) - content, 1)
             allowance = min(least + extra, math.ceil(budget / 2))
         for group in self:
             group.allowance = allowance

@@ -22,7 +22,7 @@ class Sequence:
         self._lists: SequenceLists = sibling._lists if sibling else SequenceLists(sampling, width)
         tokens = (sibling.tokens[: admission.shared] if sibling else []) + admission.tokens
         self.prompt_length = admission.prompt_length
-        self.tokens = tokens[: self.prompt_length]
+        self.tokens: list[int] = tokens[: self.prompt_length]
         self.blocks: list[int] = []
         self.known = len(tokens)  # Tokens from here on are drafts.
         self.settings = (

@@ -63,9 +63,10 @@ class Budget:
             )
         self.logprobs_per_token = _per_position(sampling.logprobs)
         self._tokens = prompts = sum(len(request.prompt) for request in call.requests)
-        # Each choice of a completion has its prompt's logprobs, and each receipt the whole request.
+        # Each choice of a completion repeats its echo and prompt logprobs, and each receipt all.
         self._logprobs = prompts * _per_position(sampling.prompt_logprobs) * (1 if call.chat else n)
         self._tokens += n * prompts + self.answers * items if call.receipts else 0
+        self._tokens += (n - 1) * prompts if call.echoes else 0
         echoed = call.echoes or call.request.return_token_ids or call.receipts
         self.repeated = self._logprobs + (n * prompts + self.answers * items if echoed else 0)
         """About how many values of the response do not come from generated tokens."""

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -16,6 +17,7 @@ logger = logging.getLogger("lockstep")
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients and load balancers keep an idle connection, so that they close it first."""
+_UNSENT_BYTES = 64 << 10
 
 
 class Connection(asyncio.Protocol):
@@ -66,6 +68,10 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
+        # Or the kernel takes megabytes for a client that reads nothing, and hides the stall.
+        with suppress(OSError):
+            option = socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES
+            transport.get_extra_info("socket").setsockopt(*option)
         transport.set_write_buffer_limits(1, 0)  # So that even a last few bytes count as a stall.
         self._expire("upload_timeout", self._settings.upload_timeout)
         self._http.connection_made(transport)

@@ -34,6 +34,7 @@ class _ClusterCollector(Collector):
             (gauge, "vllm:kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1.", kv_usage),
             (counter, "vllm:num_preemptions", "Answers set aside for room.", status.preemptions),
             (gauge, "lockstep:replicas_serving", "Replicas that can serve.", serving),
+            (gauge, "lockstep:hosts_avoided", "Hosts found at fault.", len(status.avoided)),
             (counter, "lockstep:mismatches", "Steps on which ranks differed.", status.mismatches),
             (counter, "lockstep:restarts", "Restarts of a replica after a fault.", restarts),
         ):

@@ -74,6 +74,8 @@ def rest_of(connection):
         ({"n": 30, "max_tokens": 100, "ignore_eos": True}, "max_request_tokens"),
         ({"n": 30, "max_tokens": 100, "min_tokens": 100, "stream": True}, "max_request_tokens"),
         ({"n": 30, "prompt": "a" * 100, "receipt": True}, "max_request_tokens"),
+        ({"n": 30, "prompt": "a" * 100, "echo": True}, "max_request_tokens"),
+        ({"cache_salt": "s" * 4097}, "cache_salt has 4097 characters"),
         ({"n": 10, "max_tokens": 24, "min_tokens": 24, "logprobs": 20}, "max_request_logprobs"),
         ({"n": 3, "prompt": "a" * 80, "echo": True, "logprobs": 20}, "max_request_logprobs"),
         ({"n": 4, "logit_bias": dict.fromkeys(range(251), 1)}, "max_request_list_items"),
