@@ -2,7 +2,7 @@
 
 from lockstep.cluster.errors import RankAnswer, RankMismatchError
 from lockstep.cluster.fleet.attempts import Attempt, attempts
-from lockstep.cluster.fleet.disputes import Disputes, votes_of
+from lockstep.cluster.fleet.disputes import Case, Disputes, Votes, votes_of
 from lockstep.cluster.fleet.events import Action, Log, Scout, Serve, Start, Stop
 from lockstep.cluster.fleet.hosts import Hosts, doubling
 from lockstep.cluster.fleet.replica_state import ReplicaState, Search
@@ -15,6 +15,15 @@ _RETRY_SECONDS, _LONGEST_RETRY = 1.0, 30.0
 _REGROW_SECONDS, _LONGEST_REGROW = 10.0, 600.0
 _LONGEST_STAGE = 1e6
 _LASTING = ("refused", "no_model", "unfit")  # These are never chance.
+
+
+def _mismatch(case: Case, conflict: Votes, answers: list[RankAnswer]) -> RankMismatchError:
+    tokens = {answer.digest: answer.token for answer in answers}
+    ranks = [RankAnswer(v.rank, v.host, tokens.get(v.digest), v.digest) for v in conflict]
+    error = RankMismatchError(0, case.subject, ranks)
+    if case.truth:
+        error.add_note(f"other groups have agreed on the digest {case.truth}")
+    return error
 
 
 class Groups:
@@ -70,14 +79,13 @@ class Groups:
         avoided, error = self.hosts.nodes(), None
         for case, answers in zip(replica.cases, group.answers, strict=True):
             if conflict := self.disputes.hear(case, votes_of(group.ranks, answers)):
-                tokens = {answer.digest: answer.token for answer in answers}
-                ranks = [
-                    RankAnswer(v.rank, v.host, tokens.get(v.digest), v.digest) for v in conflict
-                ]
-                error = error or RankMismatchError(0, case.subject, ranks)
+                error = error or _mismatch(case, conflict, answers)
         self.review()
         rehearsal = replica.group is not None and len(group.ranks) < self._size
-        objection = str(error) if error else self._objection(group, last_resort, rehearsal)
+        if error:
+            objection: str | None = "; ".join([str(error), *getattr(error, "__notes__", ())])
+        else:
+            objection = self._objection(group, last_resort, rehearsal)
         if objection or rehearsal:
             self._stop(replica, group.id)
         if objection:
@@ -192,7 +200,8 @@ class Groups:
             text = f"replica {replica.index} is back with {len(group.ranks)} ranks on {hosts}"
             faulty = group.nodes & self.hosts.nodes("wrong")
             self._actions.append(Log(text + ", as it finds no room on sound hosts" * bool(faulty)))
-        replica.group, replica.last_nodes, replica.reports = group, group.nodes, 0
+        replica.group, replica.reports = group, 0
+        replica.last_nodes = [host.node for host in group.ranks]
         replica.search, self.setback = Search(), ""
         replica.regrowths *= bool(self._missing(group))
         self._wait_to_regrow(replica, now)

@@ -4,7 +4,12 @@ It does no I/O and reads no clock, so a simulator can put it through any order o
 deals with groups that serve and break; groups.py finds them successors.
 """
 
-from lockstep.cluster.errors import NoCapacityError, RankLostError, RankMismatchError
+from lockstep.cluster.errors import (
+    HostRefusedError,
+    NoCapacityError,
+    RankLostError,
+    RankMismatchError,
+)
 from lockstep.cluster.fleet import events
 from lockstep.cluster.fleet.disputes import votes_of
 from lockstep.cluster.fleet.events import Action, Deliver, Event, GiveUp, Log, Send
@@ -187,7 +192,7 @@ class Recovery:
             self._actions.append(Log(text))
             self._deliver(verdict.failures)
         elif verdict.last_try:  # On other hosts if possible, in case these are the cause.
-            replica.search.doubted = sorted(replica.last_nodes)
+            replica.search.doubted = [replica.last_nodes[fault.rank], *replica.last_nodes]
         self._too_many_faults(replica, _lost_error(fault))
 
     def _started(self, replica: ReplicaState, group: Launched, now: float) -> None:
@@ -199,12 +204,11 @@ class Recovery:
 
     def _start_failed(self, replica: ReplicaState, failure: StartFailure, now: float) -> None:
         self._groups.start_failed(replica, failure, now)
-        hopeless = not (self._hosts_can_join or self._serving) and self._groups.hosts.nodes("unfit")
-        if hopeless or failure.code == "ray_ended":
-            unfit = [host.reason for host in self._avoided() if host.code == "unfit"]
+        unfit = [host.reason for host in self._avoided() if host.code == "unfit"]
+        if unfit and not self._hosts_can_join and not self._serving:
+            self._error = HostRefusedError(f"the only host is faulty: {unfit[0]}")
+        elif failure.code == "ray_ended":
             self._error = failure.error()
-            if failure.code == "no_room":
-                self._error = NoCapacityError(f"the only host is faulty: {unfit[0]}")
 
 
 def _lost_error(fault: Fault) -> Exception:

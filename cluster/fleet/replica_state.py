@@ -37,7 +37,7 @@ class ReplicaState:
 
     group: Launched | None = None  # the one that serves
     last_resort: bool = False  # whether the latest group has such hosts
-    last_nodes: set[str] = field(default_factory=set)  # of the latest that served
+    last_nodes: list[str] = field(default_factory=list)  # by rank, of the latest that served
     load: Load = field(default_factory=Load)
     reports: int = 0
     due: float | None = None  # While it has requests, its driver must report by then.

@@ -49,9 +49,10 @@ class DriverBus:
             ready = dict(self._poller.poll(max(0, int((deadline - time.monotonic()) * 1000)) + 1))
             self._check_lost(ready, f"during step {step.number}")
             if not ready:
-                late = " and ".join(n for r, n in enumerate(self._names) if r not in replies)
+                ranks = [rank for rank in range(len(self._ranks)) if rank not in replies]
+                late = " and ".join(self._names[rank] for rank in ranks)
                 message = f"{late} did not finish step {step.number} within {seconds:.0f} s"
-                raise Faulted(Fault("late", message))
+                raise Faulted(Fault("late", message, rank=ranks[0]))
             for rank, connection in enumerate(self._ranks):
                 if connection.socket in ready:
                     replies[rank] = self._receive(rank, step)
@@ -72,14 +73,13 @@ class DriverBus:
         time.sleep(_CAUSE_SECONDS)
         self._check_lost(dict(self._poller.poll(0)), f"during step {step.number}")
         cause = f"{self._names[rank]} failed at step {step.number}: {message.error}"
-        raise Faulted(Fault("failed", cause, traceback=message.traceback))
+        raise Faulted(Fault("failed", cause, traceback=message.traceback, rank=rank))
 
     def _check_lost(self, ready: dict[Socket, int], when: str) -> None:
-        for name, connection in zip(self._names, self._ranks, strict=True):
+        for rank, connection in enumerate(self._ranks):
             if connection.lost in ready:
-                raise Faulted(
-                    Fault("lost", f"{name} died, froze or was cut off {when}", requests=[])
-                )
+                message = f"{self._names[rank]} died, froze or was cut off {when}"
+                raise Faulted(Fault("lost", message, requests=[], rank=rank))
 
 
 class RankBus:

@@ -50,6 +50,7 @@ class Fault(Struct):
     mismatch: Mismatch | None = None
     traceback: str = ""
     requests: list[int] | None = None  # those of the step under way; None if that is not known
+    rank: int = 0  # The one at fault. The driver is on rank 0's host.
 
 
 class Faulted(Exception):

@@ -165,6 +165,15 @@ def test_a_request_that_crashes_its_ranks_is_found_by_bisection(poison, place):
     assert restarts(engine) <= 2 + 8 + 2
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_host_that_crashes_in_every_step_gets_no_request_blamed(rank):
+    engine = started(3, tensor_parallel_size=2)
+    engine.serving[0].machines[rank].crashes = True
+    load(engine, 20)
+    engine.finish()
+    assert engine.finished == 20
+
+
 def test_the_other_replica_serves_while_suspects_are_tried():
     engine = started(2, data_parallel_size=2)
     load(engine, 16, tokens=400)

@@ -20,7 +20,7 @@ from lockstep.scheduler.messages import Reply
 from lockstep.scheduler.sharing import thinned
 from tests.cluster.simulator import model
 
-STEP_SECONDS, START_SECONDS = 0.25, 2.0
+STEP_SECONDS, START_SECONDS = 0.5, 1.0
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Command).decode
 
 
@@ -32,6 +32,7 @@ class Machine:
     error_rate: float = 0.0  # of its steps
     errors_spread: bool = False  # as one in the residual does, to the other ranks' results
     errs_alike: bool = False  # Each of its ranks makes the same error.
+    crashes: bool = False  # in every step, though not in the small check at start
     start_code: str | None = None  # how every start fails here
     fails_in_company: bool = False  # Starts fail only beside other hosts, as on a bad network.
     errors: int = 0
@@ -86,6 +87,8 @@ class Group:
             self.reporter.announce(self._delay)
             self.outbox[-1][0] -= self._delay
             cluster.later(STEP_SECONDS, self._arrive)
+        rank = next((rank for rank, m in enumerate(self.machines) if m.crashes), 0)
+        fault = "die" if self.machines[rank].crashes else fault
         try:
             reply = self.ranks.run(step)
         except model.Poisoned as poisoned:
@@ -99,7 +102,9 @@ class Group:
                 cluster.settings.step_timeout * (fault == "hang"),
             )
             code = {"die": "lost", "raise": "failed", "hang": "late"}[fault]
-            raise Faulted(Fault(code, f"rank 0 on {self.machines[0].host}: {fault}"))
+            raise Faulted(
+                Fault(code, f"rank {rank} on {self.machines[rank].host}: {fault}", rank=rank)
+            )
         return self.replies(reply)
 
     def _send(self, report):

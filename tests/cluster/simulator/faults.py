@@ -12,7 +12,7 @@ from tests.cluster.simulator.cluster import Machine
 from tests.cluster.simulator.engine import Engine
 
 STORM_SECONDS = 120
-LONGEST = 23  # tokens of a request
+LONGEST = 20  # tokens of a request
 CRASHES = ["kill a rank", "kill the driver", "raise", "hang", "driver raises", "hang the driver"]
 CRASHES += ["lose a report"]  # If it is the last, the driver's silence looks like a hang.
 HARMLESS = ["repeat a report", "large step"]
@@ -52,7 +52,7 @@ class Run(Engine):
             max_restarts=rng.choice([3, 8, 8]),
             capacity_timeout=rng.choice([90.0, 600.0]),
         )
-        self.poison_rate, self.fault_gap = rng.choice([0, 0, 0.05]), rng.choice([0.5, 1.5, 5.0])
+        self.poison_rate, self.fault_gap = rng.choice([0, 0, 0.05]), rng.choice([0.4, 1.0, 3.0])
         self.possible_since = 0.0
 
     def count(self, fault):
@@ -61,7 +61,8 @@ class Run(Engine):
 
     def _take(self, update):
         super()._take(update)
-        self.outside_faults = 0
+        # Some faults have been made and are yet to be noticed.
+        self.outside_faults = sum(bool(g.broken or g.next_fault) for g in self.groups.values())
 
     def stop(self, replica, name, diagnose):
         for client in self.clients.values():
@@ -84,17 +85,17 @@ class Run(Engine):
             return
         rng = self.rng
         if len(self.clients) < 20:
-            for _ in range(rng.choice([1, 1, 1, 12])):
+            for _ in range(rng.choice([1, 1, 1, 10])):
                 prompt = rng.choices(range(model.TOKENS), k=rng.randint(1, 10))
                 if rng.random() < self.poison_rate:
                     prompt.insert(rng.randint(0, len(prompt)), rng.choice(model.POISONS))
                 scored = rng.choice([None, None, None, 0])
                 self.submit(
-                    prompt, rng.randint(1, 12), rng.choice([1, 1, 1, 3]), prompt_logprobs=scored
+                    prompt, rng.randint(1, 9), rng.choice([1, 1, 1, 3]), prompt_logprobs=scored
                 )
         if self.clients and rng.random() < 0.1:
             self.abort(rng.choice(list(self.clients)))
-        self.later(rng.expovariate(1 / 6), self.load)
+        self.later(rng.expovariate(1 / 8), self.load)
 
     def storm(self):
         if self.now <= STORM_SECONDS:
@@ -103,7 +104,10 @@ class Run(Engine):
             self.later(self.rng.expovariate(1 / self.fault_gap), self.storm)
 
     def inflict(self, fault):
-        rng, machine = self.rng, self.rng.choice([m for m in self.machines if m.slots])
+        rng, busy = self.rng, [m for group in self.groups.values() for m in group.machines]
+        machine = rng.choice([m for m in self.machines + busy * 3 if m.slots])
+        if fault in ("partition", "replace a host") and rng.random() < 0.5:
+            return False  # They last, so they would crowd out the other faults.
         if fault == "kill a start":
             starting = [g for g in self.groups.values() if not g.serving and not g.broken]
             for group in starting[:1]:
@@ -158,7 +162,7 @@ class Run(Engine):
         else:
             machine.start_code = rng.choice(["unfit", "refused", "no_model", "lost", "too_small"])
         self.trouble = machine
-        self.later(rng.choice([20, 60, STORM_SECONDS]), self.mend, machine)
+        self.later(rng.choice([10, 20, 60]), self.mend, machine)
         return True
 
     def mend(self, machine):
