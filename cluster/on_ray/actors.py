@@ -66,11 +66,10 @@ def _exit_on_failure() -> Iterator[None]:
     """Ray would keep the process, whose sockets would go on answering heartbeats."""
     try:
         yield
-    except BaseException:
-        try:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
+    except Exception:  # Not `SystemExit`, which is how Ray ends an actor.
+        traceback.print_exc()
+    finally:
+        os._exit(1)
 
 
 class _Actor:

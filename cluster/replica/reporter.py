@@ -21,6 +21,8 @@ class Reporter:
             return True
         except Faulted as faulted:
             fault = faulted.fault
+        except SystemExit:  # The process is being ended, which the engine will notice.
+            raise
         except BaseException as error:  # A panic in a Rust extension is no `Exception`.
             message = f"the driver on {self._host} failed: {type(error).__name__}: {error}"
             fault = Fault("failed", message, traceback=traceback.format_exc())

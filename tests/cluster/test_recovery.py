@@ -57,7 +57,7 @@ def pair(tiny, sabotage):
         ("driver", "raise", "failed: MemoryError: as ordered"),
     ],
 )
-def test_a_fault_mid_generation(pair, expected, sabotage, caplog, victim, how, cause):
+def test_a_fault_mid_generation(pair, expected, sabotage, caplog, capfd, victim, how, cause):
     [before] = pair.begin()["replicas"]
     pid = (before["driver"] if victim == "driver" else before["ranks"][victim])["pid"]
     sabotage(pid, how) if isinstance(how, str) else os.kill(pid, how)
@@ -65,6 +65,7 @@ def test_a_fault_mid_generation(pair, expected, sabotage, caplog, victim, how, c
     assert pair.status()["replicas"][0]["restarts"] == before["restarts"] + 1
     assert cause in caplog.messages[0]
     assert ("in misbehave" in caplog.messages[0]) == (how == "raise")  # its traceback
+    assert "Traceback" not in capfd.readouterr().err  # The other actors end quietly.
     if how == "flip a bit":
         [host] = pair.status()["avoided"]
         assert host["code"] == "wrong" and host["reason"].startswith("rank 1 computed step")
