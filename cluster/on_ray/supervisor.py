@@ -69,6 +69,7 @@ class OnRay(Deployment):
         self._updates: list[Update] = []
         # A file object, so that a late `wake` finds it closed and not reused.
         self._bell = io.FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+")
+        self._bell_lock = threading.RLock()  # A signal handler may call `wake` too.
         self._poller = zmq.Poller()
         self._bell_number = self._bell.fileno()
         self._poller.register(self._bell_number, zmq.POLLIN)
@@ -85,7 +86,7 @@ class OnRay(Deployment):
             self._carry_out(events.Start(index, self._first))
 
     def wake(self) -> None:
-        with suppress(ValueError):
+        with self._bell_lock, suppress(ValueError):
             self._bell.write((1).to_bytes(8, "little"))
 
     def _first_profile(self) -> Profile:
@@ -251,9 +252,10 @@ class OnRay(Deployment):
         return self._recovery.status(stopped=self.error is not None)
 
     def _close(self) -> None:
-        if self._bell.closed:
-            return
-        self._bell.close()
+        with self._bell_lock:
+            if self._bell.closed:
+                return
+            self._bell.close()
         self._serving.clear()
         with suppress(KeyError):
             while True:
