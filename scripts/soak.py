@@ -164,6 +164,7 @@ def main(folder: Path) -> bool:
         args.model = str(write_model(folder / "model", "llama"))
     paths = [str(REPOSITORY / "tests/cluster/sabotage"), os.environ.get("PYTHONPATH", "")]
     os.environ.update(SABOTAGE=str(folder), PYTHONPATH=os.pathsep.join(filter(None, paths)))
+    os.environ["TMPDIR"] = tempfile.tempdir = str(folder)  # Any folder left there is ours.
     logging.getLogger("lockstep").setLevel(logging.ERROR)
 
     soak = Soak(EngineArgs.from_cli_args(args), folder)
