@@ -68,13 +68,13 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
+        self._http.connection_made(transport)  # First, since TLS may pause writing at once.
         # Or the kernel takes megabytes for a client that reads nothing, and hides the stall.
         with suppress(OSError):
             option = socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES
             transport.get_extra_info("socket").setsockopt(*option)
         transport.set_write_buffer_limits(1, 0)  # So that even a last few bytes count as a stall.
         self._expire("upload_timeout", self._settings.upload_timeout)
-        self._http.connection_made(transport)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._lost, self._blocked_since = True, None

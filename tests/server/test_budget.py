@@ -2,12 +2,16 @@
 
 import json
 import random
+import shutil
 import socket
+import ssl
+import subprocess
 import tracemalloc
 from array import array
 from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
+import httpx
 import pytest
 
 from lockstep.api.openai import ApiError, Options, prepare_call, response_body
@@ -164,6 +168,23 @@ def test_the_largest_request_leaves_room_for_another(patient):
         eventually(lambda: patient.metric("vllm:num_requests_running") == 32)
         assert patient.http.post(TEXT, json={"prompt": "a"}).status_code == 200
     eventually(lambda: patient.metric("vllm:num_requests_running") == 0)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it needs openssl for a certificate")
+def test_a_large_response_goes_through_https(agent, tmp_path):
+    pem = tmp_path / "server.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -days 1 -addext"
+    command += " subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    body = {"prompt": "a", "n": 8, "max_tokens": 100, "logprobs": 20, "seed": 1}
+    options = {"verify": ssl.create_default_context(cafile=pem), "trust_env": False, "timeout": 120}
+    with serve(tmp_path, agent, "--ssl-certfile", pem, "--kv-cache-memory-bytes=32M") as server:
+        options |= {"base_url": server.url, "headers": server.http.headers}
+        with httpx.Client(**options) as client:
+            whole = client.post(TEXT, json=body).json()
+            chunks = events(client.post(TEXT, json=body | {"stream": True}).iter_lines())
+    assert choices(whole) == choices(chunks)
+    assert "Traceback" not in server.log
 
 
 def answered(engine, kind, body, flat):
