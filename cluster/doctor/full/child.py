@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import threading
 import time
 import traceback
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from lockstep.cluster.doctor.full.case import CannotRunError, Case, Context, Result
 
@@ -25,6 +28,7 @@ class CaseError(Exception):
 
 def end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leak.
 
 
 @contextmanager

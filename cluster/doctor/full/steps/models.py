@@ -13,6 +13,7 @@ import torch
 
 from lockstep.cluster.doctor.full.case import Context
 from lockstep.kernels.checks.findings import Finding
+from lockstep.kernels.gpu.device import Gpu
 from lockstep.workers.families import read_config
 from lockstep.workers.source import ModelSource
 from lockstep.workers.spec import ModelSpec
@@ -70,20 +71,20 @@ def _logprobs(model: str, kind: torch.dtype, texts: Sequence[Scored]) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+    theirs: Any = transformers.AutoModelForCausalLM.from_pretrained(
         model, dtype=kind, attn_implementation="eager"
-    )
+    ).to(where := Gpu(0).where)
     logprobs = []
     for text in texts:
-        count, tokens = len(text.logprobs), torch.tensor(text.tokens)
+        count, tokens = len(text.logprobs), torch.tensor(text.tokens, device=where)
         with torch.no_grad():
             logits = theirs(tokens[None, :-1], logits_to_keep=count).logits[0].float()
-        logprobs += logits.log_softmax(-1)[range(count), tokens[-count:]].tolist()
+        logprobs += logits.log_softmax(-1).gather(1, tokens[-count:, None]).flatten().tolist()
     return np.array(logprobs)
 
 
 def against_transformers(context: Context, model: str, texts: Sequence[Scored]) -> Finding:
-    """On the CPU, in float32. Its own error in bf16 sets how far we may be from it."""
+    """In float32. Its own error in bf16 sets how far we may be from it."""
     name = "against transformers"
     if context.mode == "dry":
         return Finding(name, False, "nothing was computed")
