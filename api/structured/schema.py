@@ -8,6 +8,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from itertools import permutations
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
@@ -26,11 +27,18 @@ _NARROWER = {
 }
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _BASE64 = "^(?:X{4})*(?:X{2}==|X{3}=)?$"
+_OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_INTERFACE = f"^(?:{_OCTET}[.]){{3}}{_OCTET}/(?:3[0-2]|[12]?[0-9])$"
+_DAY = "(?:0[1-9]|1[0-2])-(?:0[1-9]|[12][0-9])|(?:0[13-9]|1[0-2])-30|(?:0[13578]|1[02])-31"
+_DATE = f"^[0-9]{{4}}-(?:{_DAY})$"
 _PATTERNS = {
     **{f"uuid{version}": _UUID % version for version in range(1, 9)},
     **dict.fromkeys(["base64", "byte"], _BASE64.replace("X", "[A-Za-z0-9+/]")),
     "base64url": _BASE64.replace("X", "[A-Za-z0-9_-]"),
+    **dict.fromkeys(["ipv4interface", "ipvanyinterface"], _INTERFACE),
+    "fraction": "^-?[0-9]+(?:/[1-9][0-9]*)?$",
 }
+_KEY_PATTERNS = _PATTERNS | {"uuid": _UUID % "[1-8]", "date": _DATE}
 _PYDANTIC_DECIMAL = "^(?!^[-+.]*$)"
 _LOOKS_AROUND = re.compile(r"\\[^1-9bB]|\[(?:\\.|[^\]\\])*+\]?|(\(\?<?[=!]|\\[1-9bB])", re.DOTALL)
 _UNENFORCEABLE = str.split(
@@ -39,6 +47,12 @@ _UNENFORCEABLE = str.split(
     maxContains minContains not then unevaluatedItems unevaluatedProperties uniqueItems
     """
 )
+_APPLIES_TO = {
+    **dict.fromkeys(["items", "prefixItems", "additionalItems"], "array"),
+    **dict.fromkeys(["properties", "patternProperties", "additionalProperties"], "object"),
+}
+_ANNOTATIONS = str.split("$comment default deprecated description examples title")
+_TAGS = {"const", "enum", "$ref"}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _LARGEST_BOUND = (1 << 63) - 1024  # llguidance reads a bound as a double, and then as an int64.
 _MOST_BRANCHES_COMPARED = 32
@@ -49,8 +63,15 @@ def _pointer(*steps: object) -> str:
     return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
 
 
+def _may_be(node: _Node, *types: str) -> bool:
+    given = node.get("type", [*types])
+    return any(name in types for name in (given if isinstance(given, list) else [given]))
+
+
 def _children(node: _Node) -> Iterator[tuple[str, Any]]:
     for keyword, value in node.items():
+        if keyword in _APPLIES_TO and not _may_be(node, _APPLIES_TO[keyword]):
+            continue
         if keyword in ("properties", "patternProperties") and isinstance(value, dict):
             yield from ((_pointer(keyword, name), child) for name, child in value.items())
         elif keyword in ("allOf", "anyOf", "oneOf", "items", "prefixItems") and type(value) is list:
@@ -59,9 +80,21 @@ def _children(node: _Node) -> Iterator[tuple[str, Any]]:
             yield _pointer(keyword), value
 
 
-def _may_be(node: _Node, *types: str) -> bool:
-    given = node.get("type", [*types])
-    return any(name in types for name in (given if isinstance(given, list) else [given]))
+def _differ(one: _Node, other: _Node) -> bool:
+    """Whether two objects' schemas disagree on a key that one of them requires."""
+    for key in [*one["required"], *other["required"]]:
+        ours, theirs = (
+            node.get("properties", {}).get(key, node.get("additionalProperties"))
+            for node in (one, other)
+        )
+        if ours is False or theirs is False:
+            return True
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            tagged = ours.keys() & _TAGS and theirs.keys() & _TAGS
+            typed = "type" in ours and "type" in theirs
+            if (tagged and ours != theirs) or (typed and ours["type"] != theirs["type"]):
+                return True
+    return False
 
 
 class _Rewriter:
@@ -164,17 +197,16 @@ class _Rewriter:
             for branch in branches
         ):
             return
-        keys = [dict.fromkeys(map(str, branch["required"])) for branch in branches]
-        everywhere = set(keys[0]).intersection(*keys) if keys else set()
-        for branch, own in zip(branches, keys, strict=True):
-            declared = branch.get("properties", {})
-            if any({"const", "enum"} & set(declared.get(key) or ()) for key in everywhere):
-                return  # They have a tag.
-            for other in keys:
-                taken = {*own, *declared, *node.get("required", ())}
-                key = next((key for key in other if key not in taken), None)
-                if key is not None and branch.get("additionalProperties") is not False:
-                    branch.setdefault("properties", {})[key] = False
+        pairs = [pair for pair in permutations(branches, 2) if not _differ(*pair)]
+        for branch, other in pairs:
+            declared = [
+                key for key, rule in branch.get("properties", {}).items() if rule is not False
+            ]
+            taken = {*branch["required"], *declared, *node.get("required", ())}
+            if (
+                key := next((key for key in other["required"] if key not in taken), None)
+            ) is not None:
+                branch.setdefault("properties", {})[key] = False
 
     def _name_rules(self, names: Any) -> _Node:
         """What `propertyNames` asks, as an enum or a pattern if it can be put so."""
@@ -182,11 +214,11 @@ class _Rewriter:
         if isinstance(target, dict):
             names = target | {key: value for key, value in names.items() if key != "$ref"}
         names = {} if names is True else names if isinstance(names, dict) else {"enum": []}
-        rules = {k: v for k, v in names.items() if k not in ("type", "title", "description")}
+        rules = {k: v for k, v in names.items() if k not in ("type", *_ANNOTATIONS)}
         if (format := str(rules.get("format"))) in _ANY_TEXT:
             del rules["format"]
-        elif len(rules) == 1 and (format == "uuid" or format in _PATTERNS):
-            rules = {"pattern": _PATTERNS.get(format, _UUID % "[1-8]")}
+        elif len(rules) == 1 and format in _KEY_PATTERNS:
+            rules = {"pattern": _KEY_PATTERNS[format]}
         elif "const" in rules:
             rules["enum"] = [rules.pop("const")]
         elif rules and rules.keys() <= {"minLength", "maxLength"}:

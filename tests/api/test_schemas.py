@@ -2,6 +2,8 @@
 
 import datetime
 import enum
+import fractions
+import ipaddress
 import json
 import uuid
 from pathlib import Path
@@ -11,7 +13,7 @@ import llguidance
 import pydantic
 import pytest
 
-from lockstep.api.structured import grammar_of
+from lockstep.api.structured import enforceable, grammar_of
 from lockstep.scheduler.constraint import StructuredOutputsParams
 
 
@@ -102,6 +104,14 @@ INT64 = Annotated[int, pydantic.Field(ge=-(2**63), le=2**63 - 1)]
         (dict[Colour, dict[Colour, int]], {"red": {"blue": 2}}, {"green": {}}),
         (dict[uuid.UUID, int], {ID: 2}, {"c": 1}),
         (dict[Annotated[str, pydantic.Field(max_length=2)], int], {"ab": 2}, {"abc": 1}),
+        (dict[datetime.date, int], {"2024-12-31": 2}, {"2024-11-31": 1}),
+        (
+            dict[Annotated[str, pydantic.Field(min_length=1, examples=["a"])], int],
+            {"a": 2},
+            {"": 1},
+        ),
+        (ipaddress.IPv4Interface, "10.0.0.1/8", "10.0.0.256/8"),
+        (fractions.Fraction, "-1/3", "1/0"),
         (INT64, -(9 * 10**18), 2**63),
         (INT64, 9 * 10**18 + 1, -(2**63) - 1),
         (Annotated[int, pydantic.Field(ge=0, lt=2**64)], 2**62, -1),
@@ -118,6 +128,10 @@ def test_pydantics_schemas(accepts, annotation, good, bad):
     assert accepts(text, json=schema) and not accepts(json.dumps({"x": bad}), json=schema)
 
 
+def keyed(key, **shared):
+    return {"type": "object", "properties": shared | {key: {}}, "required": [*shared, key]}
+
+
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
@@ -126,6 +140,7 @@ def test_pydantics_schemas(accepts, annotation, good, bad):
         ({"propertyNames": {"pattern": "^[a-z]$"}}, {"a": 1}, {"A": 1}),
         ({"oneOf": [{"type": "string"}, {"type": "string", "maxLength": 1}]}, "ab", 1),
         ({"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"b": 1}, {"a": 1, "b": 1}),
+        ({"oneOf": [keyed("a", id=True), keyed("b", id=True)]}, {"id": 1, "a": 1}, {"id": 1}),
         ({"type": "integer", "maximum": 2**53 + 3}, 2**53, 2**53 + 4),
         ({"type": "null", "$defs": {"unused": {"not": {}}}}, None, 1),
         (
@@ -151,6 +166,18 @@ def test_other_schemas(accepts, schema, good, bad):
 def test_what_cannot_be_enforced_is_named_with_its_path(schema, words):
     with pytest.raises(ValueError, match=words):
         grammar_of(StructuredOutputsParams(json=schema))
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"oneOf": [keyed("a", id={"type": "string"}), keyed("b", id={"type": "integer"})]},
+        {"oneOf": [keyed("a") | {"additionalProperties": False}, keyed("b")]},
+        {"type": "string", "items": {"not": {}}},
+    ],
+)
+def test_a_schema_that_llguidance_takes_is_left_as_it_is(schema):
+    assert enforceable(schema) == schema
 
 
 def test_nested_property_names_do_not_multiply():
