@@ -117,7 +117,7 @@ def optional_calls(
     if content:
         return _grammar(f"start: answer | {opener} calls", f"answer: {lark_of(content)}", *rules)
     if format.bare:
-        return _grammar(f"start: /[^{{](?s:.*)/ | {opener} calls", *rules)
+        return _grammar(rf"start: /\s*[^{{\s](?s:.*)/ | /\s+/? {opener} calls", *rules)
     if _marker(format.opener, engine):
         return _grammar(f"start: /(?s:.*)/ ({opener} calls)?", *rules)
     return _grammar("start: /(?s:.*)/ | text calls", f"text[lazy]: /(?s:.*)/ {opener}", *rules)

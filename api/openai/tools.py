@@ -58,7 +58,7 @@ def _refusal(function: Function, cause: object) -> ApiError:
     return ApiError(message, "tools")
 
 
-def _signature(function: Function, strict: bool) -> Signature:
+def _signature(function: Function, strict: bool, forced: bool) -> Signature:
     schema = (function.parameters or {"additionalProperties": False}) | {"type": "object"}
     no_properties = schema.get("properties") == {} and not schema.get("required")
     others = {key for key, value in schema.items() if value is not False}  # additionalProperties
@@ -67,7 +67,9 @@ def _signature(function: Function, strict: bool) -> Signature:
     try:
         return Signature(function.name, StructuredOutputsParams(json=enforceable(schema, strict)))
     except ValueError as error:
-        raise _refusal(function, error) from None
+        if strict or forced:
+            raise _refusal(function, error) from None
+        return Signature(function.name, _ANY_OBJECT)
 
 
 def signatures(use: ToolUse, trials: Trials) -> list[Signature]:
@@ -81,12 +83,17 @@ def signatures(use: ToolUse, trials: Trials) -> list[Signature]:
         )
         raise ApiError(message, "tools")
     strict = [use.forced if f.strict is None else f.strict for f in use.functions]
-    found = list(map(_signature, use.functions, strict))
+    found = [_signature(f, own, use.forced) for f, own in zip(use.functions, strict, strict=True)]
 
     def fault(count: int) -> str | None:
         return trials.fault(grammar_of(forced_calls(found[:count], use.several)))
 
-    for _ in range(_MOST_LOOSENED):
+    for loosenings_left in reversed(range(_MOST_LOOSENED)):
+        if not (loosenings_left or use.forced):  # There are too many to try one by one.
+            found = [
+                signature if own else Signature(signature.name, _ANY_OBJECT)
+                for signature, own in zip(found, strict, strict=True)
+            ]
         if fault(len(found)) is None:
             break
         at = bisect.bisect_left(range(1, len(found)), True, key=lambda count: bool(fault(count)))

@@ -112,6 +112,8 @@ class Stops:
         part, anywhere, in_content = self._part(), self._anywhere.push(character), []
         if part in _MAY_BE_CONTENT and not hidden:
             in_content = self._content.push(character)
+        elif part is Part.CALL and character.isspace():
+            self._content.push(character)  # A stop may begin in the blank space after a call.
         else:
             self._content.partial = ""
         if part not in _MAY_BE_CONTENT:

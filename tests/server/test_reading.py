@@ -79,6 +79,13 @@ def test_a_stop_never_cuts_a_call(reference, parser):
     assert said == Said("", "", [WEATHER, TIME], "tool_calls")
 
 
+@pytest.mark.parametrize("parser", PARSERS)
+def test_a_stop_may_begin_in_the_blank_space_after_a_call(reference, parser):
+    script = written(parser, WEATHER) + "\nObservation: rain"
+    said = say(reference, script, TOOLS | {"stop": "\nObservation:"}, tools=parser)
+    assert said == Said("", "", [WEATHER], "tool_calls")
+
+
 def test_a_call_that_does_not_parse_is_not_labelled_as_one(reference):
     whole = written("hermes", WEATHER)
     assert say(reference, whole[:48], TOOLS).finish_reason == "length"
@@ -161,6 +168,10 @@ def test_allowed_tools(reference, parser):
     assert say(reference, "Hi.", TOOLS | allowed("auto", "time"), tools=parser) == Said("", "Hi.")
     assert names(written(parser, TIME), allowed("auto", "time")) == ["time"]
     assert set(names(written(parser, WEATHER), allowed("auto", "time"))) == {"time"}
+    assert set(names(" " + written(parser, WEATHER), allowed("auto", "time"))) == {"time"}
+    after = "a</think>\n" + written(parser, WEATHER)
+    assert set(names(after, OPENED | allowed("auto", "time"))) == {"time"}
+    assert names(" Hi.", allowed("auto", "time")) == []
     assert set(names("Hi.", allowed("required", "weather"))) == {"weather"}
     with pytest.raises(ApiError, match="'tide', which is not a tool"):
         prepare(reference, TOOLS | allowed("auto", "tide"))
@@ -194,6 +205,17 @@ def test_what_cannot_be_enforced_is_refused_unless_strict_is_false(reference, sc
         prepare(reference, json_format(closed(a=schema)))
     assert refusal.value.param == "response_format"
     assert say(reference, odd[1], json_format(closed(a=schema), strict=False)).content == odd[1]
+
+
+def test_many_broken_schemas_do_not_refuse_calls_that_are_optional(reference):
+    broken = [closed(a={"type": "str"})] * 9 + [{"oneOf": [{"required": [[]]}] * 2}]
+    tools = [tool(f"f{at}", schema) for at, schema in enumerate(broken)]
+    call = ["f8", '{"a": 1}']
+    body = {"tools": tools} | json_format(COUNT)
+    assert say(reference, written("hermes", call), body).calls == [call]
+    tools[8]["function"]["strict"] = True
+    with pytest.raises(ApiError, match="tool 'f8'"):
+        prepare(reference, body)
 
 
 def test_mistral_gets_ids_of_nine_characters(reference, monkeypatch):
