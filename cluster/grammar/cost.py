@@ -149,7 +149,7 @@ def work_for_one_byte(grammar: str) -> int:
     counter = _Counter()
     terminals: dict[tuple[int, str], list[str]] = {}
     for number, (scope, tokens) in enumerate(_definitions(grammar, counter)):
-        if ":" in tokens and (tokens[0].isupper() or tokens[1] == "["):
+        if ":" in tokens and (tokens[0].isupper() or tokens[1:2] == ["["]):
             terminals[scope, tokens[0]] = tokens[tokens.index(":") + 1 :]
         elif tokens[:2] == ["%", "ignore"]:
             terminals[scope, str(number)] = tokens[2:]

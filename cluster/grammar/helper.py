@@ -48,7 +48,7 @@ class _Helper:
             language.start()
         except ValueError as error:
             return Result(error=language.explain(error))
-        return Result()
+        return Result(may_overlap=language.may_overlap())
 
     def _translate(self, gbnf: str) -> Result:
         try:
@@ -129,6 +129,7 @@ def _nurse(control: socket.socket, helper: _Helper) -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the owner ignores it, statuses are lost.
     lexicon, result = msgpack.decode(sys.stdin.buffer.read(), type=Lexicon | None), Result()
     try:
         tokenizer = lexicon.tokenizer() if lexicon else None

@@ -126,6 +126,16 @@ class Language:
         matcher.taken = 0
         return matcher
 
+    def may_overlap(self) -> bool:
+        """Whether it has a `oneOf` whose branches are not known to differ."""
+        if self._grammar.count('"oneOf"') <= self._grammar.count('"discriminator"'):
+            return False
+        self.before_work()
+        _, notes = llguidance.LLMatcher.validate_grammar_with_warnings(
+            self._grammar, self.tokenizer
+        )
+        return any("falling back to anyOf" in note for note in notes)
+
     def explain(self, error: ValueError) -> str:
         cause = reason(error)
         if cause.startswith("invalid regex") or not _PAST_A_LIMIT.search(cause):

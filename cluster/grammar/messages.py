@@ -52,6 +52,7 @@ class Job(Struct):
 class Result(Struct):
     text: str = ""
     error: str | None = None
+    may_overlap: bool = False  # A oneOf is enforced as anyOf.
 
 
 class Ask(Struct, array_like=True):

@@ -58,7 +58,8 @@ class _Nursery:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 start_new_session=True,  # Ctrl-C is for its owner, whose end closes its socket.
             )
-        self.stop = weakref.finalize(self, _stop, self._control, process, os.getpid())
+        self._owner = os.getpid()
+        self.stop = weakref.finalize(self, _stop, self._control, process, self._owner)
         assert process.stdin
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(msgpack.encode(lexicon))
@@ -66,6 +67,11 @@ class _Nursery:
             raise HelperEnded(process.wait())
         if error := msgpack.decode(greeting, type=Result).error:
             raise ValueError(error)
+
+    @property
+    def usable(self) -> bool:
+        """Not in a forked child, where it would take its parent's replies."""
+        return self.stop.alive and self._owner == os.getpid()
 
     def call(self, message: bytes, *sockets: int) -> int | None:
         """Gives `None` if the nursery is gone."""
@@ -116,7 +122,7 @@ class Helpers:
 
     def start(self, job: Job) -> Helper:
         with self._lock:
-            if not (self._nursery and self._nursery.stop.alive):
+            if not (self._nursery and self._nursery.usable):
                 self._nursery = _Nursery(self._lexicon)
             nursery = self._nursery
         return Helper(nursery, job)

@@ -1,11 +1,14 @@
 """Tries a grammar when its request arrives, so that a wrong or huge one is refused at once."""
 
 import functools
+import logging
 from contextlib import ExitStack
 from typing import Any
 
 from lockstep.cluster.grammar.messages import Job, Lexicon, Result
 from lockstep.cluster.grammar.processes import ATTEMPTS, HelperEnded, Helpers
+
+logger = logging.getLogger("lockstep")
 
 
 def _result(helpers: Helpers, job: Job, attempts: int = ATTEMPTS) -> Result:
@@ -32,14 +35,22 @@ def lark_from_gbnf(gbnf: str) -> str:
     return result.text
 
 
+def _fault(helpers: Helpers, grammar: str) -> str | None:
+    result = _result(helpers, Job("try", grammar))
+    if result.may_overlap:
+        logger.warning(
+            "a schema has a oneOf whose branches may overlap, and it is enforced as anyOf; "
+            "a required property with a const of its own in each branch keeps them apart"
+        )
+    return result.error
+
+
 class Trials:
     """Any thread may use it."""
 
     def __init__(self, lexicon: Lexicon) -> None:
-        self.lexicon, helpers = lexicon, Helpers(lexicon)
-        self.fault = functools.lru_cache(128)(
-            lambda grammar: _result(helpers, Job("try", grammar)).error
-        )
+        self.lexicon = lexicon
+        self.fault = functools.lru_cache(128)(functools.partial(_fault, Helpers(lexicon)))
         """Why a grammar must not be given to a driver, or `None`."""
 
     def check(self, grammar: str) -> None:

@@ -1,18 +1,25 @@
 """Structured output, offline. tests/server/test_faults.py takes it through a failover."""
 
 import json
+import multiprocessing
 import re
+import signal
 from contextlib import suppress
+from typing import Annotated
 
 import jsonschema
 import psutil
+import pydantic
 import pytest
 
 from lockstep import LLM, SamplingParams
 from lockstep.api.structured import grammar_of
-from lockstep.cluster.grammar import Grammars
+from lockstep.cluster.grammar import Grammars, lark_from_gbnf
+from lockstep.cluster.grammar.messages import Job, Result
+from lockstep.cluster.grammar.processes import Helpers
 from lockstep.scheduler.constraint import StructuredOutputsParams
 from lockstep.scheduler.messages import Request, Sampling
+from tests.api.test_schemas import Cat, Dog
 from tests.bits import bits
 from tests.models import EOS
 
@@ -125,6 +132,7 @@ SLOW_GBNF = "root ::= r0\n" + "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(
         ({"grammar": 'start: A\nA: "xxxxxxxx"' + ' "a"?' * 40000}, "max_grammar_work"),
         ({"json": {"type": "string", "pattern": "^xxxxxxxx" + "a?" * 60000}}, "max_grammar_work"),
         ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": 'start: "a"\n:'}, "expecting rule"),
         ({"grammar": SLOW_GBNF + 'r9000 ::= "a"'}, "chained 9002 deep"),
     ],
 )
@@ -157,6 +165,41 @@ def test_helpers_that_are_killed_mid_answer_are_replaced_and_change_no_bit(llm):
         steps += engine.step()
     assert bits(steps[-1]) == bits(answer(llm, {"json": SCHEMA}, **fields))
     assert answer(llm, {"regex": "after"}).outputs[0].text == "after"
+
+
+def test_a_caller_may_ignore_its_childrens_ends():
+    usual = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        helpers = Helpers(None)
+        first, second = [helpers.start(Job("translate", 'root ::= "a"')) for _ in range(2)]
+    finally:
+        signal.signal(signal.SIGCHLD, usual)
+    assert first.end() == -signal.SIGKILL
+    assert '"a"' in second.ask(None, Result).text
+
+
+def test_a_forked_caller_has_helpers_of_its_own():
+    def translate():
+        assert '"child"' in lark_from_gbnf('root ::= "child"')
+        assert psutil.Process().children()
+
+    lark_from_gbnf('root ::= "parent"')
+    (child := multiprocessing.get_context("fork").Process(target=translate, daemon=True)).start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_a_one_of_that_may_overlap_is_warned_of(llm, caplog):
+    def warnings(schema):
+        caplog.clear()
+        for _ in range(2):
+            assert answer(llm, {"json": schema}, max_tokens=1).error is None
+        return sum("oneOf" in message for message in caplog.messages)
+
+    assert warnings({"oneOf": [{"type": "integer"}, {"type": "number"}]}) == 1
+    assert warnings({"oneOf": [{"type": "integer"}, {"type": "string"}]}) == 0
+    pets = pydantic.TypeAdapter(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")])
+    assert warnings(pets.json_schema()) == 0
 
 
 def test_a_lone_surrogate_is_refused_at_the_door():
