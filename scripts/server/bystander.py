@@ -177,7 +177,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=f"Of {', '.join(ROWS)}. By default, all.")
     parser.add_argument("--model", help="Another model.")
     parser.add_argument("--cap", type=int, default=1500, help="MiB of growth that end a server.")
-    parser.add_argument("--seconds", type=int, default=300, help="The longest that a row may take.")
+    parser.add_argument("--seconds", type=int, default=900, help="The longest that a row may take.")
     parser.add_argument("--flag", action="append", default=[], help="As in --flag=--max-n=8.")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
