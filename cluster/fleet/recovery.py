@@ -147,8 +147,11 @@ class Recovery:
     def _deliver(self, updates: list[Update]) -> None:
         if updates:
             self._actions.append(Deliver(updates))
-            for replica in self._replicas:
-                replica.faults_in_a_row = 0
+            self._note_progress()
+
+    def _note_progress(self) -> None:
+        for replica in self._replicas:
+            replica.faults_in_a_row = 0
 
     def _broke(self, replica: ReplicaState, fault: Fault) -> None:
         assert replica.group
@@ -185,7 +188,9 @@ class Recovery:
         crashed = fault.code in ("failed", "late") or (fault.code == "lost" and diagnosis.died)
         blamed = fault.requests if crashed and not diagnosis.unreachable else []
         verdict = self._router.reclaim(replica.index, blamed)
-        if verdict.narrowed:
+        if verdict.set_aside:  # Or a few such requests in a row would use up max_restarts.
+            self._note_progress()
+        elif verdict.narrowed:
             replica.faults_in_a_row = max(0, replica.faults_in_a_row - 1)
         if verdict.culprit is not None:
             text = f"request {verdict.culprit!r} fails, since it crashed its ranks again by itself"

@@ -23,6 +23,7 @@ class Verdict:
     """What a crash has shown."""
 
     narrowed: bool = False  # It befell suspects on trial, so the search has come closer.
+    set_aside: bool = False  # It made new suspects, which wait for another replica's trial.
     last_try: bool = False  # The request that is tried next fails if it crashes again.
     culprit: str | None = None
     failures: list[Update] = field(default_factory=list)  # of the culprit's samples
@@ -136,6 +137,7 @@ class Router:
         if not self._suspects or self._court is None:
             self._court = replica  # It comes back empty, and the other replicas go on serving.
         verdict.culprit = self._suspects.crashed(step, first=self._court == replica)
+        verdict.set_aside = self._court != replica and any(ticket.suspect for ticket in step)
         verdict.last_try = self._court == replica and self._suspects.last_try
         for ticket in reversed(tickets):
             ticket.replica = None

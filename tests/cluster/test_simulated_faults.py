@@ -174,6 +174,13 @@ def test_a_host_that_crashes_in_every_step_gets_no_request_blamed(rank):
     assert engine.finished == 20
 
 
+def test_many_requests_that_crash_their_ranks_do_not_use_up_max_restarts():
+    engine = started(3, data_parallel_size=3, max_restarts=3, limits=Limits(99, 4, 1, 64))
+    names = [engine.submit([model.CRASH]) for _ in range(20)]
+    engine.finish()
+    assert not engine.error and sorted(engine.failed) == sorted(names)
+
+
 def test_the_other_replica_serves_while_suspects_are_tried():
     engine = started(2, data_parallel_size=2)
     load(engine, 16, tokens=400)
