@@ -74,6 +74,9 @@ class Answer:
         self._prompt_sent = False
         self._cached_tokens: int | None = None
         self._unfinished = len(samples)
+        self._index_of = {sample: index for index, sample in enumerate(samples)}
+        self._advanced: set[int] = set()  # since the last output
+        self._failed: Sample | None = None  # the first, by index
 
     @property
     def finished(self) -> bool:
@@ -91,7 +94,8 @@ class Answer:
 
     def take(self, sample: Sample, update: Update) -> None:
         """Tokens past a stop string are dropped, so how many a step brings changes nothing."""
-        if sample is self.samples[0]:
+        self._advanced.add(index := self._index_of[sample])
+        if index == 0:
             if self._cached_tokens is None:
                 self._cached_tokens = update.cached_tokens
             if self._prompt_logprobs is not None:
@@ -105,6 +109,8 @@ class Answer:
                 return
         if update.finish_reason:
             sample.error, sample.error_code = update.error, update.code
+            if sample.error and not (self._failed and self._index_of[self._failed] < index):
+                self._failed = sample
             self.finish(sample, update.finish_reason)
 
     def _append(self, sample: Sample, score: Score, ends: bool, complete: bytes) -> None:
@@ -138,6 +144,7 @@ class Answer:
                 sample.stop_reason, reason = detokenizer.stopped_by, "stop"
         sample.finish_reason, sample.detokenizer = reason, None
         self._unfinished -= 1
+        self._advanced.add(self._index_of[sample])
 
     def _completion(self, index: int, sample: Sample, start: int) -> CompletionOutput:
         asked = self.request.params.logprobs is not None
@@ -161,8 +168,9 @@ class Answer:
         prompt_logprobs = self._prompt_logprobs
         if prompt_logprobs and not (first.tokens or first.finish_reason):
             return None  # They go out whole, with the first tokens.
-        completions = []
-        for index, sample in enumerate(self.samples):
+        completions, advanced, self._advanced = [], sorted(self._advanced), set()
+        for index in advanced if kind is RequestOutputKind.DELTA else range(len(self.samples)):
+            sample = self.samples[index]
             if kind is not RequestOutputKind.DELTA:
                 completions.append(self._completion(index, sample, 0))
             elif sample.sent < (reached := len(sample.tokens) + bool(sample.finish_reason)):
@@ -185,7 +193,7 @@ class Answer:
             self._cached_tokens or 0,
             first.seed,
             self._fingerprint,
-            next((sample.error for sample in self.samples if sample.error), None),
+            self._failed.error if self._failed else None,
             self._origin,
-            error_code=next((sample.error_code for sample in self.samples if sample.error), None),
+            error_code=self._failed.error_code if self._failed else None,
         )
