@@ -18,7 +18,7 @@ import report
 from engines import Engine, LlamaCpp, PythonEngine, Tokens, vllm_environment
 from workloads import WORKLOADS, Costs, Machine, Workload
 
-from lockstep.api.tokenizer import get_tokenizer
+from lockstep.api.tokenizer_files import get_tokenizer
 from lockstep.kernels import cpu, host
 from lockstep.workers.sharding import Shard
 
