@@ -8,7 +8,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-set(source kernels/csrc)
+set(source kernels/cpu/csrc)
 file(GLOB common CONFIGURE_DEPENDS ${source}/*.cpp)
 nanobind_add_module(_cpu NOMINSIZE ${common} ${source}/isa/portable.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads)

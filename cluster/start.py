@@ -42,7 +42,7 @@ def deploy(settings: Settings, model: Model) -> Deployment:
         raise SettingError("resources_per_rank needs a cluster: set ray_address")
     device = local_device(settings)
     if device == "cpu":
-        from lockstep.kernels.cpu import chosen_instruction_set
+        from lockstep.kernels.cpu.backend import chosen_instruction_set
 
         chosen_instruction_set()
     Checkpoint(model.source.weight_files(), model.spec)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.kernels.cpu import CpuBackend
+from lockstep.kernels.cpu.backend import CpuBackend
 from lockstep.kernels.interface import Array, Layout, Stream
 from lockstep.workers.decoder import Decoder
 from lockstep.workers.runner import Results, Runner, Wanted

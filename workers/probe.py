@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels.checks.findings import Finding, same_bits
+from lockstep.kernels.checks.known_answer import made_up
 from lockstep.kernels.interface import Array, Layout, Stream
-from lockstep.kernels.known_answer import made_up
 from lockstep.workers.decoder import Decoder
 
 Forward: TypeAlias = Callable[[NDArray[np.int32], Layout], tuple[Array, Stream]]

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct
 
-from lockstep.kernels import known_answer
+from lockstep.kernels.checks import known_answer
 from lockstep.kernels.interface import ARITHMETIC_VERSION, Backend
 from lockstep.scheduler.messages import Reply, Step
 from lockstep.workers.checkpoint import Checkpoint
@@ -62,7 +62,7 @@ def open_backend(seat: Seat) -> Backend:
 
         return open_gpu(seat.gpu)
 
-    from lockstep.kernels.cpu import CpuBackend
+    from lockstep.kernels.cpu.backend import CpuBackend
 
     backend = CpuBackend(seat.threads, ranks_on_host=seat.ranks_on_host)
     if (answer := known_answer.answer(backend)) != known_answer.CPU_ANSWER:

@@ -35,7 +35,7 @@ class Place:
             from lockstep.kernels.gpu.device import Gpu
 
             return GpuBackend(Gpu(self.rank))
-        from lockstep.kernels.cpu import CpuBackend
+        from lockstep.kernels.cpu.backend import CpuBackend
 
         return CpuBackend(self.seat().threads)
 

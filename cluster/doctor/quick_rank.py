@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from lockstep.cluster.doctor.processes import Place
-from lockstep.kernels import host, known_answer
+from lockstep.kernels import host
+from lockstep.kernels.checks import known_answer
 from lockstep.kernels.checks.accuracy import check_accuracy
 from lockstep.kernels.checks.findings import Finding, failures, same_bits
 from lockstep.kernels.checks.invariance import check_invariance

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.kernels import bf16, known_answer
+from lockstep.kernels import bf16
+from lockstep.kernels.checks import known_answer
 from lockstep.kernels.checks.findings import Finding, near, same_bits
+from lockstep.kernels.checks.known_answer import made_up
 from lockstep.kernels.interface import Array, AttentionShape, Backend, Layout, Stream
-from lockstep.kernels.known_answer import made_up
 
 Values = NDArray[Any]
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from lockstep.kernels.checks.accuracy import bf16_values, blank_stream
 from lockstep.kernels.checks.findings import Finding, digest_of, same_bits
+from lockstep.kernels.checks.known_answer import made_up
 from lockstep.kernels.interface import AttentionShape, Backend, Layout
-from lockstep.kernels.known_answer import made_up
 
 Values = NDArray[Any]
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels.checks.accuracy import bf16_values, blank_stream
+from lockstep.kernels.checks.known_answer import made_up
 from lockstep.kernels.interface import TAIL, AttentionShape, Backend, Layout
-from lockstep.kernels.known_answer import made_up
 from lockstep.kernels.sampling import EDIT, ROW, SampleBatch
 
 

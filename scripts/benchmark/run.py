@@ -19,7 +19,8 @@ from engines import Engine, LlamaCpp, PythonEngine, Tokens, vllm_environment
 from workloads import WORKLOADS, Costs, Machine, Workload
 
 from lockstep.api.tokenizer_files import get_tokenizer
-from lockstep.kernels import cpu, host
+from lockstep.kernels import host
+from lockstep.kernels.cpu import backend as cpu
 from lockstep.workers.sharding import Shard
 
 NO_DRAFTS = {"speculative_config": {"num_speculative_tokens": 0}}

@@ -67,13 +67,13 @@ def test_the_residual_after_an_all_reduce(tiny, norm, budget):
 
 
 def test_kernels_that_give_other_bits_are_refused_at_start(tiny, monkeypatch):
-    monkeypatch.setattr("lockstep.kernels.cpu.CpuBackend.embed", _embed_scaled_wrongly())
+    monkeypatch.setattr("lockstep.kernels.cpu.backend.CpuBackend.embed", _embed_scaled_wrongly())
     with pytest.raises(RuntimeError, match="known-answer test"):
         ThreadedRanks(tiny)
 
 
 def _embed_scaled_wrongly():
-    from lockstep.kernels.cpu import CpuBackend
+    from lockstep.kernels.cpu.backend import CpuBackend
 
     embed = CpuBackend.embed
     return lambda self, table, rows, scale: embed(self, table, rows, scale * (1 + 2**-22))

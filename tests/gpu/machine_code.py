@@ -13,10 +13,10 @@ import triton
 
 from lockstep.cluster.doctor.full.rehearsal import start_dry_run
 from lockstep.cluster.doctor.full.steps.binaries import one_layer
+from lockstep.kernels.checks.known_answer import _sample_batch
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.gpu.simulated.dry_run import CHIPS, recording
-from lockstep.kernels.known_answer import _sample_batch
 from lockstep.workers.graphs import padding
 
 

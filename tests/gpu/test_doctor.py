@@ -90,7 +90,7 @@ def test_a_rank_that_ends_or_hangs_is_named(work, wait, message):
 
 
 def _spoil(method, when=lambda *_: True, change=lambda out: np.bitwise_xor(out, 1, out=out)):
-    from lockstep.kernels.cpu import CpuBackend
+    from lockstep.kernels.cpu.backend import CpuBackend
 
     def spoilt(self, *arguments):
         out = getattr(CpuBackend, method)(self, *arguments)

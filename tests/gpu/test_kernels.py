@@ -6,15 +6,15 @@ import pytest
 from lockstep.kernels import host
 from lockstep.kernels.checks.accuracy import bf16_values, blank_stream, check_accuracy
 from lockstep.kernels.checks.findings import failures
+from lockstep.kernels.checks.known_answer import made_up
 from lockstep.kernels.checks.sampler import random_batch
 from lockstep.kernels.interface import TAIL, AttentionShape, Layout
-from lockstep.kernels.known_answer import made_up
 from lockstep.kernels.sampling import NOT_FINITE, NOTHING_TO_DRAW
 from tests.gpu.apart import interpreted
 
 
 def backends():
-    from lockstep.kernels.cpu import CpuBackend
+    from lockstep.kernels.cpu.backend import CpuBackend
     from lockstep.kernels.gpu.backend import GpuBackend
     from lockstep.kernels.gpu.device import Gpu
 

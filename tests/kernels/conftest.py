@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lockstep.kernels import cpu
+from lockstep.kernels.cpu import backend as cpu
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,9 @@ import platform
 import numpy as np
 import pytest
 
-from lockstep.kernels import bf16, known_answer
-from lockstep.kernels.cpu import CpuBackend
+from lockstep.kernels import bf16
+from lockstep.kernels.checks import known_answer
+from lockstep.kernels.cpu.backend import CpuBackend
 from lockstep.kernels.interface import TAIL, AttentionShape, Layout, Stream
 from tests.kernels import reference as ref
 

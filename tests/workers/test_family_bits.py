@@ -2,7 +2,7 @@
 
 import pytest
 
-from lockstep.kernels.cpu import instruction_sets
+from lockstep.kernels.cpu.backend import instruction_sets
 from lockstep.scheduler.drafts import Speculation
 from tests.golden import GOLDEN, family_jobs
 from tests.models import FAMILIES

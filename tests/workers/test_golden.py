@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from lockstep.kernels.cpu import instruction_sets
+from lockstep.kernels.cpu.backend import instruction_sets
 from lockstep.scheduler.drafts import Speculation
 from tests.golden import GOLDEN, smol_jobs
 from tests.models import SMOL

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from lockstep.kernels.cpu import CpuBackend
+from lockstep.kernels.cpu.backend import CpuBackend
 from lockstep.kernels.interface import AttentionShape, Layout
 from lockstep.scheduler.messages import Sampling
 from tests.threaded import ThreadedRanks

@@ -1,0 +1,1 @@
+"""The CPU backend: numpy arrays around the C++ in csrc/."""
