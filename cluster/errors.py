@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from lockstep.workers.spec import ModelError
+from lockstep.workers.model.spec import ModelError
 
 
 class ClusterError(RuntimeError):

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.settings import Settings
-from lockstep.workers.families import read_config
-from lockstep.workers.identity import Identity, grammar_engine
-from lockstep.workers.overrides import overridden, replaced
-from lockstep.workers.sharding import check_ranks
-from lockstep.workers.sizing import Footprint, footprints, in_units
-from lockstep.workers.source import ModelSource, read_bytes, read_json
-from lockstep.workers.spec import ModelError, ModelSpec
+from lockstep.workers.loading.identity import Identity, grammar_engine
+from lockstep.workers.loading.source import ModelSource, read_bytes, read_json
+from lockstep.workers.model.families import read_config
+from lockstep.workers.model.overrides import overridden, replaced
+from lockstep.workers.model.sharding import check_ranks
+from lockstep.workers.model.spec import ModelError, ModelSpec
+from lockstep.workers.startup.sizing import Footprint, footprints, in_units
 
 __all__ = [
     "Identity",

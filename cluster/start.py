@@ -9,7 +9,7 @@ from lockstep.cluster.in_process import InProcess
 from lockstep.cluster.interface import Deployment
 from lockstep.cluster.model import Model
 from lockstep.cluster.settings import Settings
-from lockstep.workers.checkpoint import Checkpoint
+from lockstep.workers.loading.checkpoint import Checkpoint
 
 
 def _has_joined_ray() -> bool:

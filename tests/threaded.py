@@ -9,8 +9,8 @@ from lockstep.cluster.replica.wire import Command
 from lockstep.scheduler.messages import Request, Step
 from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.collectives import Alone, SharedMemoryGroup, TorchGroup
-from lockstep.workers.families import read_config
-from lockstep.workers.source import ModelSource
+from lockstep.workers.loading.source import ModelSource
+from lockstep.workers.model.families import read_config
 from lockstep.workers.worker import Seat, Worker, WorkerSetup
 from tests.bits import digest
 

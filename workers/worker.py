@@ -8,16 +8,16 @@ from msgspec import Struct
 from lockstep.kernels.checks import known_answer
 from lockstep.kernels.interface import ARITHMETIC_VERSION, Backend
 from lockstep.scheduler.messages import Reply, Step
-from lockstep.workers.checkpoint import Checkpoint
 from lockstep.workers.collectives import Alone, Group, SharedMemoryGroup
-from lockstep.workers.decoder import Decoder
-from lockstep.workers.identity import Identity, config_digest, weights_digest
-from lockstep.workers.runner import Runner
-from lockstep.workers.sharding import Shard
-from lockstep.workers.sizing import cache_blocks, footprint
-from lockstep.workers.source import ModelSource
-from lockstep.workers.spec import ModelSpec, UnfitError
-from lockstep.workers.weights import load_weights
+from lockstep.workers.loading.checkpoint import Checkpoint
+from lockstep.workers.loading.identity import Identity, config_digest, weights_digest
+from lockstep.workers.loading.source import ModelSource
+from lockstep.workers.model.decoder import Decoder
+from lockstep.workers.model.sharding import Shard
+from lockstep.workers.model.spec import ModelSpec, UnfitError
+from lockstep.workers.model.weights import load_weights
+from lockstep.workers.startup.sizing import cache_blocks, footprint
+from lockstep.workers.step.runner import Runner
 
 _CPU_CACHE_SHARE = 0.5
 """Of the memory that the weights leave free. A host's memory is not the engine's alone."""
@@ -58,7 +58,7 @@ class Readiness(Struct, frozen=True):
 def open_backend(seat: Seat) -> Backend:
     """The seat's kernels, once they have passed their test."""
     if seat.gpu is not None:
-        from lockstep.workers.gpu_start import open_gpu
+        from lockstep.workers.startup.gpu_start import open_gpu
 
         return open_gpu(seat.gpu)
 
@@ -81,7 +81,7 @@ class Worker:
         backend: Any = open_backend(seat)
         free, size, on_gpu = backend.free_memory(), backend.block_size, None
         if setup.device == "cuda":
-            from lockstep.workers.gpu_start import GpuStart
+            from lockstep.workers.startup.gpu_start import GpuStart
 
             on_gpu = GpuStart(setup, backend)
             free = on_gpu.allowed
@@ -107,7 +107,7 @@ class Worker:
             self.runner, blocks = on_gpu.finish(self.decoder)
             results = on_gpu.results
         elif not setup.enforce_eager and isinstance(group, Alone | SharedMemoryGroup):
-            from lockstep.workers.cpu_runner import CpuRunner
+            from lockstep.workers.step.cpu_runner import CpuRunner
 
             self.runner = CpuRunner(self.decoder, backend)
         identity = Identity(ARITHMETIC_VERSION, backend.device_class, *digests, *results)

@@ -10,8 +10,8 @@ from typing import Any
 
 from lockstep.kernels import host
 from lockstep.workers.collectives import Group, SharedMemoryGroup, TorchGroup
-from lockstep.workers.sizing import DoesNotFitError
-from lockstep.workers.spec import ModelError
+from lockstep.workers.model.spec import ModelError
+from lockstep.workers.startup.sizing import DoesNotFitError
 from lockstep.workers.worker import Seat
 
 _LOOPBACK = "127.0.0.1"

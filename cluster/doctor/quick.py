@@ -19,9 +19,9 @@ from lockstep.cluster.doctor.quick_rank import (
 from lockstep.cluster.model import find_model
 from lockstep.cluster.settings import Settings
 from lockstep.kernels.checks.findings import Finding, same_bits
-from lockstep.workers.sharding import check_ranks
-from lockstep.workers.sizing import DoesNotFitError
-from lockstep.workers.synthetic import SMALL, MadeUpWeights
+from lockstep.workers.loading.synthetic import SMALL, MadeUpWeights
+from lockstep.workers.model.sharding import check_ranks
+from lockstep.workers.startup.sizing import DoesNotFitError
 from lockstep.workers.worker import WorkerSetup
 
 _PACKAGES = ("lockstep-serve", "numpy", "torch", "triton", "transformers", "ray")

@@ -19,8 +19,8 @@ from lockstep.kernels.checks.invariance import check_invariance
 from lockstep.kernels.checks.speed import Ceiling, Sizes, cases, wall_seconds
 from lockstep.kernels.interface import Backend
 from lockstep.workers.collectives import Group, TorchGroup
-from lockstep.workers.probe import Probe
-from lockstep.workers.sizing import in_units
+from lockstep.workers.startup.probe import Probe
+from lockstep.workers.startup.sizing import in_units
 from lockstep.workers.worker import Worker, WorkerSetup
 
 _CPU_SIZES = Sizes(rows=96, requests=8, context=1024)
@@ -87,7 +87,7 @@ def examine_model(place: Place, setup: WorkerSetup) -> Iterator[Any]:
     decoder, probe = worker.decoder, Probe(worker.decoder, setup.max_length)
     worker.allocate(probe.blocks)
     if place.on_gpu:
-        from lockstep.workers.gpu_start import check_model
+        from lockstep.workers.startup.gpu_start import check_model
 
         trace, formulas, ways = check_model(decoder, worker.runner, probe)
         yield trace, formulas + ways

@@ -17,8 +17,8 @@ from lockstep.cluster.on_ray.actors import WorkerActor
 from lockstep.cluster.on_ray.joined import KEEP_GPUS_VISIBLE
 from lockstep.cluster.on_ray.placement import Node, reachable
 from lockstep.cluster.replica.launch import StartCode, StartError, StartFailure
-from lockstep.workers.sizing import DoesNotFitError
-from lockstep.workers.spec import ModelError, UnfitError
+from lockstep.workers.model.spec import ModelError, UnfitError
+from lockstep.workers.startup.sizing import DoesNotFitError
 
 _COLOURS = re.compile(r"\x1b\[\d+m")
 _PROBE_SECONDS = 3

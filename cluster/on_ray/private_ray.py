@@ -29,7 +29,7 @@ from lockstep.cluster.replica.blueprint import Blueprint
 from lockstep.cluster.replica.launch import Diagnosis, Launched, Order, StartFailure
 from lockstep.cluster.settings import Settings
 from lockstep.kernels import host
-from lockstep.workers.identity import cache_folder
+from lockstep.workers.loading.identity import cache_folder
 
 logger = logging.getLogger("lockstep")
 

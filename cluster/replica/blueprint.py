@@ -8,8 +8,8 @@ from lockstep.cluster.settings import Settings
 from lockstep.scheduler.drafts import Speculation
 from lockstep.scheduler.messages import Chunk
 from lockstep.scheduler.scheduler import Limits
-from lockstep.workers.identity import Identity
-from lockstep.workers.sharding import Shard
+from lockstep.workers.loading.identity import Identity
+from lockstep.workers.model.sharding import Shard
 from lockstep.workers.worker import Readiness, WorkerSetup
 
 _CPU_SHARE = 16  # Past about so many rows, a CPU's step takes longer with each.

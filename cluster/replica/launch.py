@@ -9,7 +9,7 @@ from lockstep.cluster import errors
 from lockstep.cluster.errors import RankAnswer
 from lockstep.cluster.replica.blueprint import Blueprint, Endpoint, Host, Profile
 from lockstep.cluster.replica.wire import Check
-from lockstep.workers.sizing import DoesNotFitError
+from lockstep.workers.startup.sizing import DoesNotFitError
 
 
 class Order(Struct, frozen=True):

@@ -10,7 +10,7 @@ from lockstep.cluster.errors import HostRefusedError, RankAnswer
 from lockstep.cluster.replica.blueprint import Host
 from lockstep.cluster.replica.wire import Check, Fault, Faulted, Mismatch
 from lockstep.scheduler.messages import Admission, Outcome, Reply, Step
-from lockstep.workers.identity import Identity
+from lockstep.workers.loading.identity import Identity
 
 
 def check_identities(

@@ -21,7 +21,7 @@ from workloads import WORKLOADS, Costs, Machine, Workload
 from lockstep.api.tokenizer_files import get_tokenizer
 from lockstep.kernels import host
 from lockstep.kernels.cpu import backend as cpu
-from lockstep.workers.sharding import Shard
+from lockstep.workers.model.sharding import Shard
 
 NO_DRAFTS = {"speculative_config": {"num_speculative_tokens": 0}}
 SAMPLING = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1}

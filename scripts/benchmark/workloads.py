@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lockstep.api.engine_args import EngineArgs
 from lockstep.cluster.model import find_model
-from lockstep.workers.sharding import Shard
+from lockstep.workers.model.sharding import Shard
 
 
 @dataclass(frozen=True)

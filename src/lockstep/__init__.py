@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from lockstep.cluster.errors import RankLostError as RankLostError
     from lockstep.cluster.errors import RankMismatchError as RankMismatchError
     from lockstep.scheduler.sampling_params import SamplingParams as SamplingParams
-    from lockstep.workers.spec import ModelError as ModelError
+    from lockstep.workers.model.spec import ModelError as ModelError
 
     AsyncLLMEngine = AsyncLLM
     __version__: str

@@ -19,7 +19,7 @@ from lockstep import (
     TokensPrompt,
 )
 from lockstep.sampling_params import RequestOutputKind
-from lockstep.workers.decoder import Decoder
+from lockstep.workers.model.decoder import Decoder
 from tests.bits import bits
 
 PARAMS = SamplingParams(seed=1, max_tokens=12, ignore_eos=True, logprobs=2)

@@ -17,9 +17,9 @@ from lockstep.cluster.replica.launch import Diagnosis, Launched, StartFailure
 from lockstep.cluster.replica.sockets import Listener
 from lockstep.cluster.settings import Settings
 from lockstep.scheduler.scheduler import Limits
-from lockstep.workers.identity import Identity
-from lockstep.workers.sizing import DoesNotFitError
-from lockstep.workers.spec import ModelError, UnfitError
+from lockstep.workers.loading.identity import Identity
+from lockstep.workers.model.spec import ModelError, UnfitError
+from lockstep.workers.startup.sizing import DoesNotFitError
 
 HOST = Host("node", "here", "127.0.0.1", 1, 1, "0")
 

@@ -17,7 +17,7 @@ from lockstep.kernels.checks.known_answer import _sample_batch
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.gpu.simulated.dry_run import CHIPS, recording
-from lockstep.workers.graphs import padding
+from lockstep.workers.step.graphs import padding
 
 
 @dataclass(frozen=True)

@@ -24,12 +24,12 @@ FAULTS = {  # Only the cases named for it can reach each of these.
         "token = start % 65536 + tl.sum((tl.cumsum(weight, 0)",
     ),
     "a shard's offset": (
-        "workers/sharding.py",
+        "workers/model/sharding.py",
         "self.vocab_start = rank * self.vocab_width",
         "self.vocab_start = rank * (spec.vocab_size // ranks)",
     ),
     "a graph's stale input": (
-        "workers/graphs.py",
+        "workers/step/graphs.py",
         "tables[:sequences, :width] = layout.tables",
         "tables[:sequences, :1] = layout.tables[:, :1]",
     ),

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lockstep.workers.identity import Identity
+from lockstep.workers.loading.identity import Identity
 
 pytest.importorskip("ray")
 
@@ -19,8 +19,8 @@ from lockstep.cluster.on_ray import joined
 from lockstep.cluster.replica.blueprint import Blueprint, Host, profile_of
 from lockstep.cluster.replica.rank_check import check_identities
 from lockstep.cluster.settings import Settings
-from lockstep.workers.source import ModelSource
-from lockstep.workers.synthetic import SMALL
+from lockstep.workers.loading.source import ModelSource
+from lockstep.workers.loading.synthetic import SMALL
 from lockstep.workers.worker import Readiness, WorkerSetup
 
 

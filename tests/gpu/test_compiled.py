@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from lockstep.workers.synthetic import LLAMA_8B
+from lockstep.workers.loading.synthetic import LLAMA_8B
 from tests.gpu.apart import compiled
 
 _8B = replace(LLAMA_8B, layers=LLAMA_8B.layers[:1])

@@ -13,7 +13,7 @@ from lockstep.cluster.doctor.processes import Place, RankFailedError, in_process
 from lockstep.kernels.checks.accuracy import check_accuracy
 from lockstep.kernels.checks.invariance import check_invariance
 from lockstep.kernels.checks.speed import Sizes
-from lockstep.workers.synthetic import SMALL, MadeUpWeights
+from lockstep.workers.loading.synthetic import SMALL, MadeUpWeights
 from lockstep.workers.worker import WorkerSetup
 from tests.gpu.apart import interpreted
 from tests.gpu.ranks import quick_start

@@ -87,7 +87,7 @@ def test_flags_that_would_be_ignored_are_refused(capsys, arguments, message):
 @compiled
 def test_every_family_has_a_case():
     from lockstep.cluster.doctor.full.steps.families import CONFIGS
-    from lockstep.workers.families import FAMILIES
+    from lockstep.workers.model.families import FAMILIES
 
     assert {config["model_type"] for config in CONFIGS.values()} == set(FAMILIES)
 

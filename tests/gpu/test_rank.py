@@ -12,7 +12,7 @@ from lockstep.cluster.replica.rank_check import check_identities
 from lockstep.kernels.gpu.simulated.tensor_core import Adder
 from lockstep.scheduler.drafts import Speculation
 from lockstep.scheduler.messages import Sampling
-from lockstep.workers.sizing import WORKING_MEMORY, DoesNotFitError, footprint
+from lockstep.workers.startup.sizing import WORKING_MEMORY, DoesNotFitError, footprint
 from tests import models
 from tests.gpu.apart import interpreted
 from tests.gpu.ranks import bits, gpu_ranks, quick_start, scores
@@ -32,7 +32,7 @@ def job(prompt, tokens, **sampling):
 
 def without(*names):
     """Leaves out checks of the kernels alone, where a test is about those of the model."""
-    from lockstep.workers import gpu_start
+    from lockstep.workers.startup import gpu_start
 
     return mock.patch.multiple(gpu_start, **dict.fromkeys(names, lambda *_: []))
 
@@ -87,7 +87,7 @@ def test_tiles_that_round_differently_give_way_to_one_tile(small):
 @interpreted
 def test_no_rank_serves_if_one_would_break_the_promise(small):
     from lockstep.kernels.checks.findings import Finding
-    from lockstep.workers import gpu_start
+    from lockstep.workers.startup import gpu_start
 
     def check_model(decoder, *_):
         return np.zeros(1), [], [Finding("model: chunk", decoder.group.rank == 0, "planted")]
@@ -103,7 +103,7 @@ def test_no_rank_serves_if_one_would_break_the_promise(small):
 @interpreted
 def test_a_graph_that_misses_its_inputs_is_refused(small):
     from lockstep.kernels.gpu.transfers import Staging
-    from lockstep.workers.gpu_start import UnfitGpuError
+    from lockstep.workers.startup.gpu_start import UnfitGpuError
 
     def send(self, last_rows=None, sound=Staging.send):
         return sound(self) if last_rows is None else self.device
@@ -118,7 +118,7 @@ def test_a_graph_that_misses_its_inputs_is_refused(small):
 
 @interpreted
 def test_wrong_kernels_are_refused_before_any_load():
-    from lockstep.workers.gpu_start import UnfitGpuError
+    from lockstep.workers.startup.gpu_start import UnfitGpuError
     from lockstep.workers.worker import Seat, open_backend
 
     def dot(self, a, b, total, sound=Adder.dot):
@@ -181,7 +181,7 @@ def test_an_overflow_in_the_reduce_scatter_form_fails_its_own_request_alone(smal
 def test_the_cache_gets_what_the_measured_peak_leaves_of_the_share(small):
     from lockstep.kernels.gpu.backend import GpuBackend
     from lockstep.kernels.gpu.simulated.stand_in import StandInGpu
-    from lockstep.workers import gpu_start
+    from lockstep.workers.startup import gpu_start
 
     total, peak, steps = 4 << 30, 700 << 20, []
 
@@ -215,7 +215,7 @@ def test_the_cache_gets_what_the_measured_peak_leaves_of_the_share(small):
 def test_running_out_in_the_trial_step_says_what_to_lower(small):
     import torch
 
-    from lockstep.workers.gpu_start import GpuStart
+    from lockstep.workers.startup.gpu_start import GpuStart
 
     with (
         quick_start(),

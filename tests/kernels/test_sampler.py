@@ -9,7 +9,7 @@ from lockstep.kernels.checks.sampler import check_sampler
 from lockstep.kernels.sampling import NOT_FINITE, NOTHING_TO_DRAW
 from lockstep.scheduler.messages import Admission, Chunk, Sampling
 from lockstep.scheduler.seeds import prompt_key
-from lockstep.workers.sequence import Sequence, sample_batch
+from lockstep.workers.step.sequence import Sequence, sample_batch
 from tests.kernels import reference as ref
 
 

@@ -13,7 +13,7 @@ from lockstep.scheduler import sharing
 from lockstep.scheduler.messages import Request, Sampling
 from lockstep.scheduler.scheduler import Limits, Scheduler
 from lockstep.scheduler.seeds import Seeds
-from lockstep.workers.sequence_lists import SequenceLists
+from lockstep.workers.step.sequence_lists import SequenceLists
 from tests.bits import bits
 from tests.scheduler.simulator import FakeRank, alone, random_request
 

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from lockstep.api.openai import Chunker, Options, prepare_call, response_body
-from lockstep.workers.sequence import Sequence
+from lockstep.workers.step.sequence import Sequence
 from tests.models import EOS
 
 GO = [{"role": "user", "content": "go"}]

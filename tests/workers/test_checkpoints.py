@@ -101,7 +101,7 @@ def while_loading(monkeypatch, action):
 @pytest.fixture
 def newer(tiny, tmp_path, monkeypatch):
     """Other weights of the same size. Their digests are cached although the files are young."""
-    monkeypatch.setattr("lockstep.workers.identity._CLOCK_TICK", -1)
+    monkeypatch.setattr("lockstep.workers.loading.identity._CLOCK_TICK", -1)
     other = shutil.copytree(tiny, tmp_path / "newer")
     content = bytearray((other / "model.safetensors").read_bytes())
     content[-1] ^= 0x80

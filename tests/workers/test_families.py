@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from lockstep import ModelError
 from lockstep.kernels.rotary import Rope
 from lockstep.scheduler.messages import Sampling
-from lockstep.workers import families, weights
-from lockstep.workers.families import read_config
-from lockstep.workers.sharding import Shard
-from lockstep.workers.spec import ModelSpec
+from lockstep.workers.model import families, weights
+from lockstep.workers.model.families import read_config
+from lockstep.workers.model.sharding import Shard
+from lockstep.workers.model.spec import ModelSpec
 from tests import models
 from tests.threaded import ThreadedRanks
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from lockstep import ModelError
-from lockstep.workers.blocks.attention import AttentionShard
-from lockstep.workers.blocks.gated_mlp import GatedMlpShard
-from lockstep.workers.families import read_config
-from lockstep.workers.sharding import Shard
-from lockstep.workers.sizing import DoesNotFitError, cache_blocks, footprint
+from lockstep.workers.model.blocks.attention import AttentionShard
+from lockstep.workers.model.blocks.gated_mlp import GatedMlpShard
+from lockstep.workers.model.families import read_config
+from lockstep.workers.model.sharding import Shard
+from lockstep.workers.startup.sizing import DoesNotFitError, cache_blocks, footprint
 
 FIELDS = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 FIELDS += ("num_attention_heads", "num_key_value_heads")

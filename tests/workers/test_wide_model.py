@@ -23,7 +23,11 @@ def watch():
         time.sleep(0.001)
 threading.Thread(target=watch, daemon=True).start()
 
-from lockstep.workers import collectives, families, sharding, source, worker
+from lockstep.workers import collectives
+from lockstep.workers.model import families
+from lockstep.workers.model import sharding
+from lockstep.workers.loading import source
+from lockstep.workers import worker
 found = source.ModelSource.find(sys.argv[1])
 spec, length = families.read_config(found.json("config.json"))
 group = collectives.Alone()

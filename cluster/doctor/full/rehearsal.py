@@ -8,9 +8,10 @@ from unittest import mock
 from lockstep.cluster.doctor.full.case import Context
 from lockstep.kernels.gpu.simulated import dry_run, stand_in
 from lockstep.kernels.interface import Backend
-from lockstep.workers import gpu_start, worker
-from lockstep.workers.sharding import Shard
-from lockstep.workers.weights import Tensors, Weights, load_weights
+from lockstep.workers import worker
+from lockstep.workers.model.sharding import Shard
+from lockstep.workers.model.weights import Tensors, Weights, load_weights
+from lockstep.workers.startup import gpu_start
 
 REHEARSED_GPUS = 2
 

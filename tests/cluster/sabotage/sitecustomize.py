@@ -45,7 +45,7 @@ def before(owner, name, call):
 def install():
     from lockstep.cluster.replica.driver import Driver
     from lockstep.workers.collectives import SharedMemoryGroup
-    from lockstep.workers.decoder import Decoder
+    from lockstep.workers.model.decoder import Decoder
 
     logits, start = Decoder.logits, os.environ.get("SABOTAGE_START")
     bad_host = Path(os.environ["SABOTAGE"], socket.gethostname())

@@ -15,7 +15,7 @@ def install():
     from tests.gpu import ranks
 
     stand_in.install()
-    from lockstep.workers import gpu_start
+    from lockstep.workers.startup import gpu_start
 
     def open_gpu(index, sound=gpu_start.open_gpu):
         seat = [index, os.environ["CUDA_VISIBLE_DEVICES"], os.environ["NCCL_SOCKET_IFNAME"]]

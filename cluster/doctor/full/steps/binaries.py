@@ -15,11 +15,11 @@ from lockstep.kernels.checks.sampler import check_sampler
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.interface import Array, Layout
-from lockstep.workers.decoder import Decoder
-from lockstep.workers.sharding import Shard
-from lockstep.workers.spec import ModelSpec
-from lockstep.workers.synthetic import LLAMA_8B, LLAMA_70B, MadeUpWeights
-from lockstep.workers.weights import load_weights
+from lockstep.workers.loading.synthetic import LLAMA_8B, LLAMA_70B, MadeUpWeights
+from lockstep.workers.model.decoder import Decoder
+from lockstep.workers.model.sharding import Shard
+from lockstep.workers.model.spec import ModelSpec
+from lockstep.workers.model.weights import load_weights
 
 SHARDS = {"Llama-3.1-8B": (LLAMA_8B, 1), "a TP 8 shard of Llama-3.1-70B": (LLAMA_70B, 8)}
 

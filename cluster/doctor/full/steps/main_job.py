@@ -23,7 +23,7 @@ from lockstep.cluster.settings import Settings
 from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.scheduler.sampling_params import SamplingParams
-from lockstep.workers import graphs
+from lockstep.workers.step import graphs
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -14,10 +14,10 @@ import torch
 from lockstep.cluster.doctor.full.case import Context
 from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.gpu.device import Gpu
-from lockstep.workers.families import read_config
-from lockstep.workers.source import ModelSource
-from lockstep.workers.spec import ModelSpec
-from lockstep.workers.synthetic import MadeUpWeights
+from lockstep.workers.loading.source import ModelSource
+from lockstep.workers.loading.synthetic import MadeUpWeights
+from lockstep.workers.model.families import read_config
+from lockstep.workers.model.spec import ModelSpec
 
 _ROOM = 1.5  # Lockstep rounds less often than transformers does in bf16, but both errors are noisy.
 

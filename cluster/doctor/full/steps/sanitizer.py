@@ -15,7 +15,7 @@ from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.checks.sampler import check_sampler
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
-from lockstep.workers.synthetic import SMALL
+from lockstep.workers.loading.synthetic import SMALL
 
 _TOOL = "compute-sanitizer"
 # Sizes that fill no tile, so that every mask is needed.

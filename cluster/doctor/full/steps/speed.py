@@ -25,17 +25,17 @@ from lockstep.kernels.gpu.ceiling import measure_ceiling
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.interface import AttentionShape
 from lockstep.scheduler.messages import Admission, Chunk, Sampling, Step
-from lockstep.workers.blocks.attention import AttentionShard
-from lockstep.workers.blocks.gated_mlp import GatedMlpShard
 from lockstep.workers.collectives import Alone
-from lockstep.workers.decoder import Decoder
-from lockstep.workers.gpu_runner import GpuRunner
-from lockstep.workers.graphs import graph_sizes
-from lockstep.workers.sharding import Shard
-from lockstep.workers.sizing import in_units
-from lockstep.workers.spec import ModelSpec
-from lockstep.workers.synthetic import LLAMA_8B, MadeUpWeights
-from lockstep.workers.weights import load_weights
+from lockstep.workers.loading.synthetic import LLAMA_8B, MadeUpWeights
+from lockstep.workers.model.blocks.attention import AttentionShard
+from lockstep.workers.model.blocks.gated_mlp import GatedMlpShard
+from lockstep.workers.model.decoder import Decoder
+from lockstep.workers.model.sharding import Shard
+from lockstep.workers.model.spec import ModelSpec
+from lockstep.workers.model.weights import load_weights
+from lockstep.workers.startup.sizing import in_units
+from lockstep.workers.step.gpu_runner import GpuRunner
+from lockstep.workers.step.graphs import graph_sizes
 
 _COLD_BYTES = 256 << 20  # of weights between two uses of one matrix, so that none stays in L2
 _WORKING_BYTES = 2 << 30

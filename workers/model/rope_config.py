@@ -3,8 +3,8 @@
 from typing import Any
 
 from lockstep.kernels.rotary import Rope, yarn_amplitude
-from lockstep.workers.config_fields import Fields
-from lockstep.workers.spec import ModelError
+from lockstep.workers.model.config_fields import Fields
+from lockstep.workers.model.spec import ModelError
 
 _COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "finetuned"}
 _ORIGINAL = "original_max_position_embeddings"

@@ -19,9 +19,9 @@ from msgspec.structs import replace
 
 from lockstep.kernels import bf16
 from lockstep.kernels.interface import Stored
-from lockstep.workers.sharding import Shard
-from lockstep.workers.source import LFS_POINTER
-from lockstep.workers.spec import ModelError, ModelSpec
+from lockstep.workers.loading.source import LFS_POINTER
+from lockstep.workers.model.sharding import Shard
+from lockstep.workers.model.spec import ModelError, ModelSpec
 
 logger = logging.getLogger("lockstep")
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from lockstep.kernels.interface import Array, Layout, Stream
 from lockstep.kernels.sampling import NOT_FINITE, Samples
 from lockstep.scheduler.messages import Chunk, Failure, Outcome, Reply, Score, Step
-from lockstep.workers.decoder import Decoder
-from lockstep.workers.sequence import Sequence, sample_batch
+from lockstep.workers.model.decoder import Decoder
+from lockstep.workers.step.sequence import Sequence, sample_batch
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lockstep.kernels.sampling import EDIT, ROW, SampleBatch
 from lockstep.scheduler.messages import Admission, Chunk
 from lockstep.scheduler.seeds import prompt_key
-from lockstep.workers.sequence_lists import SequenceLists
+from lockstep.workers.step.sequence_lists import SequenceLists
 
 
 class Sequence:

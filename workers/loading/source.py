@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lockstep.workers.spec import ModelError
+from lockstep.workers.model.spec import ModelError
 
 if TYPE_CHECKING:
-    from lockstep.workers.hub import Repository
+    from lockstep.workers.loading.hub import Repository
 
 # In order of preference. Whatever else a repository holds is left where it is.
 _LAYOUTS = ("model.safetensors", "pytorch_model.bin")
@@ -88,7 +88,7 @@ class ModelSource(Struct, frozen=True, dict=True):
 
     @cached_property
     def _hub(self) -> "Repository":
-        from lockstep.workers.hub import Repository
+        from lockstep.workers.loading.hub import Repository
 
         return Repository(self.name, self.revision, self.cache_dir)
 

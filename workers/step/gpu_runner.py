@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.transfers import Staging
 from lockstep.kernels.interface import Array, Layout, Stream
-from lockstep.workers.decoder import Decoder, Inputs
-from lockstep.workers.graphs import Graphs
-from lockstep.workers.runner import Results, Runner, Wanted
+from lockstep.workers.model.decoder import Decoder, Inputs
+from lockstep.workers.step.graphs import Graphs
+from lockstep.workers.step.runner import Results, Runner, Wanted
 
 SCATTER_ROWS = 256
 """From here on, the bytes on the wire matter more than the number of collectives."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lockstep.kernels.interface import Activation, Array, Backend
-from lockstep.workers.blocks.block import (
+from lockstep.workers.model.blocks.block import (
     MOST_SLICES,
     BlockShard,
     Part,
@@ -13,8 +13,8 @@ from lockstep.workers.blocks.block import (
     norms,
     row_parallel,
 )
-from lockstep.workers.config_fields import Fields
-from lockstep.workers.spec import ModelError, ModelSpec
+from lockstep.workers.model.config_fields import Fields
+from lockstep.workers.model.spec import ModelError, ModelSpec
 
 _GATE, _UP, _DOWN = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
 _UNIT = 64  # Slices are whole multiples of this many columns, but for the last.

@@ -13,7 +13,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from lockstep.workers.spec import ModelError
+from lockstep.workers.model.spec import ModelError
 
 logger = logging.getLogger("lockstep")
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from lockstep.kernels.interface import Array, AttentionShape, Backend
-from lockstep.workers.blocks.block import (
+from lockstep.workers.model.blocks.block import (
     MOST_SLICES,
     BlockShard,
     Part,
@@ -14,8 +14,8 @@ from lockstep.workers.blocks.block import (
     norms,
     row_parallel,
 )
-from lockstep.workers.config_fields import Fields
-from lockstep.workers.spec import ModelError, ModelSpec
+from lockstep.workers.model.config_fields import Fields
+from lockstep.workers.model.spec import ModelError, ModelSpec
 
 _QUERY, _KEY, _VALUE, _OUTPUT = (f"self_attn.{letter}_proj" for letter in "qkvo")
 _NORM = "input_layernorm"

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from lockstep.workers.blocks.attention import AttentionShard
-from lockstep.workers.sharding import Shard, most_ranks
-from lockstep.workers.spec import ModelError, ModelSpec
+from lockstep.workers.model.blocks.attention import AttentionShard
+from lockstep.workers.model.sharding import Shard, most_ranks
+from lockstep.workers.model.spec import ModelError, ModelSpec
 
 WORKING_MEMORY = 256 << 20
 """Set aside on each rank for activations and logits."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lockstep.kernels.checks.findings import Finding, same_bits
 from lockstep.kernels.checks.known_answer import made_up
 from lockstep.kernels.interface import Array, Layout, Stream
-from lockstep.workers.decoder import Decoder
+from lockstep.workers.model.decoder import Decoder
 
 Forward: TypeAlias = Callable[[NDArray[np.int32], Layout], tuple[Array, Stream]]
 Trace: TypeAlias = NDArray[np.uint64]

@@ -14,18 +14,18 @@ from lockstep.kernels.checks.sampler import check_sampler
 from lockstep.kernels.checks.speed import nucleus_batch
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
-from lockstep.workers.decoder import Decoder
-from lockstep.workers.gpu_runner import GpuRunner
-from lockstep.workers.graphs import graph_sizes, padding
-from lockstep.workers.probe import Probe, Trace
-from lockstep.workers.sizing import (
+from lockstep.workers.model.decoder import Decoder
+from lockstep.workers.model.spec import UnfitError
+from lockstep.workers.startup.probe import Probe, Trace
+from lockstep.workers.startup.sizing import (
     WORKING_MEMORY,
     DoesNotFitError,
     cache_blocks,
     footprint,
     in_units,
 )
-from lockstep.workers.spec import UnfitError
+from lockstep.workers.step.gpu_runner import GpuRunner
+from lockstep.workers.step.graphs import graph_sizes, padding
 
 if TYPE_CHECKING:
     from lockstep.workers.worker import WorkerSetup

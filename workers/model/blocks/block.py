@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from lockstep.kernels import bf16
 from lockstep.kernels.interface import Array, Backend, Layout, Stored, Stream
 from lockstep.kernels.rotary import Rope
-from lockstep.workers.config_fields import Fields
-from lockstep.workers.spec import ModelSpec
+from lockstep.workers.model.config_fields import Fields
+from lockstep.workers.model.spec import ModelSpec
 
 MOST_SLICES = 16
 

@@ -13,8 +13,8 @@ from filelock import FileLock
 
 from lockstep.kernels import host
 from lockstep.kernels.interface import Stored
-from lockstep.workers.checkpoint import Checkpoint
-from lockstep.workers.spec import ModelSpec
+from lockstep.workers.loading.checkpoint import Checkpoint
+from lockstep.workers.model.spec import ModelSpec
 
 _CLOCK_TICK = 2.0
 """In seconds. A file that is younger may be written again without a change to its times."""

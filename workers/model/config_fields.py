@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep.workers.spec import ModelError
+from lockstep.workers.model.spec import ModelError
 
 
 class Fields:

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockstep.workers.blocks import KINDS
-from lockstep.workers.config_fields import Fields
-from lockstep.workers.rope_config import read_rope
-from lockstep.workers.spec import LayerSpec, ModelError, ModelSpec
+from lockstep.workers.model.blocks import KINDS
+from lockstep.workers.model.config_fields import Fields
+from lockstep.workers.model.rope_config import read_rope
+from lockstep.workers.model.spec import LayerSpec, ModelError, ModelSpec
 
 
 @dataclass(frozen=True)

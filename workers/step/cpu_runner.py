@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from lockstep.kernels.cpu.backend import CpuBackend
 from lockstep.kernels.interface import Array, Layout, Stream
-from lockstep.workers.decoder import Decoder
-from lockstep.workers.runner import Results, Runner, Wanted
+from lockstep.workers.model.decoder import Decoder
+from lockstep.workers.step.runner import Results, Runner, Wanted
 
 _MOST_ROWS = 64  # Past this, the calls cost next to nothing beside their work.
 _MOST_RECORDINGS = 16

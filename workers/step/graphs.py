@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.gpu.transfers import Staging
 from lockstep.kernels.interface import Array, Layout, Stream
-from lockstep.workers.decoder import Decoder, Inputs
+from lockstep.workers.model.decoder import Decoder, Inputs
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 513, 32))
 

@@ -1,9 +1,9 @@
 """Which part of a model a rank holds: its share of the vocabulary, and of every block."""
 
 from lockstep.kernels.interface import TAIL
-from lockstep.workers.blocks import KINDS
-from lockstep.workers.blocks.block import BlockShard, Part, norms
-from lockstep.workers.spec import ModelError, ModelSpec
+from lockstep.workers.model.blocks import KINDS
+from lockstep.workers.model.blocks.block import BlockShard, Part, norms
+from lockstep.workers.model.spec import ModelError, ModelSpec
 
 
 def _kinds(spec: ModelSpec) -> dict[str, type[BlockShard]]:

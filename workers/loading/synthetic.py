@@ -11,9 +11,9 @@ from lockstep.kernels import bf16
 from lockstep.kernels.checks.known_answer import made_up
 from lockstep.kernels.interface import Stored
 from lockstep.kernels.rotary import Rope
-from lockstep.workers.sharding import Shard
-from lockstep.workers.source import ModelSource
-from lockstep.workers.spec import LayerSpec, ModelSpec
+from lockstep.workers.loading.source import ModelSource
+from lockstep.workers.model.sharding import Shard
+from lockstep.workers.model.spec import LayerSpec, ModelSpec
 
 _ROPE = Rope(5e5)
 _SHIFT = 17  # values between the starts of two rows

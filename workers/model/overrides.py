@@ -7,7 +7,7 @@ into what the config has, in whichever form that is.
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep.workers.config_fields import Fields
+from lockstep.workers.model.config_fields import Fields
 
 _FULL, _SLIDING = _LAYER_TYPES = "full_attention", "sliding_attention"
 _ROTARY = ("rope_scaling", "rope_parameters", "rope_theta", "rope_local_base_freq")

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from lockstep.kernels.interface import Array, Backend, Layout, Stream
 from lockstep.kernels.rotary import Angles
-from lockstep.workers.blocks.block import Block, Rows
 from lockstep.workers.collectives import Group, TorchGroup
-from lockstep.workers.sharding import Shard
-from lockstep.workers.weights import Weights
+from lockstep.workers.model.blocks.block import Block, Rows
+from lockstep.workers.model.sharding import Shard
+from lockstep.workers.model.weights import Weights
 
 
 @dataclass(slots=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from lockstep.kernels.interface import Array, Backend, Matrix, Stored
-from lockstep.workers.blocks.block import Block, Reader
-from lockstep.workers.sharding import Shard, layer_prefix
+from lockstep.workers.model.blocks.block import Block, Reader
+from lockstep.workers.model.sharding import Shard, layer_prefix
 
 
 class Tensors(Protocol):

@@ -1,7 +1,0 @@
-"""The kinds of block, each in a file of its own, under the names that a `LayerSpec` uses."""
-
-from lockstep.workers.blocks.attention import AttentionShard
-from lockstep.workers.blocks.block import BlockShard
-from lockstep.workers.blocks.gated_mlp import GatedMlpShard
-
-KINDS: dict[str, type[BlockShard]] = {"attention": AttentionShard, "gated_mlp": GatedMlpShard}

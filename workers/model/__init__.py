@@ -1,0 +1,1 @@
+"""What a model is: its spec, its families, its blocks and its forward pass."""

@@ -1,0 +1,1 @@
+"""What a rank checks and measures before it serves."""
