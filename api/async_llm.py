@@ -10,11 +10,11 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
+from lockstep.api.config.engine_args import EngineArgs
 from lockstep.api.engine import LLMEngine, refuse_lacking
-from lockstep.api.engine_args import EngineArgs
-from lockstep.api.inputs import PromptType, plain_prompt
-from lockstep.api.output_queue import OutputQueue, wake
 from lockstep.api.outputs import RequestOutput
+from lockstep.api.request.inputs import PromptType, plain_prompt
+from lockstep.api.request.output_queue import OutputQueue, wake
 from lockstep.cluster.errors import ClusterError
 from lockstep.cluster.fleet.status import Status
 from lockstep.scheduler import plain

@@ -10,16 +10,16 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from lockstep.api.answer import Answer, Sample
-from lockstep.api.backlog import Backlog
-from lockstep.api.chat import ChatRenderer, load_chat_template
-from lockstep.api.engine_args import EngineArgs
+from lockstep.api.config.engine_args import EngineArgs
+from lockstep.api.config.model_config import ModelConfig
 from lockstep.api.identity import Identities
-from lockstep.api.inputs import Prepared, Preparer, PromptType
-from lockstep.api.model_config import ModelConfig
 from lockstep.api.outputs import Origin, RequestOutput
-from lockstep.api.prompt_uses import PromptUses
-from lockstep.api.tokenizer_files import load_tokenizer
+from lockstep.api.request.answer import Answer, Sample
+from lockstep.api.request.backlog import Backlog
+from lockstep.api.request.inputs import Prepared, Preparer, PromptType
+from lockstep.api.request.prompt_uses import PromptUses
+from lockstep.api.text.chat import ChatRenderer, load_chat_template
+from lockstep.api.text.tokenizer_files import load_tokenizer
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.fleet.status import Status
 from lockstep.cluster.interface import Deployment

@@ -8,14 +8,14 @@ from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from lockstep.api.chat import CONTENT_FORMATS, Conversation, load_chat_template, text_of
+from lockstep.api.config.engine_args import EngineArgs
 from lockstep.api.engine import LLMEngine, refuse_lacking
-from lockstep.api.engine_args import EngineArgs
-from lockstep.api.inputs import Prepared, PromptType
 from lockstep.api.outputs import CompletionOutput, FailedRequestsError, RequestOutput
 from lockstep.api.progress_bar import progress_bar
 from lockstep.api.reading import end_of_prompt
-from lockstep.api.structured import continuing
+from lockstep.api.request.inputs import Prepared, PromptType
+from lockstep.api.request.structured import continuing
+from lockstep.api.text.chat import CONTENT_FORMATS, Conversation, load_chat_template, text_of
 from lockstep.scheduler import plain
 from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
 

@@ -7,13 +7,13 @@ not have given keeps its receipt of version 2, since no other would verify.
 from collections.abc import Sequence
 from typing import Any
 
-from lockstep.api.detokenizer import Detokenizer
-from lockstep.api.inputs import Prepared
 from lockstep.api.openai import Call
 from lockstep.api.outputs import CompletionOutput, RequestOutput
 from lockstep.api.reading import VERSION_1, read_message, readings_of_version_1
 from lockstep.api.receipts import in_version_1
-from lockstep.api.tokenizer import Tokenizer
+from lockstep.api.request.inputs import Prepared
+from lockstep.api.text.detokenizer import Detokenizer
+from lockstep.api.text.tokenizer import Tokenizer
 
 
 def _ends_alike(request: Prepared, output: CompletionOutput, tokenizer: Tokenizer) -> bool:

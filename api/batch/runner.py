@@ -11,9 +11,9 @@ from lockstep.api.batch.meter import JobMeter
 from lockstep.api.batch.parts import Parts
 from lockstep.api.batch.rows import Row, Translator
 from lockstep.api.engine import LLMEngine
-from lockstep.api.inputs import CacheTooSmallError
 from lockstep.api.openai import ApiError, Call
 from lockstep.api.outputs import RequestOutput
+from lockstep.api.request.inputs import CacheTooSmallError
 from lockstep.cluster.errors import ClusterError
 
 logger = logging.getLogger("lockstep")

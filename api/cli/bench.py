@@ -8,7 +8,7 @@ import time
 
 from lockstep.api.cli.bench_serve import add_serve
 from lockstep.api.cli.common import Commands, add_command, engine_args, positive
-from lockstep.api.engine_args import EngineArgs
+from lockstep.api.config.engine_args import EngineArgs
 from lockstep.api.llm import LLM
 from lockstep.scheduler.sampling_params import SamplingParams
 

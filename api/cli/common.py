@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from lockstep.api.engine_args import EngineArgs
-from lockstep.api.flags import FlexibleArgumentParser
+from lockstep.api.config.engine_args import EngineArgs
+from lockstep.api.config.flags import FlexibleArgumentParser
 
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[FlexibleArgumentParser]

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from lockstep.api.cli.common import Commands, add_command
-from lockstep.api.config_file import read_config_file
+from lockstep.api.config.config_file import read_config_file
 
 
 def register(commands: Commands) -> None:

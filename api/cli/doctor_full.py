@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lockstep.api.cli.common import engine_args, positive, print_table
-from lockstep.api.engine_args import EngineArgs
+from lockstep.api.config.engine_args import EngineArgs
 from lockstep.api.llm import LLM
 from lockstep.cluster.errors import ClusterError
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from lockstep.api.cli.common import Commands, add_command, engine_args
 from lockstep.api.cli.sampling_flags import add_sampling_flags, sampling_fields
-from lockstep.api.engine_args import EngineArgs
+from lockstep.api.config.engine_args import EngineArgs
 from lockstep.api.llm import LLM
 from lockstep.scheduler.sampling_params import SamplingParams
 

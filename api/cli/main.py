@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from lockstep.api import cli
-from lockstep.api.flags import FlexibleArgumentParser
+from lockstep.api.config.flags import FlexibleArgumentParser
 from lockstep.cluster.errors import ClusterError
 
 

@@ -3,7 +3,7 @@
 import argparse
 
 from lockstep.api.cli.common import Commands, add_command
-from lockstep.api.flags import add_config_flag
+from lockstep.api.config.flags import add_config_flag
 from lockstep.cluster.fleet.status import AvoidedHost
 
 _LEAST_ID = 8  # characters of a node's id

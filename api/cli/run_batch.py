@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from lockstep.api.cli.common import Commands, add_command, engine_args
 from lockstep.api.cli.sampling_flags import add_sampling_flags, sampling_fields
+from lockstep.api.config.engine_args import EngineArgs
+from lockstep.api.config.flags import add_flags
 from lockstep.api.engine import LLMEngine
-from lockstep.api.engine_args import EngineArgs
-from lockstep.api.flags import add_flags
 from lockstep.api.llm import LLM
 from lockstep.api.server.settings import RequestSettings, as_list
 from lockstep.cluster.declaration import SettingError, declared

@@ -5,7 +5,7 @@ import argparse
 import msgspec
 
 from lockstep.api.cli.common import Commands, add_command, print_table
-from lockstep.api.flags import add_config_flag
+from lockstep.api.config.flags import add_config_flag
 
 
 def register(commands: Commands) -> None:

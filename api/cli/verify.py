@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from lockstep.api.cli.common import Commands, add_command, engine_args
-from lockstep.api.engine_args import EngineArgs
+from lockstep.api.config.engine_args import EngineArgs
 from lockstep.api.llm import LLM
 
 if TYPE_CHECKING:

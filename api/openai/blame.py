@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from lockstep.api.openai.errors import ApiError
 from lockstep.api.openai.requests import SamplingFields
-from lockstep.api.tokenizer import TooLongError
+from lockstep.api.text.tokenizer import TooLongError
 
 _FIELD = re.compile(
     r"\b({}|logprobs|structured.outputs?|chat_template_kwargs|continue_final_message)\b".format(

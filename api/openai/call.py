@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
-from lockstep.api.inputs import Prepared
 from lockstep.api.openai.requests import ChatRequest, CompletionRequest
+from lockstep.api.request.inputs import Prepared
 from lockstep.api.server.settings import RequestSettings
-from lockstep.api.tokenizer import Tokenizer
+from lockstep.api.text.tokenizer import Tokenizer
 
 Kind: TypeAlias = Literal["completion", "chat"]
 

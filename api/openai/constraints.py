@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from lockstep.api.chat import text_of
 from lockstep.api.engine import LLMEngine
 from lockstep.api.openai import call_grammars
 from lockstep.api.openai.blame import blaming
@@ -14,7 +13,14 @@ from lockstep.api.openai.requests import ChatRequest, GenerationRequest
 from lockstep.api.openai.tools import signatures, tool_use
 from lockstep.api.reading import Reading, end_of_prompt
 from lockstep.api.reading.tags import CLOSE, FORMATS
-from lockstep.api.structured import LONGEST_PREFILL, continuing, enforceable, grammar_of, loosened
+from lockstep.api.request.structured import (
+    LONGEST_PREFILL,
+    continuing,
+    enforceable,
+    grammar_of,
+    loosened,
+)
+from lockstep.api.text.chat import text_of
 from lockstep.scheduler.constraint import StructuredOutputsParams
 
 

@@ -7,9 +7,9 @@ only as they are written out, since they take a hundred times the memory of the 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from lockstep.api.flat_logprobs import FlatLogprobs
 from lockstep.api.openai.call import Call
 from lockstep.api.outputs import Logprobs
+from lockstep.api.request.flat_logprobs import FlatLogprobs
 
 
 def joined(first: Sequence[Any], second: Sequence[Any]) -> Any:

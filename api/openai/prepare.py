@@ -8,7 +8,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from lockstep.api.engine import LLMEngine
-from lockstep.api.inputs import Prepared
 from lockstep.api.openai import constraints
 from lockstep.api.openai.blame import blaming
 from lockstep.api.openai.call import Call, Kind, Options
@@ -23,6 +22,7 @@ from lockstep.api.openai.requests import (
     parse,
 )
 from lockstep.api.reading.tags import FORMATS, tags_of
+from lockstep.api.request.inputs import Prepared
 from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
 from lockstep.scheduler.seeds import SEED_LIMIT
 

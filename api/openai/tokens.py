@@ -5,13 +5,13 @@ from functools import cache
 from itertools import chain
 from typing import Any
 
-from lockstep.api.chat import resolve_chat_template
 from lockstep.api.engine import LLMEngine
-from lockstep.api.long_text import token_runs
 from lockstep.api.openai.call import Options
 from lockstep.api.openai.errors import ApiError
 from lockstep.api.openai.prepare import model_name, render
 from lockstep.api.openai.requests import Body, Conversation, TokenIds, parse
+from lockstep.api.text.chat import resolve_chat_template
+from lockstep.api.text.long_text import token_runs
 
 
 class _Tokenize(Body):

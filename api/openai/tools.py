@@ -9,7 +9,7 @@ from lockstep.api.openai.call import Options
 from lockstep.api.openai.call_grammars import Signature, forced_calls
 from lockstep.api.openai.errors import ApiError
 from lockstep.api.openai.requests import AllowedTools, ChatRequest, Function, NamedTool
-from lockstep.api.structured import LARGEST_GRAMMAR, enforceable, grammar_of, loosened
+from lockstep.api.request.structured import LARGEST_GRAMMAR, enforceable, grammar_of, loosened
 from lockstep.cluster.grammar import Trials
 from lockstep.scheduler.constraint import StructuredOutputsParams
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from lockstep.api.reading.plan import Reading
 from lockstep.api.reading.structure import Structure
 from lockstep.api.reading.tags import Part, tags_of
-from lockstep.api.tokenizer import Tokenizer
+from lockstep.api.text.tokenizer import Tokenizer
 from lockstep.scheduler.sampling_params import SamplingParams
 
 _MAY_BE_CONTENT = (Part.CONTENT, Part.UNDECIDED)

@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from lockstep.api.async_llm import AsyncLLM
 from lockstep.api.openai import Call, Chunker, response_body
-from lockstep.api.output_queue import OutputQueue
 from lockstep.api.outputs import RequestOutput
+from lockstep.api.request.output_queue import OutputQueue
 from lockstep.api.server import encoding
 from lockstep.api.server.budget import Budget
 from lockstep.api.server.connection import Connection

@@ -17,7 +17,7 @@ from typing import Any
 import uvicorn
 
 from lockstep.api.async_llm import AsyncLLM
-from lockstep.api.engine_args import EngineArgs
+from lockstep.api.config.engine_args import EngineArgs
 from lockstep.api.server.app import create_app
 from lockstep.api.server.connection import KEEP_ALIVE_SECONDS, Connection, noting_requests
 from lockstep.api.server.service import Service

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from lockstep.api.async_llm import AsyncLLM
 from lockstep.api.engine import LLMEngine
 from lockstep.api.openai import ApiError, Call, Kind, Options, prepare_call
-from lockstep.api.output_queue import OutputQueue
+from lockstep.api.request.output_queue import OutputQueue
 from lockstep.api.server.bodies import Uploads, parse_json
 from lockstep.api.server.budget import Budget, check_body
 from lockstep.api.server.guards import json_response

@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from lockstep.api.inputs import Prepared
-from lockstep.api.long_text import last_tokens
 from lockstep.api.openai import Call, CompletionRequest, logprobs
 from lockstep.api.outputs import CompletionOutput, Logprobs, RequestOutput
 from lockstep.api.reading import read_message, readings_of_version_1
-from lockstep.api.tokenizer import Tokenizer
+from lockstep.api.request.inputs import Prepared
+from lockstep.api.text.long_text import last_tokens
+from lockstep.api.text.tokenizer import Tokenizer
 from lockstep.api.verify.claims import Claim
 from lockstep.api.verify.replay import text_finding
 from lockstep.api.verify.verdict import Finding, first_difference

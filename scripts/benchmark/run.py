@@ -18,7 +18,7 @@ import report
 from engines import Engine, LlamaCpp, PythonEngine, Tokens, vllm_environment
 from workloads import WORKLOADS, Costs, Machine, Workload
 
-from lockstep.api.tokenizer_files import get_tokenizer
+from lockstep.api.text.tokenizer_files import get_tokenizer
 from lockstep.kernels import host
 from lockstep.kernels.cpu import backend as cpu
 from lockstep.workers.model.sharding import Shard

@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from lockstep.api.engine_args import EngineArgs
+from lockstep.api.config.engine_args import EngineArgs
 from lockstep.cluster.model import find_model
 from lockstep.workers.model.sharding import Shard
 

@@ -162,7 +162,7 @@ def small_model() -> str:
     folder = Path(tempfile.gettempdir(), f"lockstep-bystander-{os.getuid()}")
     if not (folder / "complete.json").exists():
         sys.path.insert(0, str(Path(__file__).parents[2]))
-        from lockstep.api.tokenizer_files import get_tokenizer
+        from lockstep.api.text.tokenizer_files import get_tokenizer
         from tests import models
 
         tokenizer = get_tokenizer(models.SMOL)

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lockstep.api.async_llm import AsyncLLM as AsyncLLM
+    from lockstep.api.config.engine_args import AsyncEngineArgs as AsyncEngineArgs
+    from lockstep.api.config.engine_args import EngineArgs as EngineArgs
+    from lockstep.api.config.flags import FlexibleArgumentParser as FlexibleArgumentParser
     from lockstep.api.engine import LLMEngine as LLMEngine
-    from lockstep.api.engine_args import AsyncEngineArgs as AsyncEngineArgs
-    from lockstep.api.engine_args import EngineArgs as EngineArgs
-    from lockstep.api.flags import FlexibleArgumentParser as FlexibleArgumentParser
-    from lockstep.api.inputs import PromptType as PromptType
-    from lockstep.api.inputs import TextPrompt as TextPrompt
-    from lockstep.api.inputs import TokensPrompt as TokensPrompt
     from lockstep.api.llm import LLM as LLM
     from lockstep.api.outputs import CompletionOutput as CompletionOutput
     from lockstep.api.outputs import FailedRequestsError as FailedRequestsError
     from lockstep.api.outputs import RequestOutput as RequestOutput
+    from lockstep.api.request.inputs import PromptType as PromptType
+    from lockstep.api.request.inputs import TextPrompt as TextPrompt
+    from lockstep.api.request.inputs import TokensPrompt as TokensPrompt
     from lockstep.cluster.declaration import SettingError as SettingError
     from lockstep.cluster.errors import ClusterError as ClusterError
     from lockstep.cluster.errors import NoCapacityError as NoCapacityError

@@ -1,5 +1,5 @@
 """vLLM's path for these names."""
 
-from lockstep.api.inputs import PromptType, TextPrompt, TokensPrompt
+from lockstep.api.request.inputs import PromptType, TextPrompt, TokensPrompt
 
 __all__ = ["PromptType", "TextPrompt", "TokensPrompt"]

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from lockstep.api import vllm_arguments
+from lockstep.api.config import vllm_arguments
 from lockstep.api.server.settings import ServerSettings
 from lockstep.cluster.declaration import declared
 from lockstep.cluster.settings import Settings

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lockstep import SamplingParams
-from lockstep.api.chat import ChatRenderer
+from lockstep.api.text.chat import ChatRenderer
 
 PARTS = (
     "{% for m in messages %}{% for part in m.content %}[{{ part.text }}]{% endfor %}{% endfor %}"

@@ -8,8 +8,8 @@ from tokenizers import normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from lockstep import SamplingParams
-from lockstep.api import long_text
-from lockstep.api.tokenizer import Tokenizer
+from lockstep.api.text import long_text
+from lockstep.api.text.tokenizer import Tokenizer
 
 WORDS = [
     "the",

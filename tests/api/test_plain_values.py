@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from lockstep import AsyncLLM, EngineArgs, SamplingParams
-from lockstep.api.flat_logprobs import FlatLogprobs
+from lockstep.api.request.flat_logprobs import FlatLogprobs
 from lockstep.scheduler.messages import Request
 from tests.bits import bits
 

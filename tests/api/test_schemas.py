@@ -13,7 +13,7 @@ import llguidance
 import pydantic
 import pytest
 
-from lockstep.api.structured import enforceable, grammar_of
+from lockstep.api.request.structured import enforceable, grammar_of
 from lockstep.scheduler.constraint import StructuredOutputsParams
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lockstep import LLM, EngineArgs, FlexibleArgumentParser, SettingError
-from lockstep.api.config_file import read_config_file
+from lockstep.api.config.config_file import read_config_file
 
 YAML = """\
 # vLLM's spelling and ours

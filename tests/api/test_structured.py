@@ -13,7 +13,7 @@ import pydantic
 import pytest
 
 from lockstep import LLM, SamplingParams
-from lockstep.api.structured import grammar_of
+from lockstep.api.request.structured import grammar_of
 from lockstep.cluster.grammar import Grammars, lark_from_gbnf
 from lockstep.cluster.grammar.messages import Job, Result
 from lockstep.cluster.grammar.processes import Helpers

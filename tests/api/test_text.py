@@ -12,9 +12,9 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 from lockstep import LLM, SamplingParams
-from lockstep.api.detokenizer import Detokenizer
 from lockstep.api.reading import stops
-from lockstep.api.tokenizer import Tokenizer
+from lockstep.api.text.detokenizer import Detokenizer
+from lockstep.api.text.tokenizer import Tokenizer
 from tests import models
 
 TEXT = "naïve 今天天气 👩‍👩‍👧 café  \n\tends � here"

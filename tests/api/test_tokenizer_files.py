@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, normalizers, processors
 from tokenizers.models import BPE
 
 from lockstep import ModelError
-from lockstep.api.tokenizer_files import read_tokenizer
+from lockstep.api.text.tokenizer_files import read_tokenizer
 from lockstep.cluster.model import ModelSource
 from tests import models
 

@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from lockstep import SamplingParams
-from lockstep.api import prompt_uses
-from lockstep.api.backlog import Backlog
+from lockstep.api.request import prompt_uses
+from lockstep.api.request.backlog import Backlog
 from lockstep.scheduler import sharing
 from lockstep.scheduler.messages import Request, Sampling
 from lockstep.scheduler.scheduler import Limits, Scheduler

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from lockstep.api.prompt_uses import PromptUses
+from lockstep.api.request.prompt_uses import PromptUses
 from lockstep.scheduler.block_pool import BlockPool
 from lockstep.scheduler.drafts import Drafter, Speculation
 from lockstep.scheduler.messages import Request, Sampling

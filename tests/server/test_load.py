@@ -10,8 +10,8 @@ import pytest
 
 from lockstep import SamplingParams
 from lockstep.api.async_llm import AsyncLLM
-from lockstep.api.engine_args import EngineArgs
-from lockstep.api.output_queue import OutputQueue
+from lockstep.api.config.engine_args import EngineArgs
+from lockstep.api.request.output_queue import OutputQueue
 from lockstep.scheduler.sampling_params import RequestOutputKind
 from tests.bits import bits
 from tests.server.running import KEY, NAME, choices, events, eventually, offline, served

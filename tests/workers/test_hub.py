@@ -11,9 +11,9 @@ import pytest
 from huggingface_hub import constants
 
 from lockstep import ModelError
-from lockstep.api.engine_args import EngineArgs
-from lockstep.api.model_config import ModelConfig
-from lockstep.api.tokenizer_files import load_tokenizer
+from lockstep.api.config.engine_args import EngineArgs
+from lockstep.api.config.model_config import ModelConfig
+from lockstep.api.text.tokenizer_files import load_tokenizer
 from lockstep.cluster.model import ModelSource, find_model
 from tests import models
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lockstep import ModelError
-from lockstep.api.engine_args import EngineArgs
+from lockstep.api.config.engine_args import EngineArgs
 from lockstep.cluster.model import find_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0}

@@ -1,5 +1,5 @@
 """vLLM's path for these names."""
 
-from lockstep.api.engine_args import AsyncEngineArgs, EngineArgs
+from lockstep.api.config.engine_args import AsyncEngineArgs, EngineArgs
 
 __all__ = ["AsyncEngineArgs", "EngineArgs"]

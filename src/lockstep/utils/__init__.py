@@ -2,7 +2,7 @@
 
 import uuid
 
-from lockstep.api.flags import FlexibleArgumentParser
+from lockstep.api.config.flags import FlexibleArgumentParser
 
 __all__ = ["FlexibleArgumentParser", "random_uuid"]
 

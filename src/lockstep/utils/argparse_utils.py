@@ -1,5 +1,5 @@
 """vLLM's path for these names."""
 
-from lockstep.api.flags import FlexibleArgumentParser
+from lockstep.api.config.flags import FlexibleArgumentParser
 
 __all__ = ["FlexibleArgumentParser"]

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from lockstep.api.tokenizer import Tokenizer, check_text
+from lockstep.api.text.tokenizer import Tokenizer, check_text
 
 _MOST_OTHER_SPELLINGS = 512
 """For a request's words together. Each is looked for at every token."""

@@ -5,9 +5,9 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from lockstep.api.structured.regex import with_ascii_classes
-from lockstep.api.structured.schema import enforceable
-from lockstep.api.tokenizer import check_text
+from lockstep.api.request.structured.regex import with_ascii_classes
+from lockstep.api.request.structured.schema import enforceable
+from lockstep.api.text.tokenizer import check_text
 from lockstep.cluster.grammar import Trials, lark_from_gbnf, with_prefill
 from lockstep.cluster.grammar.cost import REGEX, STRING_OR_COMMENT
 from lockstep.scheduler.constraint import StructuredOutputsParams

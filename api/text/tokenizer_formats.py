@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
-from lockstep.api.tokenizer import byte_level_alphabet
+from lockstep.api.text.tokenizer import byte_level_alphabet
 
 _SPACE = "▁"
 _EARLY_TEKKEN_MARKERS = (

@@ -7,13 +7,13 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any, NotRequired, TypeAlias, TypedDict
 
-from lockstep.api.bad_words import banned_sequences
+from lockstep.api.config.model_config import ModelConfig
 from lockstep.api.identity import AnswerIdentity
-from lockstep.api.long_text import last_tokens
-from lockstep.api.model_config import ModelConfig
 from lockstep.api.reading import Reading
-from lockstep.api.structured import grammar_of
-from lockstep.api.tokenizer import Tokenizer, TooLongError
+from lockstep.api.request.bad_words import banned_sequences
+from lockstep.api.request.structured import grammar_of
+from lockstep.api.text.long_text import last_tokens
+from lockstep.api.text.tokenizer import Tokenizer, TooLongError
 from lockstep.cluster.grammar import Lexicon, Trials
 from lockstep.scheduler import plain
 from lockstep.scheduler.constraint import StructuredOutputsParams

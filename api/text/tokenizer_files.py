@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.api.identity import digest
-from lockstep.api.tokenizer import Tokenizer
+from lockstep.api.text.tokenizer import Tokenizer
 from lockstep.cluster.model import Model, ModelError, ModelSource, read_bytes
 from lockstep.cluster.settings import Settings
 
@@ -101,7 +101,7 @@ def _backend(source: ModelSource, path: Path, settings: dict[str, Any]) -> tuple
     """With a digest of the very bytes that it was made from."""
     import tokenizers
 
-    from lockstep.api.tokenizer_formats import from_sentencepiece, from_tekken
+    from lockstep.api.text.tokenizer_formats import from_sentencepiece, from_tekken
 
     content = read_bytes(path)
     if convert := {"tekken.json": from_tekken, "tokenizer.model": from_sentencepiece}.get(

@@ -12,7 +12,7 @@ from itertools import permutations
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from lockstep.api.structured.regex import with_ascii_classes
+from lockstep.api.request.structured.regex import with_ascii_classes
 
 _Node: TypeAlias = dict[str, Any]
 

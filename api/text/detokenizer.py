@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from lockstep.api.reading import Reading
 from lockstep.api.reading.stops import Stop, Stops
 from lockstep.api.reading.tags import tags_of
-from lockstep.api.tokenizer import Tokenizer
+from lockstep.api.text.tokenizer import Tokenizer
 from lockstep.scheduler.sampling_params import SamplingParams
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")

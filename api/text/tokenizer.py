@@ -9,7 +9,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def get_tokenizer(*arguments: Any, **options: Any) -> Any:
-    from lockstep.api import tokenizer_files
+    from lockstep.api.text import tokenizer_files
 
     return tokenizer_files.get_tokenizer(*arguments, **options)
 

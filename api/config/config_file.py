@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from lockstep.api import vllm_arguments
+from lockstep.api.config import vllm_arguments
 from lockstep.api.server.settings import ServerSettings
 from lockstep.cluster.declaration import Declared, SettingError, declared, nearest
 from lockstep.cluster.settings import Settings

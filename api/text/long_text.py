@@ -8,7 +8,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from lockstep.api.tokenizer import Tokenizer, TooLongError, check_text
+from lockstep.api.text.tokenizer import Tokenizer, TooLongError, check_text
 
 _READ_WHOLE = 128_000  # characters, as are the next three
 _WINDOW = 1 << 16

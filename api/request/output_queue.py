@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
-from lockstep.api.inputs import Prepared
 from lockstep.api.outputs import RequestOutput
+from lockstep.api.request.inputs import Prepared
 from lockstep.scheduler.sampling_params import RequestOutputKind
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from lockstep.api.config_file import read_config_file
+from lockstep.api.config.config_file import read_config_file
 from lockstep.cluster.declaration import Declared, SettingError, declared, nearest
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}

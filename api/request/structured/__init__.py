@@ -1,6 +1,6 @@
 """Turns what `structured_outputs` asks for into a Lark grammar of llguidance's."""
 
-from lockstep.api.structured.lark import (
+from lockstep.api.request.structured.lark import (
     LARGEST_GRAMMAR,
     LONGEST_PREFILL,
     continuing,
@@ -8,7 +8,7 @@ from lockstep.api.structured.lark import (
     lark_of,
     loosened,
 )
-from lockstep.api.structured.schema import enforceable
+from lockstep.api.request.structured.schema import enforceable
 
 __all__ = [
     "LARGEST_GRAMMAR",

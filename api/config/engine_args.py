@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Self, TypeVar
 
-from lockstep.api import vllm_arguments
-from lockstep.api.config_file import read_config_file
-from lockstep.api.flags import add_config_flag, add_flags, add_hidden_flags
+from lockstep.api.config import vllm_arguments
+from lockstep.api.config.config_file import read_config_file
+from lockstep.api.config.flags import add_config_flag, add_flags, add_hidden_flags
 from lockstep.cluster.declaration import UnknownSettingError, declared, nearest
 from lockstep.cluster.settings import Settings
 from lockstep.scheduler import plain

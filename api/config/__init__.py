@@ -1,0 +1,1 @@
+"""An engine's settings, from arguments, flags, YAML and the model's own files."""

@@ -1,0 +1,1 @@
+"""A request's way through an engine, from its checked inputs to its outputs."""
