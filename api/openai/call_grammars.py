@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lockstep.api.engine import LLMEngine
-from lockstep.api.reading.plan import Thinking
+from lockstep.api.reading.rules import Thinking
 from lockstep.api.reading.tags import CLOSE, OPEN, Format
 from lockstep.api.request.structured import lark_of
 from lockstep.scheduler.constraint import StructuredOutputsParams

@@ -24,7 +24,7 @@ from lockstep.api.text.chat import text_of
 from lockstep.scheduler.constraint import StructuredOutputsParams
 
 
-class Plan(NamedTuple):
+class Constraints(NamedTuple):
     wanted: StructuredOutputsParams | None = None
     field: str = "structured_outputs"  # the request's, to blame if that is not usable
     reading: Reading = Reading()
@@ -35,7 +35,7 @@ def _as_far_as_possible(schema: dict[str, Any], engine: LLMEngine) -> Structured
     return loosened(wanted) if engine.preparer.grammars.fault(grammar_of(wanted)) else wanted
 
 
-def asked_format(request: GenerationRequest, engine: LLMEngine) -> Plan:
+def asked_format(request: GenerationRequest, engine: LLMEngine) -> Constraints:
     asked: dict[str, dict[str, Any]] = {}
     if (format := request.response_format) and format.type == "json_object":
         asked["response_format"] = {"json_object": True}
@@ -49,7 +49,7 @@ def asked_format(request: GenerationRequest, engine: LLMEngine) -> Plan:
         if (value := getattr(request, f"guided_{kind}")) is not None:
             asked[f"guided_{kind}"] = {kind: value}
     if not asked:
-        return Plan()
+        return Constraints()
     *others, field = asked
     if others:
         raise ApiError(f"give only one of {others[0]} and {field}", field)
@@ -60,38 +60,42 @@ def asked_format(request: GenerationRequest, engine: LLMEngine) -> Plan:
             wanted = _as_far_as_possible(schema, engine) if isinstance(schema, dict) else wanted
     except ValueError as error:
         raise ApiError(str(error), field) from None
-    return Plan(wanted, field)
+    return Constraints(wanted, field)
 
 
 def _is_json(wanted: StructuredOutputsParams) -> bool:
     return wanted.json is not None or bool(wanted.json_object)
 
 
-def _with_tools(plan: Plan, request: ChatRequest, engine: LLMEngine, options: Options) -> Plan:
+def _with_tools(
+    asked: Constraints, request: ChatRequest, engine: LLMEngine, options: Options
+) -> Constraints:
     if (use := tool_use(request, options)) is None:
-        return plan
+        return asked
     with blaming("tools", structured_outputs="tools"):
         if use.forced:
             wanted = call_grammars.forced_calls(
                 signatures(use, engine.preparer.grammars), use.several
             )
-            return Plan(wanted, "tools", Reading(tools="forced", parallel=use.several))
+            return Constraints(wanted, "tools", Reading(tools="forced", parallel=use.several))
         parser = options.tool_call_parser
         assert parser
         # A regex, choice or grammar describes the whole answer, with any calls that it may have.
-        either = bool(plan.wanted and _is_json(plan.wanted))
+        either = bool(asked.wanted and _is_json(asked.wanted))
         names = tuple(f.name for f in use.functions) if either or use.restricted else None
         reading = Reading(tools=parser, parallel=use.several, names=names, either=either)
-        if not (either or (use.restricted and not plan.wanted)):
-            return plan._replace(reading=reading)
+        if not (either or (use.restricted and not asked.wanted)):
+            return asked._replace(reading=reading)
         allowed = signatures(use, engine.preparer.grammars)
     wanted = call_grammars.optional_calls(
-        allowed, FORMATS[parser], use.several, plan.wanted, engine
+        allowed, FORMATS[parser], use.several, asked.wanted, engine
     )
-    return Plan(wanted, plan.field if either else "tools", reading)
+    return Constraints(wanted, asked.field if either else "tools", reading)
 
 
-def chat_plan(request: ChatRequest, prompt: str, engine: LLMEngine, options: Options) -> Plan:
+def chat_plan(
+    request: ChatRequest, prompt: str, engine: LLMEngine, options: Options
+) -> Constraints:
     asked = asked_format(request, engine)
     continued = ""
     if request.continue_final_message:
@@ -114,4 +118,4 @@ def chat_plan(request: ChatRequest, prompt: str, engine: LLMEngine, options: Opt
     if len(prefill) > LONGEST_PREFILL:  # Only a call that is still open matters.
         prefill = f"...{prefill[-LONGEST_PREFILL:]}"
     prefill = prefill if reading.tools else ""
-    return Plan(wanted, field, replace(reading, thinking=thinking, prefill=prefill, gap=gap))
+    return Constraints(wanted, field, replace(reading, thinking=thinking, prefill=prefill, gap=gap))

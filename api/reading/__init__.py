@@ -2,7 +2,7 @@
 
 from lockstep.api.reading.calls import CallPiece
 from lockstep.api.reading.message import Message, end_of_prompt, read_message, readings_of_version_1
-from lockstep.api.reading.plan import VERSION_1, Reading
+from lockstep.api.reading.rules import VERSION_1, Reading
 from lockstep.api.reading.structure import Structure, Thought
 
 __all__ = [

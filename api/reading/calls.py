@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lockstep.api.reading.plan import Reading
+from lockstep.api.reading.rules import Reading
 from lockstep.api.reading.tags import FORMATS, Part, before_partial
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lockstep.api.reading.calls import CallPiece
-from lockstep.api.reading.plan import Reading, Thinking
+from lockstep.api.reading.rules import Reading, Thinking
 from lockstep.api.reading.structure import Structure, Thought
 from lockstep.api.reading.tags import CLOSE, FORMATS, OPEN
 

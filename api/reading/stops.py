@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Container
 from typing import NamedTuple
 
-from lockstep.api.reading.plan import Reading
+from lockstep.api.reading.rules import Reading
 from lockstep.api.reading.structure import Structure
 from lockstep.api.reading.tags import Part, tags_of
 from lockstep.api.text.tokenizer import Tokenizer

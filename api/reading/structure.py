@@ -3,7 +3,7 @@
 from typing import NamedTuple, TypeAlias
 
 from lockstep.api.reading.calls import CallParser, CallPiece, call_parser
-from lockstep.api.reading.plan import Reading
+from lockstep.api.reading.rules import Reading
 from lockstep.api.reading.tags import CLOSE, OPEN, Part, before_partial
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from lockstep.api.reading.plan import CallFormat, Reading
+from lockstep.api.reading.rules import CallFormat, Reading
 
 OPEN, CLOSE = "<think>", "</think>"
 

@@ -48,10 +48,10 @@ def on_grid(rng: np.random.Generator, rows: int, size: int) -> Values:
     """Integers that bf16 holds: the worst cases, and then rows with ever longer tails."""
     tails = np.linspace(0, 3, rows)[:, None]
     x = rng.normal(size=(rows, size)) * np.exp(tails * rng.normal(size=(rows, size)))
-    x = bf16.rounded(np.rint(x * (4060 / np.linalg.norm(x, axis=1, keepdims=True))))
+    x[:] = bf16.rounded(np.rint(x * (4060 / np.linalg.norm(x, axis=1, keepdims=True))))
     worst = _worst_cases(rng, size)[:rows]
     x[: len(worst)] = worst
-    return x.astype(np.float64)
+    return x
 
 
 def _operand(rng: np.random.Generator, rows: int, size: int, groups: int, spread: int) -> Values:
