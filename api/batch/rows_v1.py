@@ -10,9 +10,9 @@ from typing import Any
 from lockstep.api.openai import Call
 from lockstep.api.outputs import CompletionOutput, RequestOutput
 from lockstep.api.reading import VERSION_1, read_message, readings_of_version_1
+from lockstep.api.reading.detokenizer import Detokenizer
 from lockstep.api.receipts import in_version_1
 from lockstep.api.request.inputs import Prepared
-from lockstep.api.text.detokenizer import Detokenizer
 from lockstep.api.text.tokenizer import Tokenizer
 
 

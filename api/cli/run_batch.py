@@ -12,9 +12,9 @@ from lockstep.api.cli.common import Commands, add_command, engine_args
 from lockstep.api.cli.sampling_flags import add_sampling_flags, sampling_fields
 from lockstep.api.config.engine_args import EngineArgs
 from lockstep.api.config.flags import add_flags
+from lockstep.api.config.server_settings import RequestSettings, as_list
 from lockstep.api.engine import LLMEngine
 from lockstep.api.llm import LLM
-from lockstep.api.server.settings import RequestSettings, as_list
 from lockstep.cluster.declaration import SettingError, declared
 from lockstep.cluster.errors import ClusterError
 from lockstep.scheduler.sampling_params import SamplingParams

@@ -4,7 +4,7 @@ import argparse
 
 from lockstep.api.cli.common import Commands, add_command, add_model_argument, engine_args
 from lockstep.api.config.flags import add_flags
-from lockstep.api.server.settings import ServerSettings
+from lockstep.api.config.server_settings import ServerSettings
 from lockstep.cluster.declaration import declared
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from lockstep.api.config import vllm_arguments
-from lockstep.api.server.settings import ServerSettings
+from lockstep.api.config.server_settings import ServerSettings
 from lockstep.cluster.declaration import Declared, SettingError, declared, nearest
 from lockstep.cluster.settings import Settings
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
+from lockstep.api.config.server_settings import RequestSettings
 from lockstep.api.openai.requests import ChatRequest, CompletionRequest
 from lockstep.api.request.inputs import Prepared
-from lockstep.api.server.settings import RequestSettings
 from lockstep.api.text.tokenizer import Tokenizer
 
 Kind: TypeAlias = Literal["completion", "chat"]

@@ -93,7 +93,7 @@ def _with_tools(
     return Constraints(wanted, asked.field if either else "tools", reading)
 
 
-def chat_plan(
+def chat_constraints(
     request: ChatRequest, prompt: str, engine: LLMEngine, options: Options
 ) -> Constraints:
     asked = asked_format(request, engine)

@@ -177,7 +177,7 @@ def _prepare_chat(
         fields["max_tokens"] = request.max_completion_tokens
         renamed["max_tokens"] = "max_completion_tokens"
 
-    wanted, field, reading = constraints.chat_plan(request, text, engine, options)
+    wanted, field, reading = constraints.chat_constraints(request, text, engine, options)
     if any(engine.text.special_ids.intersection(engine.text.encode(t)) for t in tags_of(reading)):
         reading = replace(reading, only_markers=fields.get("skip_special_tokens") is not False)
         fields["skip_special_tokens"] = False  # The parsers must see their tags.

@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 from lockstep.api.outputs import CompletionOutput, Logprob, Logprobs, Origin, RequestOutput
+from lockstep.api.reading.detokenizer import Detokenizer
 from lockstep.api.reading.stops import engine_stops
 from lockstep.api.request.flat_logprobs import FlatLogprobs, no_logprobs
 from lockstep.api.request.inputs import Prepared
-from lockstep.api.text.detokenizer import Detokenizer
 from lockstep.api.text.tokenizer import Tokenizer
 from lockstep.scheduler.messages import FailureCode, Score, Update
 from lockstep.scheduler.sampling_params import RequestOutputKind

@@ -9,8 +9,8 @@ from typing import Any
 
 from starlette.requests import Request
 
+from lockstep.api.config.server_settings import ServerSettings
 from lockstep.api.openai import ApiError
-from lockstep.api.server.settings import ServerSettings
 
 _ALWAYS_TAKEN = 64 << 10  # bytes. A connection's own buffers hold as much.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{'))

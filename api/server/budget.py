@@ -6,10 +6,10 @@ answers end long before `max_tokens`. Only totals count, so whether a request fi
 
 from typing import Any
 
+from lockstep.api.config.server_settings import ServerSettings
 from lockstep.api.openai import ApiError, Call
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.request.inputs import Prepared
-from lockstep.api.server.settings import ServerSettings
 from lockstep.scheduler.sharing import list_items
 
 # Roughly what the server holds for each, in the engine and on the way to the client.

@@ -11,7 +11,7 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from lockstep.api.server.settings import ServerSettings
+from lockstep.api.config.server_settings import ServerSettings
 
 logger = logging.getLogger("lockstep")
 

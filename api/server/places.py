@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from lockstep.api.config.server_settings import ServerSettings
 from lockstep.api.openai import ApiError
 from lockstep.api.server.connection import Connection
-from lockstep.api.server.settings import ServerSettings
 
 _STALLED_SECONDS = 1.0  # A reader that is only slow makes room more often than this.
 

@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from lockstep.api.async_llm import AsyncLLM
+from lockstep.api.config.server_settings import ServerSettings
 from lockstep.api.openai import Call, Chunker, response_body
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.request.output_queue import OutputQueue
@@ -22,7 +23,6 @@ from lockstep.api.server.connection import Connection
 from lockstep.api.server.guards import as_api_error, json_response
 from lockstep.api.server.metrics import Metrics, Timer
 from lockstep.api.server.places import Places
-from lockstep.api.server.settings import ServerSettings
 from lockstep.api.server.threads import Threads
 from lockstep.scheduler.sampling_params import RequestOutputKind
 

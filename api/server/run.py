@@ -18,10 +18,10 @@ import uvicorn
 
 from lockstep.api.async_llm import AsyncLLM
 from lockstep.api.config.engine_args import EngineArgs
+from lockstep.api.config.server_settings import ServerSettings, as_list
 from lockstep.api.server.app import create_app
 from lockstep.api.server.connection import KEEP_ALIVE_SECONDS, Connection, noting_requests
 from lockstep.api.server.service import Service
-from lockstep.api.server.settings import ServerSettings, as_list
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.errors import ClusterError
 

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from lockstep.api.async_llm import AsyncLLM
+from lockstep.api.config.server_settings import RequestSettings, ServerSettings, as_list
 from lockstep.api.engine import LLMEngine
 from lockstep.api.openai import ApiError, Call, Kind, Options, prepare_call
 from lockstep.api.request.output_queue import OutputQueue
@@ -20,7 +21,6 @@ from lockstep.api.server.guards import json_response
 from lockstep.api.server.metrics import Metrics
 from lockstep.api.server.places import Places
 from lockstep.api.server.replies import Generation, JsonReply, Shared
-from lockstep.api.server.settings import RequestSettings, ServerSettings, as_list
 from lockstep.api.server.threads import Threads
 
 logger = logging.getLogger("lockstep")

@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizers, chat templates and the detokeniser."""
+"""From text and conversations to tokens: tokenizers and chat templates."""

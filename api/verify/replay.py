@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from lockstep.api.engine import LLMEngine
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.reading import VERSION_1
+from lockstep.api.reading.detokenizer import Detokenizer
 from lockstep.api.receipts import Receipt, logprob_digest, logprob_marks
 from lockstep.api.request.inputs import CacheTooSmallError, Prepared
 from lockstep.api.request.structured import LARGEST_GRAMMAR
-from lockstep.api.text.detokenizer import Detokenizer
 from lockstep.api.text.tokenizer import Tokenizer
 from lockstep.api.verify.verdict import Finding, first_difference
 from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams

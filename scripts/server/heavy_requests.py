@@ -14,7 +14,7 @@ import aiohttp
 import numpy as np
 
 from lockstep import AsyncLLM, SamplingParams
-from lockstep.api.server.settings import ServerSettings
+from lockstep.api.config.server_settings import ServerSettings
 
 LIMITS = ServerSettings()
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -34,12 +34,12 @@ _HOMES = {
     "AsyncLLM": "api.async_llm",
     "AsyncLLMEngine": "api.async_llm",
     "LLMEngine": "api.engine",
-    "AsyncEngineArgs": "api.engine_args",
-    "EngineArgs": "api.engine_args",
-    "FlexibleArgumentParser": "api.flags",
-    "PromptType": "api.inputs",
-    "TextPrompt": "api.inputs",
-    "TokensPrompt": "api.inputs",
+    "AsyncEngineArgs": "api.config.engine_args",
+    "EngineArgs": "api.config.engine_args",
+    "FlexibleArgumentParser": "api.config.flags",
+    "PromptType": "api.request.inputs",
+    "TextPrompt": "api.request.inputs",
+    "TokensPrompt": "api.request.inputs",
     "LLM": "api.llm",
     "CompletionOutput": "api.outputs",
     "FailedRequestsError": "api.outputs",
@@ -50,7 +50,7 @@ _HOMES = {
     "RankLostError": "cluster.errors",
     "RankMismatchError": "cluster.errors",
     "SamplingParams": "scheduler.sampling_params",
-    "ModelError": "workers.spec",
+    "ModelError": "workers.model.spec",
 }
 __all__ = list(_HOMES)
 

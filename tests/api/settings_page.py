@@ -3,7 +3,7 @@
 import textwrap
 
 from lockstep.api.config import vllm_arguments
-from lockstep.api.server.settings import ServerSettings
+from lockstep.api.config.server_settings import ServerSettings
 from lockstep.cluster.declaration import declared
 from lockstep.cluster.settings import Settings
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from lockstep import LLM, SamplingParams
 from lockstep.api.reading import stops
-from lockstep.api.text.detokenizer import Detokenizer
+from lockstep.api.reading.detokenizer import Detokenizer
 from lockstep.api.text.tokenizer import Tokenizer
 from tests import models
 

@@ -14,10 +14,10 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
+from lockstep.api.config.server_settings import ServerSettings
 from lockstep.api.openai import ApiError, Options, prepare_call, response_body
 from lockstep.api.server import encoding
 from lockstep.api.server.bodies import parse_json
-from lockstep.api.server.settings import ServerSettings
 from tests.server.running import KEY, choices, events, eventually, serve
 
 TEXT = "/v1/completions"
