@@ -108,7 +108,7 @@ def _cpu_ceiling() -> Ceiling:
 def time_kernels(place: Place, sizes: Sizes | None = None) -> Iterator[Any]:
     backend = place.backend()
     if place.on_gpu:
-        from lockstep.kernels.gpu.ceiling import measure_ceiling
+        from lockstep.kernels.checks.gpu_ceiling import measure_ceiling
 
         sizes = sizes or Sizes()
         ceiling, by = measure_ceiling(backend.gpu, 2 * sizes.hidden), "a copy and cuBLAS"

@@ -19,9 +19,9 @@ from lockstep.cluster.doctor.full.case import (
     SpeedOptions,
 )
 from lockstep.kernels.checks.accuracy import blank_stream
+from lockstep.kernels.checks.gpu_ceiling import measure_ceiling
 from lockstep.kernels.checks.speed import Ceiling, filler, paged_layout
 from lockstep.kernels.gpu.backend import GpuBackend
-from lockstep.kernels.gpu.ceiling import measure_ceiling
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.interface import AttentionShape
 from lockstep.scheduler.messages import Admission, Chunk, Sampling, Step
