@@ -6,7 +6,11 @@ import signal
 import subprocess
 import time
 
+import pytest
+
 from tests.batch import jobs
+
+pytestmark = pytest.mark.slow
 
 
 def start_and_signal(words, parts_saved, delay, number=signal.SIGKILL, **options):

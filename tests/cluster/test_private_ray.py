@@ -41,6 +41,7 @@ def test_the_golden_hashes_on_three_ranks():
         assert {p.nice() for p in family if "WorkerActor" in p.name()} == {os.nice(0)}
 
 
+@pytest.mark.slow
 def test_equal_requests_that_arrive_at_random_on_four_ranks(tiny, tmp_path):
     script = Path(__file__).parents[2] / "scripts/faults/random_arrivals.py"
     output = subprocess.check_output(
@@ -50,6 +51,7 @@ def test_equal_requests_that_arrive_at_random_on_four_ranks(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["exit", "ctrl-c", "kill -9"])
+@pytest.mark.slow
 def test_nothing_is_left_behind(tiny, ending):
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Short, so that it is used for sockets.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}

@@ -11,6 +11,8 @@ import pytest
 from lockstep import LLM, ClusterError, RankLostError, RankMismatchError, SamplingParams
 from tests.cluster.workload import Workload, undisturbed
 
+pytestmark = pytest.mark.slow
+
 POISON = 271
 
 

@@ -42,6 +42,7 @@ def test_a_socket_in_a_long_tmpdir(tmp_path, monkeypatch):
     listener.socket.close()
 
 
+@pytest.mark.slow
 def test_a_private_ray_starts_with_a_read_only_tmp(llm, tiny, tmp_path):
     (folder := tmp_path / LONG).mkdir()
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.getuid() else [])]

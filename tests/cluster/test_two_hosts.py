@@ -21,7 +21,10 @@ SUBMIT = ["ray", "job", "submit", "--address", "http://127.0.0.1:8265"]
 EXAMPLE = ["python", "scripts/example_job.py", "--config", "configs/cpu-cluster.yaml"]
 ONE_RANK_A_HOST = {"tensor_parallel_size": 2, "cpus_per_rank": 2, "heartbeat_timeout": 4}
 
-pytestmark = pytest.mark.skipif(bool(hosts.why_not()), reason=str(hosts.why_not()))
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(bool(hosts.why_not()), reason=str(hosts.why_not())),
+]
 
 
 @pytest.fixture(scope="module")

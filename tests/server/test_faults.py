@@ -12,6 +12,8 @@ import pytest
 from lockstep import SamplingParams
 from tests.server.running import choices, events, eventually, offline, serve, served
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True}
 
 

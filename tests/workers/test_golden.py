@@ -43,6 +43,7 @@ def test_any_ranks_and_threads(ranks, threads):
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.slow
 def test_any_instruction_set(monkeypatch, isa):
     monkeypatch.setenv("LOCKSTEP_ISA", isa)
     group = ThreadedRanks(SMOL, threads=2)

@@ -28,6 +28,8 @@ from lockstep.workers.model import families
 from lockstep.workers.model import sharding
 from lockstep.workers.loading import source
 from lockstep.workers import worker
+
+pytestmark = pytest.mark.slow
 found = source.ModelSource.find(sys.argv[1])
 spec, length = families.read_config(found.json("config.json"))
 group = collectives.Alone()

@@ -9,7 +9,7 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int kTilePanels = 4;
 constexpr int kLongStride = 4;
-constexpr int kStreams = 4;  // One stream does not keep a core's memory requests full.
+constexpr int kStreams = 4;  // Prefetched at once: one is too few to saturate memory bandwidth.
 constexpr size_t kLine = kPanel * sizeof(uint32_t);
 alignas(64) constexpr float kZeros[kTilePanels * kPanel] = {};
 constexpr Bits kHighHalves = Bits{} + 0xFFFF0000;
