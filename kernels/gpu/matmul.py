@@ -88,6 +88,7 @@ def _columns(
     cap: tl.tensor,
     ACTIVATION: tl.constexpr,
     RAGGED: tl.constexpr,
+    WGMMA: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -99,7 +100,8 @@ def _columns(
     result = tl.zeros((OUTPUTS, ROWS), tl.float32)
     up = tl.zeros((OUTPUTS, ROWS), tl.float32)
     # If the loop might not run, ptxas makes each `wgmma` wait for the last (its warning C7515).
-    tl.assume(inputs > 0)
+    if WGMMA:  # On sm80, the same hint costs a spill.
+        tl.assume(inputs > 0)
     for k in range(0, inputs, DEPTH):
         early = depth < inputs - k
         tokens = _operand(x_at + k, row < rows, early[:, None], RAGGED)
@@ -193,6 +195,7 @@ def matmul(
         *(x, matrix.weights, matrix.bias, out, rows, outputs, inputs, softcap or None),
         ACTIVATION=activation,
         RAGGED=inputs % DEPTH.value != 0,
+        WGMMA=gpu.architecture == 90,
         **tile.options(gpu, 2 if activation else 1),
     )
     return out

@@ -94,7 +94,7 @@ def test_each_planted_fault_is_caught_by_its_step(checkout):
     assert wrong["the sampler"] == ["sampler: 4 rows of 128256 ids"], text
     for ranks in (2, 3, 8):
         assert "every rank against TP 1" in wrong[f"TP {ranks} on one GPU"], text
-    assert "graph against eager" in "".join(failed["the main job"]["errors"]), text
+    assert "without graphs, in chunks, through preemption" in wrong["the main job"], text
     assert set(cases(report, "passed")) == {"this host", "NCCL's collectives"}, text
 
 
