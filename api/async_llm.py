@@ -72,6 +72,7 @@ class AsyncLLM:
     @contextmanager
     def submit(self, queue: OutputQueue) -> Iterator[OutputQueue]:
         """Runs what `engine.prepare` has returned. Leaving aborts whatever is unfinished."""
+        queue.group = next(self._groups)
         self._call(partial(self._add, queue))
         try:
             yield queue
@@ -79,6 +80,11 @@ class AsyncLLM:
             if not queue.ended:
                 with suppress(Exception):  # A dead engine has nothing to abort.
                     self._call(partial(self._abandon, queue))
+
+    def set_stalled(self, queue: OutputQueue, stalled: bool) -> None:
+        """While its reader takes nothing, a queue's requests give way to all others."""
+        with suppress(Exception):  # A dead engine has nothing to schedule.
+            self._call(partial(self.engine.set_stalled, queue.group, stalled))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each request ends with an output whose `finish_reason` is "abort"."""
@@ -121,10 +127,9 @@ class AsyncLLM:
         self.engine.wake()
 
     def _add(self, queue: OutputQueue) -> None:
-        group = next(self._groups)
         try:
             for name, request in queue.requests.items():
-                self.engine.add_prepared(name, request, group)
+                self.engine.add_prepared(name, request, queue.group)
                 self._queues[name] = queue
         except Exception as error:
             queue.fail(error)

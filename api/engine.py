@@ -152,6 +152,11 @@ class LLMEngine:
             )
             sampling = replace(sampling, prompt_logprobs=None)  # Only the first need score it.
 
+    def set_stalled(self, group: int, stalled: bool) -> None:
+        """While nobody reads a group's answers, they give way to all others."""
+        groups = self._router.stalled
+        self._router.stalled = groups | {group} if stalled else groups - {group}
+
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """An id that is unknown or finished is passed over."""
         self.abort(request_ids)

@@ -32,6 +32,8 @@ class Groups:
 
     def __init__(self) -> None:
         self._groups: dict[int, Group] = {}
+        self.stalled: frozenset[int] = frozenset()
+        """Groups whose clients have stopped reading."""
 
     def __len__(self) -> int:
         return len(self._groups)
@@ -57,15 +59,22 @@ class Groups:
 
         Each may take as many tokens as the smallest wants. The larger ones divide `share` more
         between them, and one more for each that does not want it, since its steps are long anyway.
+
+        Stalled groups get nothing while others run, unless one of those still needs a place.
         """
+        served = [group for id, group in self._groups.items() if id not in self.stalled]
+        if not (served and all(group.running for group in served)):
+            served = list(self)
         allowance = budget
-        if share and len(self) > 1:
-            wants = [group.wants for group in self if group.running]
+        if share and len(served) > 1:
+            wants = [group.wants for group in served if group.running]
             least = min(wants, default=0)
             content = wants.count(least)
             extra = (share + content) // max(len(wants) - content, 1)
             allowance = min(least + extra, math.ceil(budget / 2))
         for group in self:
+            group.allowance = 0
+        for group in served:
             group.allowance = allowance
 
     def in_turn(self) -> Group | None:

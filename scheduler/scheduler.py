@@ -6,7 +6,7 @@ preempted first, so the oldest always advances. Groups take turns to start their
 are several, none takes more than its share of a step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -79,6 +79,10 @@ class Scheduler:
                 self._stop_running(state)
             self._groups.remove(state)
 
+    def set_stalled(self, groups: Iterable[int]) -> None:
+        """The groups whose clients have stopped reading, and which give way to all others."""
+        self._groups.stalled = frozenset(groups)
+
     def admission(self, request: int) -> Admission:
         """All that a new rank needs to know of a running request."""
         state = self._running[request]
@@ -108,8 +112,8 @@ class Scheduler:
             and (count := self._admit_next(step, group, budget))
         ):
             budget, group.allowance = budget - count, group.allowance - count
-        if not step.chunks:  # Every request awaits its grammar's mask.
-            return None
+        if not step.chunks:  # Every request awaits its mask, or was preempted for a stalled one.
+            return self.schedule() if self.preemptions > preemptions else None
         self._steps += 1
         self._complete(step, budget)
         step.dropped, self._dropped = self._dropped, []

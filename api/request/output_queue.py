@@ -43,6 +43,7 @@ class OutputQueue:
         """If `whole`, nothing is read until all is finished. `observe` runs on the engine's
         thread, and sees each output as it was made."""
         self.requests, self._whole, self._observe = requests, whole, observe
+        self.group = 0  # in the scheduler; it gets one when it is submitted
         self.ended = False
         """Whether every request's last output has been taken."""
         self._loop, self._ready = asyncio.get_running_loop(), asyncio.Event()

@@ -17,6 +17,7 @@ logger = logging.getLogger("lockstep")
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients and load balancers keep an idle connection, so that they close it first."""
+STALLED_SECONDS = 1.0  # A reader that is only slow makes room more often than this.
 _UNSENT_BYTES = 64 << 10
 
 

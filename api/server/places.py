@@ -6,9 +6,7 @@ from typing import Protocol
 
 from lockstep.api.config.server_settings import ServerSettings
 from lockstep.api.openai import ApiError
-from lockstep.api.server.connection import Connection
-
-_STALLED_SECONDS = 1.0  # A reader that is only slow makes room more often than this.
+from lockstep.api.server.connection import STALLED_SECONDS, Connection
 
 
 class Holder(Protocol):
@@ -43,7 +41,7 @@ class Places:
 
     def _stalled(self) -> list[Holder]:
         """The longest stalled first."""
-        stalled = (each for each in self._holders if each.connection.stalled_for > _STALLED_SECONDS)
+        stalled = (each for each in self._holders if each.connection.stalled_for > STALLED_SECONDS)
         return sorted(stalled, key=lambda each: -each.connection.stalled_for)
 
     def _drop(self, holder: Holder, limit: str) -> None:

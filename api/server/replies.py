@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from starlette.requests import ClientDisconnect
@@ -19,7 +20,7 @@ from lockstep.api.outputs import RequestOutput
 from lockstep.api.request.output_queue import OutputQueue
 from lockstep.api.server import encoding
 from lockstep.api.server.budget import Budget
-from lockstep.api.server.connection import Connection
+from lockstep.api.server.connection import STALLED_SECONDS, Connection
 from lockstep.api.server.guards import as_api_error, json_response
 from lockstep.api.server.metrics import Metrics, Timer
 from lockstep.api.server.places import Places
@@ -186,6 +187,18 @@ class Generation(_Reply):
             await self._send_json(parts())
         else:
             await json_response(body())(scope, receive, self._send)
+
+    async def _write(self, data: bytes, more: bool = True) -> None:
+        if not self.connection.stalled_for or self.queue.ended:
+            await super()._write(data, more)
+            return
+        stall = partial(self._shared.llm.set_stalled, self.queue)
+        timer = asyncio.get_running_loop().call_later(STALLED_SECONDS, stall, True)
+        try:
+            await super()._write(data, more)  # It waits until the connection has room.
+        finally:
+            timer.cancel()
+            stall(False)
 
     async def _send_events(self) -> None:
         chunker = Chunker(self._call, self._id, self._created)

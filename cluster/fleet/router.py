@@ -33,6 +33,7 @@ class Verdict:
 class _Lane:
     open: bool = False
     has_lexicon: bool = False
+    stalled: frozenset[int] = frozenset()  # as its driver was last told
     tickets: dict[int, Ticket] = field(default_factory=dict)
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
     command: Command = field(default_factory=Command)
@@ -43,6 +44,8 @@ class Router:
         self._limits = limits
         self.lexicon: Lexicon | None = None
         """To be set before a request with a grammar is submitted."""
+        self.stalled: frozenset[int] = frozenset()
+        """The groups whose clients have stopped reading."""
         self._lanes = [_Lane() for _ in range(replicas)]
         self._tickets: dict[int, Ticket] = {}
         self._queue: OrderedDict[int, Ticket] = OrderedDict()
@@ -85,7 +88,10 @@ class Router:
             self._queue.popitem(last=False)
         for index, lane in enumerate(self._lanes):
             command = lane.command
-            if lane.open and (command.add or command.abort or command.reset_prefix_cache):
+            if lane.stalled != self.stalled:
+                lane.stalled = command.stalled = self.stalled
+            news = command.add or command.abort or command.reset_prefix_cache
+            if lane.open and (news or command.stalled is not None):
                 lane.command = Command()
                 yield index, command
 

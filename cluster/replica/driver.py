@@ -26,6 +26,8 @@ class Driver:
     def apply(self, command: Command) -> None:
         if command.reset_prefix_cache:
             self._scheduler.pool.forget_prefixes()
+        if command.stalled is not None:
+            self._scheduler.set_stalled(command.stalled)
         if command.lexicon:
             self._grammars = Grammars(command.lexicon, self._scheduler.limits.max_requests)
         for request in filled(command.add):

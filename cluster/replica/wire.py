@@ -14,6 +14,7 @@ class Command(Struct, omit_defaults=True):
     abort: list[int] = []  # after those above are added
     reset_prefix_cache: bool = False
     lexicon: Lexicon | None = None  # once, with the first request that has a grammar
+    stalled: frozenset[int] | None = None  # all the groups that nobody reads, if that has changed
 
 
 class Load(Struct, array_like=True):

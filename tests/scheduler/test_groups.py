@@ -39,6 +39,26 @@ def test_a_newcomer_is_served_at_once_in_short_steps(blocks, prompt):
     assert len(served) == 3 and 0 < served[-1] <= 10
 
 
+def test_stalled_groups_give_way_but_never_keep_a_newcomer_out():
+    limits = Limits(999, 4, 4, 64, share=8)
+    scheduler, rank = Scheduler(limits), FakeRank(limits)
+
+    def served():
+        scheduler.finish(step := scheduler.schedule(), rank.run(step))
+        return {chunk.request for chunk in step.chunks}
+
+    for number in range(3):
+        scheduler.add(Request(number, [1], LONG, group=number))
+    scheduler.set_stalled([0, 1, 2])
+    assert served() == {0, 1, 2}  # Nobody else wants the step.
+    scheduler.add(Request(3, [2], LONG, group=3))
+    assert [served(), served()] == [{0, 1, 2, 3}, {3}]
+    scheduler.set_stalled([0, 1])
+    assert served() == {2, 3}
+    scheduler.add(Request(4, [2], LONG, group=4))  # It has no place until another ends.
+    assert served() == {0, 1, 2, 3}
+
+
 def test_every_request_of_every_group_ends_as_it_would_alone():
     preemptions = 0
     for seed in range(150):
@@ -51,6 +71,7 @@ def test_every_request_of_every_group_ends_as_it_would_alone():
             while arriving and rng.random() < 0.7:
                 scheduler.add(request := replace(arriving.pop(), group=rng.choice([1, 1, 1, 2, 3])))
                 live[request.id] = request, [], []
+            scheduler.set_stalled(rng.sample([1, 2, 3], rng.choice([0, 0, 1, 2])))
             step = scheduler.schedule()
             assert step or not live, seed
             for update in scheduler.finish(step, rank.run(step)) if step else ():

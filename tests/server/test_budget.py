@@ -163,6 +163,21 @@ def test_streams_that_nobody_reads_make_way(patient):
     eventually(lambda: patient.metric("vllm:num_requests_running") == 0)
 
 
+def test_an_unread_stream_gets_no_tokens_while_another_request_runs(patient):
+    def generated_beside_100():
+        before = patient.metric("vllm:generation_tokens_total")
+        body = {"prompt": "a", "max_tokens": 100, "ignore_eos": True}
+        assert patient.http.post(TEXT, json=body).status_code == 200
+        return patient.metric("vllm:generation_tokens_total") - before - 100
+
+    with opened(patient, UNREAD | {"n": 8}):
+        eventually(lambda: patient.metric("vllm:num_requests_running") == 8)
+        # It would get 8 tokens in each of the other's steps, and still gets some before and after.
+        eventually(lambda: generated_beside_100() < 400)
+        assert patient.metric("vllm:num_requests_running") == 8
+    eventually(lambda: patient.metric("vllm:num_requests_running") == 0)
+
+
 def test_the_largest_request_leaves_room_for_another(patient):
     with opened(patient, {"prompt": "a", "n": 32, "max_tokens": 30_000, "ignore_eos": True}):
         eventually(lambda: patient.metric("vllm:num_requests_running") == 32)
