@@ -60,7 +60,7 @@ class Settings:
     max_step_share: Count | None = setting(
         None,
         "While requests of the server or of AsyncLLM share a step, the tokens that the larger ones "
-        "get between them beyond what the smallest takes. By default 16 on CPUs, and half of "
+        "get between them beyond what the smallest takes. By default 12 on CPUs, and half of "
         "max_num_batched_tokens on GPUs.",
     )
     max_logprobs: Annotated[int, Meta(ge=-1)] = setting(

@@ -12,7 +12,7 @@ from lockstep.workers.loading.identity import Identity
 from lockstep.workers.model.sharding import Shard
 from lockstep.workers.worker import Readiness, WorkerSetup
 
-_CPU_SHARE = 16  # Past about so many rows, a CPU's step takes longer with each.
+_CPU_SHARE = 12  # Each row lengthens a CPU's step: by 2 ms for the costliest sampling.
 # Far below any real device, so only a step that hangs is late.
 _SLOWEST_FLOPS = {"cpu": 2e8, "cuda": 1e12}
 

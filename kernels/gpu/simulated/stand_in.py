@@ -82,7 +82,7 @@ class StandInGpu:
         calls: list[Callable[[], object]] = []
         _capturing.calls = calls
         try:
-            with _Recorder():
+            with _Recorder():  # type: ignore[no-untyped-call]
                 result = work()
         finally:
             _capturing.calls = None
