@@ -114,6 +114,11 @@ class _Line:
         self._asked, self.round = asked, self.channel.send(self.dropped, [*asked.values()])
         self.dropped, self.sent_at = [], time.monotonic()
 
+    @property
+    def worth_waiting_for(self) -> bool:
+        """Not if most of its answers have their masks: a step can take those instead."""
+        return bool(self.members) and 4 * len(self._asked) >= len(self.members)
+
     def ask(self) -> None:
         if not self.round:
             asked = {
@@ -188,7 +193,7 @@ class Grammars:
             line.collect(0)
             line.ask()
         for line in self._lines.values():
-            if line.members:  # A round that is already late is not waited for again.
+            if line.worth_waiting_for:  # A round that is already late is not waited for again.
                 line.collect(min(deadline, line.sent_at + _PATIENCE))
         ready = [request for request in self._starting if self._followed[request].ready()]
         return [(self._starting.pop(request), self._followed[request]) for request in ready]
