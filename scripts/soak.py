@@ -178,6 +178,7 @@ def main(folder: Path) -> bool:
         print(f"{number + 1}: {kind}, {times[kind][-1][1]:.1f} s", file=sys.stderr)
     each = (time.monotonic() - began) / max(args.faults, 1)
     after = soak.settled()
+    names = Counter(process.name() for process in family())
     restarts = sum(replica.restarts for replica in soak.engine.status().replicas)
     soak.engine.shutdown()
     left, counts = holdings() | {"strays": sum(map(alive, soak.seen))}, soak.counts
@@ -191,6 +192,7 @@ def main(folder: Path) -> bool:
         f"{counts['sent']} answered, {counts['changed']} changed"
     )
     print(f"held before the faults: {before}\nheld after them: {after}\nafter shutdown: {left}")
+    print(f"processes after the faults: {dict(names)}")
     leaked = [name for name in before if after[name] > before[name]]
     # ZMQ's context keeps a few descriptors for the life of the process.
     leaked += [n for n in left if n != "descriptors" and left[n] > soak.outside.get(n, 0)]
