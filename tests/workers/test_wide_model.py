@@ -9,6 +9,8 @@ from lockstep.scheduler.messages import Sampling
 from tests.models import write_wide_model
 from tests.threaded import ThreadedRanks
 
+pytestmark = pytest.mark.slow
+
 # Anonymous pages are the private ones: the mapped checkpoint is the host's page cache.
 LOAD = """
 import re, sys, threading, time
@@ -23,13 +25,10 @@ def watch():
         time.sleep(0.001)
 threading.Thread(target=watch, daemon=True).start()
 
-from lockstep.workers import collectives
-from lockstep.workers.model import families
-from lockstep.workers.model import sharding
+from lockstep.workers import collectives, worker
 from lockstep.workers.loading import source
-from lockstep.workers import worker
+from lockstep.workers.model import families, sharding
 
-pytestmark = pytest.mark.slow
 found = source.ModelSource.find(sys.argv[1])
 spec, length = families.read_config(found.json("config.json"))
 group = collectives.Alone()
