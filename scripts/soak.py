@@ -151,6 +151,7 @@ class Soak:
 def main(folder: Path) -> bool:
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(description=__doc__))
     parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--only", choices=COMMON + RARE, help="make faults of this kind alone")
     parser.set_defaults(distributed_executor_backend="mp", device="cpu", cpus_per_rank=1.0)
     parser.set_defaults(
         tensor_parallel_size=2, data_parallel_size=2, kv_cache_memory_bytes=64 << 20
@@ -171,8 +172,9 @@ def main(folder: Path) -> bool:
     before, began = soak.settled(), time.monotonic()
     # Every kind comes first, so that even a short run has them all.
     later = (soak.rng.choice(COMMON * 6 + RARE) for _ in itertools.count())
+    kinds = itertools.repeat(args.only) if args.only else itertools.chain(COMMON, RARE, later)
     times: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for number, kind in zip(range(args.faults), itertools.chain(COMMON, RARE, later), strict=False):
+    for number, kind in zip(range(args.faults), kinds, strict=False):
         start = time.monotonic()
         times[kind].append((soak.fault(kind), time.monotonic() - start))
         print(f"{number + 1}: {kind}, {times[kind][-1][1]:.1f} s", file=sys.stderr)

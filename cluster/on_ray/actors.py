@@ -2,7 +2,7 @@
 
 import os
 import socket
-import threading
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -181,4 +181,5 @@ class DriverActor(_Actor):
             )
             while self._reporter.turn(self._commands()):
                 pass
-            threading.Event().wait()
+            while True:
+                time.sleep(3600)

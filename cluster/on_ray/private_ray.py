@@ -41,6 +41,8 @@ _QUIET = {
     # Ray would start an idle Python for each CPU.
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
+    # It would also keep the Python of an actor that was ended while it started.
+    "num_workers_soft_limit": 0,
     # Nobody can read these, and whatever takes one rank's core holds up all the ranks.
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
