@@ -36,7 +36,7 @@ class Model:
     max_length: int
 
     def footprints(self) -> list[Footprint]:
-        return footprints(self.spec)
+        return footprints(self.spec, 1)
 
 
 def find_model(settings: Settings) -> Model:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from lockstep.kernels.sampling import SampleBatch, Samples
 
-ARITHMETIC_VERSION = 1
+ANY_DEVICE = "any"
+"""The one device class of arithmetic 2."""
 
 TAIL = 16
 """Integers after each row of exact sums. The first is nonzero if the row is flagged."""
@@ -54,9 +55,12 @@ class AttentionShape:
 
     head_map: Array  # int32 [heads]: the cache's head for each query head
     head_dim: int
-    scale: float
-    softcap: float  # 0 for none
+    scale: float  # of the scores, in arithmetic 1
+    softcap: float  # 0 for none. In arithmetic 2 it is in doublings, as the scores are
     window: int  # 0 for none
+    # In arithmetic 2, float32 [heads + cache's heads, head_dim / 2]: what each pair of the queries
+    # and then of the keys is multiplied by, once it is turned. It includes the scores' scale.
+    gains: Array | None = None
 
 
 class Backend(Protocol):
@@ -66,6 +70,7 @@ class Backend(Protocol):
     writes each kernel's results to the same memory. Use it, or copy it, before then.
     """
 
+    arithmetic: int
     device_class: str
     block_size: int
 
@@ -79,12 +84,19 @@ class Backend(Protocol):
     def matrix(
         self, parts: Sequence[Stored], bias: NDArray[np.float32] | None = None, outputs: int = 0
     ) -> Matrix:
-        """Stack `[outputs, inputs]` weights, rounded to bf16, and pad them to `outputs` rows."""
+        """Stack `[outputs, inputs]` weights, rounded to bf16, and pad them to `outputs` rows.
+
+        Arithmetic 2 also puts each row on the grids of `group_borders([0, inputs])`.
+        """
 
     def gated_matrix(
         self, gate: Stored, up: Stored, bias: NDArray[np.float32] | None = None
     ) -> Matrix:
         """As `matrix`, for `gated_matmul`. The bias is the gate's, then the up projection's."""
+
+    def projection(self, weights: Stored, borders: Sequence[int]) -> Matrix:
+        """As `matrix`, for `exact_matmul`. `borders` are its slices', among the whole model's
+        inputs: `weights` has the columns from the first border to the last."""
 
     def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
         """One layer's keys and values. What an unwritten slot holds has no effect."""
@@ -96,13 +108,13 @@ class Backend(Protocol):
         """The same memory, as the integers that a collective sums."""
 
     def matmul(self, x: Array, matrix: Matrix, softcap: float = 0.0) -> Array:
-        """bf16 rows to float32 rows."""
+        """Rows that `add_norm` gave, to float32 rows."""
 
     def gated_matmul(self, x: Array, matrix: Matrix, activation: Activation) -> Array:
-        """bf16 rows to the bf16 rows `activation(gate) * up`."""
+        """Rows that `add_norm` gave, to the bf16 rows `activation(gate) * up`."""
 
-    def exact_matmul(self, x: Array, matrix: Matrix, borders: Array, stream: Stream) -> Array:
-        """Sum the slices `borders[i]:borders[i + 1]` of the inputs, as int64 `[rows, n + TAIL]`."""
+    def exact_matmul(self, x: Array, matrix: Matrix, stream: Stream) -> Array:
+        """Any bf16 rows to the sum of a `projection`'s slices, as int64 `[rows, n + TAIL]`."""
 
     def add_norm(
         self,
@@ -113,7 +125,10 @@ class Backend(Protocol):
         bias: Array | None = None,
         post_norm: Array | None = None,
     ) -> Array:
-        """Add `post_norm(sums + bias)` and its flags to the stream, and return its norm as bf16."""
+        """Add `post_norm(sums + bias)` and its flags to the stream, and return its norm as bf16.
+
+        In arithmetic 2 the result is on its grids.
+        """
 
     def rotate_and_cache(
         self,
@@ -140,4 +155,4 @@ class Backend(Protocol):
     def sample(self, logits: Array, batch: SampleBatch) -> Samples: ...
 
     def digests(self, rows: Array) -> NDArray[np.uint64]:
-        """A digest of each row's bits, which ranks of one device class can compare."""
+        """A digest of each row's bits, which ranks of one backend can compare."""

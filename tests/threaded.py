@@ -26,11 +26,12 @@ class ThreadedRanks:
         blocks=96,
         worker=Worker,
         eager=False,
+        arithmetic=1,
     ):
         source = ModelSource.find(str(model))
         own_spec, length = read_config(source.json("config.json"))
         self.spec, self.blocks = spec or own_spec, blocks
-        setup = WorkerSetup(source, self.spec, length, enforce_eager=eager)
+        setup = WorkerSetup(source, self.spec, length, enforce_eager=eager, arithmetic=arithmetic)
         self._pool = ThreadPoolExecutor(ranks)
         if ranks > 1:
             address = TorchGroup.open("127.0.0.1") if gloo else SharedMemoryGroup.open(ranks)

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from lockstep.kernels.checks import known_answer
-from lockstep.kernels.interface import ARITHMETIC_VERSION, Backend
+from lockstep.kernels.interface import Backend
 from lockstep.scheduler.messages import Reply, Step
 from lockstep.workers.collectives import Alone, Group, SharedMemoryGroup
 from lockstep.workers.loading.checkpoint import Checkpoint
@@ -36,6 +36,7 @@ class WorkerSetup(Struct, frozen=True):
     max_requests: int = 256
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
+    arithmetic: int = 1
 
 
 class Seat(Struct, frozen=True):
@@ -55,12 +56,17 @@ class Readiness(Struct, frozen=True):
     rounded_types: list[str]
 
 
-def open_backend(seat: Seat) -> Backend:
+def open_backend(seat: Seat, arithmetic: int) -> Backend:
     """The seat's kernels, once they have passed their test."""
     if seat.gpu is not None:
         from lockstep.workers.startup.gpu_start import open_gpu
 
         return open_gpu(seat.gpu)
+
+    if arithmetic == 2:
+        from lockstep.kernels.reference.backend import ReferenceBackend
+
+        return ReferenceBackend()
 
     from lockstep.kernels.cpu.backend import CpuBackend
 
@@ -78,7 +84,7 @@ class Worker:
     def __init__(self, setup: WorkerSetup, group: Group, seat: Seat) -> None:
         if (setup.device == "cuda") != (seat.gpu is not None):
             raise ValueError(f"the device is {setup.device}, and the rank's GPU is {seat.gpu}")
-        backend: Any = open_backend(seat)
+        backend: Any = open_backend(seat, setup.arithmetic)
         free, size, on_gpu = backend.free_memory(), backend.block_size, None
         if setup.device == "cuda":
             from lockstep.workers.startup.gpu_start import GpuStart
@@ -89,7 +95,7 @@ class Worker:
         group.all_reduce(backend.upload(np.zeros(1, np.int64)))
 
         def blocks_beside(spec: ModelSpec) -> int:
-            needs, asked = footprint(spec, group.size), setup.kv_cache_bytes
+            needs, asked = footprint(spec, group.size, setup.arithmetic), setup.kv_cache_bytes
             return cache_blocks(needs, size, free, asked, _CPU_CACHE_SHARE, setup.least_blocks)
 
         blocks_beside(setup.spec)  # Refuse before anything is downloaded.
@@ -106,11 +112,15 @@ class Worker:
         if on_gpu:
             self.runner, blocks = on_gpu.finish(self.decoder)
             results = on_gpu.results
-        elif not setup.enforce_eager and isinstance(group, Alone | SharedMemoryGroup):
+        elif (
+            setup.arithmetic == 1
+            and not setup.enforce_eager
+            and isinstance(group, Alone | SharedMemoryGroup)
+        ):
             from lockstep.workers.step.cpu_runner import CpuRunner
 
             self.runner = CpuRunner(self.decoder, backend)
-        identity = Identity(ARITHMETIC_VERSION, backend.device_class, *digests, *results)
+        identity = Identity(backend.arithmetic, backend.device_class, *digests, *results)
         self.readiness = Readiness(identity, blocks, size, checkpoint.rounded_types)
 
     def allocate(self, blocks: int) -> None:

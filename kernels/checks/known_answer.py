@@ -63,10 +63,10 @@ def answer(backend: Backend) -> str:
     table = backend.matrix([made_up("table", _VOCABULARY, _HIDDEN)])
     width = (_HEADS + 2) * _HEAD_DIM
     qkv = backend.matrix([made_up("qkv", width, _HIDDEN)], made_up("bias", width))
-    out = backend.matrix([made_up("out", _HIDDEN, _HEADS * _HEAD_DIM)])
+    borders = range(0, (_HEADS + 1) * _HEAD_DIM, _HEAD_DIM)
+    out = backend.projection(made_up("out", _HIDDEN, _HEADS * _HEAD_DIM), borders)
     gated = backend.gated_matrix(made_up("gate", _INNER, _HIDDEN), made_up("up", _INNER, _HIDDEN))
     norm, head_norm = up(made_up("norm", _HIDDEN) + 1), up(made_up("head", _HEAD_DIM) + 1)
-    borders = up(np.arange(_HEADS + 1, dtype=np.int32) * _HEAD_DIM)
     shape = AttentionShape(up(np.zeros(_HEADS, np.int32)), _HEAD_DIM, 0.25, 20.0, 300)
     blocks = -(-sum(_CHUNKS) // backend.block_size)
     cache, tables = backend.cache(blocks, 1, _HEAD_DIM), up(np.arange(blocks, dtype=np.int32)[None])
@@ -82,9 +82,7 @@ def answer(backend: Backend) -> str:
         x = backend.rotate_and_cache(
             x, up(angles.at(positions)), cache, layout, stream, shape, head_norm, head_norm, 1e-5
         )
-        sums = backend.exact_matmul(
-            backend.attention(x, cache, layout, shape), out, borders, stream
-        )
+        sums = backend.exact_matmul(backend.attention(x, cache, layout, shape), out, stream)
         x = backend.add_norm(stream, norm, 1e-5, sums, norm, norm)[-6:]
         logits = backend.matmul(x, table, 30.0)
         samples = backend.sample(logits, _sample_batch(len(x)))

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.kernels.checks import reference
 from lockstep.kernels.checks.findings import Finding, same_bits
 from lockstep.kernels.interface import Backend
+from lockstep.kernels.reference import sampler as reference
 from lockstep.kernels.sampling import EDIT, ROW, SampleBatch
 
 # The first rows of every batch: each way to choose a token, even if the batch is small.

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -57,9 +57,11 @@ class CpuMatrix:
     native: _cpu.Matrix
     panels: NDArray[np.uint32]  # [outputs / 16, inputs / 2, 16] pairs of bf16
     outputs: int
+    borders: NDArray[np.int32] | None = None
 
 
 class CpuBackend:
+    arithmetic = 1
     device_class = "cpu"
     block_size = _cpu.BLOCK
 
@@ -134,6 +136,9 @@ class CpuBackend:
             bias = np.stack(halves, axis=1).ravel()
         return CpuMatrix(_cpu.Matrix(panels, bias, outputs, True), panels, outputs)
 
+    def projection(self, weights: Stored, borders: Sequence[int]) -> CpuMatrix:
+        return replace(self.matrix([weights]), borders=np.array(borders, np.int32) - borders[0])
+
     def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
         shape = (blocks, heads, 2, self.block_size * _whole_panels(head_dim))
         return host.pages(2 * math.prod(shape)).view(np.uint16).reshape(shape)
@@ -162,9 +167,9 @@ class CpuBackend:
         self._device.gated_matmul(x, matrix.native, activation == "gelu_tanh", out)
         return out
 
-    def exact_matmul(self, x: Array, matrix: CpuMatrix, borders: Array, stream: Stream) -> Array:
+    def exact_matmul(self, x: Array, matrix: CpuMatrix, stream: Stream) -> Array:
         sums = self._result("exact_matmul", (len(x), matrix.outputs + TAIL), np.int64)
-        self._device.exact_matmul(x, matrix.native, borders, stream.flags, sums)
+        self._device.exact_matmul(x, matrix.native, matrix.borders, stream.flags, sums)
         return sums
 
     def add_norm(

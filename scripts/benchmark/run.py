@@ -70,7 +70,7 @@ class Bench:
     def warm_lockstep(self, **options: Any) -> PythonEngine:
         """With a KV cache that W2 nearly fills, so that later jobs touch no fresh memory."""
         ranks = options.get("tensor_parallel_size", 1)
-        size = POOL_TOKENS * Shard(self.costs.spec, ranks - 1, ranks).kv_bytes_per_token
+        size = POOL_TOKENS * Shard(self.costs.spec, ranks - 1, ranks).kv_bytes_per_token(2)
         return self.lockstep(kv_cache_memory_bytes=size, **options)
 
     def vllm(self, **options: Any) -> PythonEngine:
@@ -134,7 +134,7 @@ class Bench:
             self.rate(engine, workload)
             peak = engine.rank_peak_bytes()
         tokens = workload.requests * (workload.prompt + workload.generated)
-        held = shard.weight_bytes + tokens * shard.kv_bytes_per_token
+        held = shard.weight_bytes + tokens * shard.kv_bytes_per_token(2)
         self.record("a rank's peak MB in W2, TP 2", ours=peak / 1e6, held=held / 1e6)
 
     def rate(self, engine: Engine, workload: Workload, sampling: Any = None) -> float:

@@ -1,11 +1,12 @@
-"""docs/arithmetic.md in plain numpy. It shares no code with the kernels."""
+"""docs/arithmetic-1.md in plain numpy. It shares no code with the kernels."""
 
 import math
 from fractions import Fraction
 
 import numpy as np
 
-from lockstep.kernels.checks.reference import exp, fma, uniform
+from lockstep.kernels.reference.numbers import activate, exp, fma, soft_cap  # noqa: F401
+from lockstep.kernels.reference.sampler import uniform
 
 F = np.float32
 
@@ -33,16 +34,6 @@ def tree(sums):
 
 def sixteens(row):
     return np.pad(row, (0, -len(row) % 16)).reshape(-1, 16)
-
-
-def soft_cap(x, cap):
-    y = x / F(cap)
-    return F(cap) * (F(1) - F(2) / (exp(y + y) + F(1)))
-
-
-def activate(x, kind):
-    z = x if kind == "silu" else x * fma(x * x, F(0.0713548163), F(1.5957691216))
-    return x / (F(1) + exp(-z))
 
 
 def norm(row, weight, eps):

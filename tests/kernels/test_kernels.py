@@ -97,7 +97,7 @@ def test_exact_matmul(backends, rng):
     for backend in backends:
         state = stream(rows)
         state.flags[0] = 1
-        actual = backend.exact_matmul(halves(x), backend.matrix([w]), borders, state)
+        actual = backend.exact_matmul(halves(x), backend.projection(w, borders), state)
         assert (actual[:, :outputs] == sums).all()
         assert actual[:, outputs].tolist() == [1, *flags[1:]]
         assert not actual[:, outputs + 1 :].any()

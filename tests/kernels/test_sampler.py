@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from lockstep.kernels.checks.reference import logprobs as logprobs_of
-from lockstep.kernels.checks.reference import philox
 from lockstep.kernels.checks.sampler import check_sampler
+from lockstep.kernels.reference.sampler import logprobs as logprobs_of
+from lockstep.kernels.reference.sampler import philox
 from lockstep.kernels.sampling import NOT_FINITE, NOTHING_TO_DRAW
 from lockstep.scheduler.messages import Admission, Chunk, Sampling
 from lockstep.scheduler.seeds import prompt_key

@@ -43,10 +43,10 @@ def test_every_weight_is_held_once(name):
 
         # The slices are the model's, however many ranks there are.
         attention = [AttentionShard(spec, rank, ranks) for rank in range(ranks)]
-        heads = {s.heads.start + b // spec.head_dim for s in attention for b in s.borders}
+        heads = {b // spec.head_dim for s in attention for b in s.borders}
         assert sorted(heads) == AttentionShard.slices(spec)
         mlps = [GatedMlpShard(spec, rank, ranks) for rank in range(ranks)]
-        assert sorted({s.own[0] + b for s in mlps for b in s.borders}) == GatedMlpShard.slices(spec)
+        assert sorted({b for s in mlps for b in s.borders}) == GatedMlpShard.slices(spec)
         used = [s.kv_heads[at] for s in attention for at in s.head_map]
         assert used == [head * spec.kv_heads // spec.heads for head in range(spec.heads)]
 
@@ -59,7 +59,7 @@ def test_too_many_ranks():
 
 
 def test_a_model_that_does_not_fit_says_so_with_the_plans_numbers():
-    needs = footprint(spec_of("Mistral-7B"), 2)
+    needs = footprint(spec_of("Mistral-7B"), 2, 1)
     with pytest.raises(
         DoesNotFitError, match=r"6\.7 GiB of weights.* 64\.0 KiB each.* 4\.0 GiB free"
     ):

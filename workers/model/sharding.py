@@ -56,9 +56,8 @@ class Shard:
     def weight_bytes(self) -> int:
         return 2 * sum(part.elements for part in self.parts().values())
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return sum(block.cache_bytes_per_token for _, block in self.blocks)
+    def kv_bytes_per_token(self, arithmetic: int) -> int:
+        return sum(block.cache_bytes_per_token(arithmetic) for _, block in self.blocks)
 
     @property
     def wire_bytes_per_token(self) -> int:

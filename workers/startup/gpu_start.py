@@ -97,7 +97,7 @@ class GpuStart:
             ) from None
         finally:
             runner.release()
-        needs, size = footprint(decoder.spec, decoder.group.size), self._backend.block_size
+        needs, size = footprint(decoder.spec, decoder.group.size, 2), self._backend.block_size
         held = needs.weight_bytes + probe.blocks * size * needs.kv_bytes_per_token
         # The margin is for the sampler's arguments and split attention, which the trial lacks.
         working = max(0, taken - held) + WORKING_MEMORY

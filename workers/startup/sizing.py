@@ -34,7 +34,7 @@ class Footprint:
     wire_bytes_per_token: int
 
 
-def footprint(spec: ModelSpec, ranks: int) -> Footprint:
+def footprint(spec: ModelSpec, ranks: int, arithmetic: int) -> Footprint:
     shards = [Shard(spec, rank, ranks) for rank in range(ranks)]
     attention = [AttentionShard(spec, rank, ranks) for rank in range(ranks)]
     return Footprint(
@@ -42,13 +42,13 @@ def footprint(spec: ModelSpec, ranks: int) -> Footprint:
         max(len(shard.heads) for shard in attention),
         max(len(shard.kv_heads) for shard in attention),
         max(shard.weight_bytes for shard in shards),
-        max(shard.kv_bytes_per_token for shard in shards),
+        max(shard.kv_bytes_per_token(arithmetic) for shard in shards),
         max(shard.wire_bytes_per_token for shard in shards),
     )
 
 
-def footprints(spec: ModelSpec) -> list[Footprint]:
-    return [footprint(spec, ranks) for ranks in range(1, most_ranks(spec) + 1)]
+def footprints(spec: ModelSpec, arithmetic: int) -> list[Footprint]:
+    return [footprint(spec, ranks, arithmetic) for ranks in range(1, most_ranks(spec) + 1)]
 
 
 def cache_blocks(

@@ -11,8 +11,8 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from lockstep.kernels.bf16 import widen
-from lockstep.kernels.checks.reference import fma
 from lockstep.kernels.gpu.simulated.tensor_core import Adder
+from lockstep.kernels.reference.numbers import fma
 
 
 def mend(adder: Adder) -> None:

@@ -57,8 +57,14 @@ class Reader:
     norm_offset: float
     prefix: str = ""
 
+    def whole(self, name: str) -> Stored:
+        return self.tensors[self.prefix + name]
+
+    def whole_norm(self, module: str) -> NDArray[np.float32]:
+        return bf16.rounded(self.whole(f"{module}.weight")) + np.float32(self.norm_offset)
+
     def _own(self, name: str) -> Stored:
-        return self.tensors[self.prefix + name][self.parts[self.prefix + name].index]
+        return self.whole(name)[self.parts[self.prefix + name].index]
 
     def weight(self, module: str) -> Stored:
         return self._own(f"{module}.weight")
@@ -73,9 +79,7 @@ class Reader:
         return None if (bias := self.bias(module)) is None else self.backend.upload(bias)
 
     def norm(self, module: str | None) -> Array | None:
-        if module is None:
-            return None
-        return self.backend.upload(bf16.rounded(self.weight(module)) + np.float32(self.norm_offset))
+        return None if module is None else self.backend.upload(self.whole_norm(module))
 
     def integers(self, values: Sequence[int]) -> Array:
         return self.backend.upload(np.array(values, np.int32))
@@ -116,13 +120,15 @@ class BlockShard(ABC):
     """
 
     name: str  # for messages
-    cache_bytes_per_token = 0
 
     def __init__(self, spec: ModelSpec, rank: int, ranks: int) -> None:
         self.spec, borders = spec, self.slices(spec)
         count = len(borders) - 1
         self.own = borders[rank * count // ranks : (rank + 1) * count // ranks + 1]
         """The borders of this rank's slices."""
+
+    def cache_bytes_per_token(self, arithmetic: int) -> int:
+        return 0
 
     @staticmethod
     @abstractmethod

@@ -33,7 +33,7 @@ class GatedMlpShard(BlockShard):
 
     def __init__(self, spec: ModelSpec, rank: int = 0, ranks: int = 1) -> None:
         super().__init__(spec, rank, ranks)
-        self.borders = [column - self.own[0] for column in self.own]
+        self.borders = self.own
         # In a model with post-norms, "post_attention_layernorm" is the attention's.
         self.norm = "pre_feedforward_layernorm" if spec.post_norms else "post_attention_layernorm"
         self.post_norm = "post_feedforward_layernorm" if spec.post_norms else None
@@ -76,12 +76,12 @@ class GatedMlp:
         backend, weight = reader.backend, reader.weight
         self.norm, self.post_norm = reader.norm(shard.norm), reader.norm(shard.post_norm)
         self._gate_up = backend.gated_matrix(weight(_GATE), weight(_UP), reader.bias(_GATE, _UP))
-        self._down, self.bias = backend.matrix([weight(_DOWN)]), reader.bias_on_device(_DOWN)
-        self._borders, self._activation = reader.integers(shard.borders), shard.spec.activation
+        self._down = backend.projection(weight(_DOWN), shard.borders)
+        self.bias, self._activation = reader.bias_on_device(_DOWN), shard.spec.activation
 
     def new_cache(self, backend: Backend, blocks: int) -> None:
         return None
 
     def forward(self, rows: Rows, x: Array, cache: Array) -> Array:
         inner = rows.backend.gated_matmul(x, self._gate_up, self._activation)
-        return rows.backend.exact_matmul(inner, self._down, self._borders, rows.stream)
+        return rows.backend.exact_matmul(inner, self._down, rows.stream)

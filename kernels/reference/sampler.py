@@ -1,39 +1,12 @@
 """The sampler of docs/arithmetic.md in numpy, bit for bit. It shares no code with any kernel."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lockstep.kernels.reference.numbers import F, exp
 from lockstep.kernels.sampling import NOT_FINITE, NOTHING_TO_DRAW, SampleBatch, Samples
-
-F = np.float32
-
-
-def fma(a: Any, b: Any, c: Any) -> Any:
-    """In float64 rounded to odd, which a second rounding then cannot spoil."""
-    product, c = np.float64(a) * np.float64(b), np.float64(c)
-    total = np.asarray(product + c)
-    # Only a total halfway between two float32, or a subnormal one, can round wrongly.
-    halfway = total.view(np.int64) & ((1 << 29) - 1) == 1 << 28
-    if not np.any(halfway | (np.abs(total) < 2.0**-126) & (total != 0)):
-        return F(total)
-    part = total - product
-    error = (product - (total - part)) + (c - part)
-    to_move = (error != 0) & np.isfinite(total) & (total.view(np.int64) % 2 == 0)
-    return F(np.where(to_move, np.nextafter(total, np.copysign(np.inf, error)), total))
-
-
-def exp(x: Any) -> Any:
-    x = F(x)
-    n = fma(x, F(float.fromhex("0x1.715476p+0")), F(1.5 * 2**23)) - F(1.5 * 2**23)
-    r = fma(n, F(-float.fromhex("0x1.62e4p-1")), x)
-    r = fma(n, F(-float.fromhex("0x1.7f7d1cp-20")), r)
-    p = F(1) / F(720)
-    for k in (5, 4, 3, 2, 1, 0):
-        p = fma(p, r, F(1) / F(math.factorial(k)))
-    return F(np.where(x < -86, 0, np.where(x > 88, np.inf, p * np.exp2(np.float64(n)))))
 
 
 def philox(counter: tuple[int, ...], key: tuple[int, int]) -> tuple[int, ...]:

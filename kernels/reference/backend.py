@@ -1,0 +1,198 @@
+"""Every kernel of arithmetic 2 in numpy. bf16 is held as uint16, as on the CPU."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lockstep.kernels import bf16, host
+from lockstep.kernels.grid import BLOCK, FRACTION_BITS, SPAN, group_borders
+from lockstep.kernels.interface import (
+    ANY_DEVICE,
+    TAIL,
+    Activation,
+    Array,
+    AttentionShape,
+    Layout,
+    Stored,
+    Stream,
+)
+from lockstep.kernels.reference import numbers, sampler
+from lockstep.kernels.reference.attention import attend, split_values
+from lockstep.kernels.reference.numbers import F
+from lockstep.kernels.sampling import SampleBatch, Samples
+
+_quiet = np.errstate(all="ignore")
+
+
+@dataclass(frozen=True)
+class ReferenceMatrix:
+    weights: NDArray[F]  # on their grids; a gated matrix's up rows follow its gate's
+    bias: NDArray[F] | None
+    groups: list[int]  # these and the slices' borders count from the first input that is held
+    slices: list[int]
+
+    def dot(self, x: NDArray[F], begin: int, end: int) -> Any:
+        return numbers.dot(x, self.weights, [at for at in self.groups if begin <= at <= end])
+
+    def biased(self, y: Any) -> Any:
+        return y if self.bias is None else y + self.bias
+
+
+class ReferenceBackend:
+    arithmetic = 2
+    device_class = ANY_DEVICE
+    block_size = BLOCK
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def upload(self, values: NDArray[Any]) -> Array:
+        return np.array(values, order="C")
+
+    def download(self, values: Array) -> NDArray[Any]:
+        return np.asarray(values)
+
+    @_quiet
+    def matrix(
+        self, parts: Sequence[Stored], bias: NDArray[F] | None = None, outputs: int = 0
+    ) -> ReferenceMatrix:
+        groups = group_borders([0, parts[0].shape[1]])
+        weights = np.concatenate([numbers.grids(part, groups) for part in parts])
+        weights = np.pad(weights, ((0, max(outputs - len(weights), 0)), (0, 0)))
+        bias = None if bias is None else np.pad(bias, (0, len(weights) - len(bias)))
+        return ReferenceMatrix(weights, bias, groups, [0, groups[-1]])
+
+    def gated_matrix(
+        self, gate: Stored, up: Stored, bias: NDArray[F] | None = None
+    ) -> ReferenceMatrix:
+        return self.matrix([gate, up], bias)
+
+    @_quiet
+    def projection(self, weights: Stored, borders: Sequence[int]) -> ReferenceMatrix:
+        groups, slices = ([at - borders[0] for at in b] for b in (group_borders(borders), borders))
+        return ReferenceMatrix(numbers.grids(weights, groups), None, groups, slices)
+
+    def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
+        """For each slot and head: the key, the value's integers and the value's unit."""
+        return np.zeros((blocks * BLOCK, heads, 2 * head_dim + 1), F)
+
+    @_quiet
+    def embed(self, table: ReferenceMatrix, rows: Array, scale: float) -> Stream:
+        inside = (rows >= 0) & (rows < len(table.weights))
+        residual = np.where(inside[:, None], table.weights[rows * inside] * F(scale), F(0))
+        return Stream(residual, np.zeros(len(rows), np.int32), np.zeros(len(rows), np.uint32))
+
+    def as_int64(self, values: Array) -> Array:
+        return values.view(np.int64)
+
+    @_quiet
+    def matmul(self, x: Array, matrix: ReferenceMatrix, softcap: float = 0.0) -> Array:
+        x, y = bf16.widen(x), np.zeros((len(x), len(matrix.weights)), F)
+        for begin in range(0, x.shape[1], SPAN):
+            y += matrix.dot(x, begin, begin + SPAN)
+        return numbers.soft_cap(matrix.biased(y), softcap) if softcap else matrix.biased(y)
+
+    @_quiet
+    def gated_matmul(self, x: Array, matrix: ReferenceMatrix, activation: Activation) -> Array:
+        gate, up = np.split(matrix.biased(matrix.dot(bf16.widen(x), 0, x.shape[1])), 2, 1)
+        return bf16.narrow(numbers.activate(gate, activation) * up)
+
+    @_quiet
+    def exact_matmul(self, x: Array, matrix: ReferenceMatrix, stream: Stream) -> Array:
+        x, outputs = numbers.grids(x, matrix.groups), len(matrix.weights)
+        sums = np.zeros((len(x), outputs + TAIL), np.int64)
+        sums[:, outputs] = stream.flags != 0
+        for begin, end in pairwise(matrix.slices):
+            good = np.abs(part := matrix.dot(x, begin, end)) < 2**27
+            sums[:, outputs] |= ~good.all(1)
+            whole = np.rint(np.ldexp(np.where(good, part, 0), FRACTION_BITS))
+            sums[:, :outputs] += whole.astype(np.int64)
+        return sums
+
+    @_quiet
+    def add_norm(
+        self,
+        stream: Stream,
+        weight: Array,
+        eps: float,
+        sums: Array | None = None,
+        bias: Array | None = None,
+        post_norm: Array | None = None,
+    ) -> Array:
+        residual, width = stream.residual, stream.residual.shape[1]
+        if sums is not None:
+            stream.flags |= sums[:, width] != 0
+            delta = np.ldexp(sums[:, :width].astype(F), -FRACTION_BITS)
+            delta = delta if bias is None else delta + bias
+            delta = delta if post_norm is None else numbers.norm(delta, post_norm, eps)
+            before = residual.view(np.uint32).copy()
+            residual += delta
+            words = np.where(np.isfinite(residual), before + 2 * residual.view(np.uint32), 0)
+            stream.checksums[:] = stream.checksums * 31 + words.sum(1, np.uint32)
+        normed = numbers.norm(residual, weight, eps)
+        return bf16.narrow(numbers.grids(normed, group_borders([0, width])))
+
+    @_quiet
+    def rotate_and_cache(
+        self,
+        qkv: Array,
+        angles: Array,
+        cache: Array,
+        layout: Layout,
+        stream: Stream,
+        shape: AttentionShape,
+        query_norm: Array | None,
+        key_norm: Array | None,
+        eps: float,
+    ) -> Array:
+        heads, kv_heads = len(shape.head_map), cache.shape[1]
+        x = qkv.reshape(len(qkv), -1, shape.head_dim).copy()
+        queries, keys, values = np.split(x, [heads, heads + kv_heads], 1)
+        for own, weight in ((queries, query_norm), (keys, key_norm)):
+            own[:] = own if weight is None else numbers.norm(own, weight, eps)
+        turned = x[:, : heads + kv_heads]
+        (a, b), (cos, sin) = np.split(turned, 2, 2), np.split(angles[:, None], 2, 2)
+        a[:], b[:] = (a * cos - b * sin) * shape.gains, (b * cos + a * sin) * shape.gains
+        x[:] = bf16.rounded(x)
+        bad = numbers.too_large(x)
+        stream.flags |= bad.any((1, 2))
+        x[:] = np.where(bad, F(0), x)
+        cache[layout.slots] = np.concatenate([numbers.grid(keys), *split_values(values)], 2)
+        return bf16.narrow(numbers.grid(queries)).reshape(len(x), -1)
+
+    @_quiet
+    def attention(
+        self, queries: Array, cache: Array, layout: Layout, shape: AttentionShape
+    ) -> Array:
+        size = shape.head_dim
+        x = bf16.widen(queries).reshape(len(queries), -1, size)
+        for table, (begin, end) in zip(layout.tables, pairwise(layout.starts), strict=True):
+            positions = layout.positions[begin:end]
+            if not len(positions):
+                continue
+            seen = np.arange(positions[-1] + 1)
+            held = cache[table[seen // BLOCK] * BLOCK + seen % BLOCK]
+            # What lies before every query's window may be anything.
+            held[: max(positions[0] - shape.window + 1, 0) if shape.window else 0] = 0
+            for head, kv_head in enumerate(shape.head_map):
+                own = held[:, kv_head]
+                x[begin:end, head] = attend(
+                    *(x[begin:end, head], positions, own[:, :size], own[:, size:-1], own[:, -1]),
+                    *(shape.softcap, shape.window),
+                )
+        return bf16.narrow(x).reshape(queries.shape)
+
+    def join_columns(self, shards: Array, width: int) -> Array:
+        return np.concatenate(list(shards), 1)[:, :width].copy()
+
+    def sample(self, logits: Array, batch: SampleBatch) -> Samples:
+        return sampler.sample(logits, batch)
+
+    def digests(self, rows: Array) -> NDArray[np.uint64]:
+        words = b"".join(hashlib.shake_128(row.tobytes()).digest(8) for row in rows)
+        return np.frombuffer(words, np.uint64)
