@@ -40,11 +40,11 @@ class Declared:
 
     @property
     def choices(self) -> list[str]:
-        """Every value that it takes, if those are a few words."""
-        return [] if self.takes(int) else self._words
+        """Every value that it takes, if those are a few words or numbers."""
+        return [] if self.takes(int) else list(map(str, self._words))
 
     @property
-    def _words(self) -> list[str]:
+    def _words(self) -> list[Any]:
         options = (self.type, *typing.get_args(self.type))
         return [c for o in options if typing.get_origin(o) is Literal for c in typing.get_args(o)]
 
@@ -76,6 +76,9 @@ class Declared:
             value = int(value) if isinstance(value, str) and value.isdecimal() else value
             value = "auto" if str(value) == "-1" else value
         try:
+            if self.choices:  # Strict, or "2.0" would pass for 2.
+                spelt = dict(zip(self.choices, self._words, strict=True))
+                return msgspec.convert(spelt.get(str(value), value), self.type)
             # Not strict, so the text of a flag or of a quoted YAML value converts too.
             return msgspec.convert(value, self.type, strict=False)
         except msgspec.ValidationError as error:

@@ -3,6 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 
+from lockstep.cluster.arithmetic import choose_arithmetic
 from lockstep.cluster.devices import Device
 from lockstep.cluster.errors import ClusterError
 from lockstep.cluster.fleet.router import Router
@@ -35,6 +36,7 @@ class Deployment(ABC):
             max_requests=settings.max_num_seqs,
             gpu_memory_utilization=settings.gpu_memory_utilization,
             enforce_eager=settings.enforce_eager,
+            arithmetic=choose_arithmetic(settings, model, gpus=device == "cuda"),
         )
         self.blueprint = Blueprint(settings, setup)
         self.error: Exception | None = None

@@ -35,8 +35,8 @@ class Model:
     spec: ModelSpec
     max_length: int
 
-    def footprints(self) -> list[Footprint]:
-        return footprints(self.spec, 1)
+    def footprints(self, arithmetic: int) -> list[Footprint]:
+        return footprints(self.spec, arithmetic)
 
 
 def find_model(settings: Settings) -> Model:

@@ -130,3 +130,9 @@ class Settings:
     capacity_timeout: Positive = setting(
         600.0, "Seconds to wait, while no replica can serve, for hosts to come back."
     )
+
+    arithmetic: Literal[1, 2] | None = setting(
+        None,
+        "The version of the arithmetic. 2 has the same bits on every CPU and GPU, and 1 runs on "
+        "CPUs only. By default 2 if any rank is on a GPU, and otherwise 1.",
+    )

@@ -3,6 +3,7 @@
 import os
 import sys
 
+from lockstep.cluster.arithmetic import choose_arithmetic
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.devices import local_device
 from lockstep.cluster.in_process import InProcess
@@ -25,6 +26,8 @@ def _holds_own_device(settings: Settings) -> bool:
 
 
 def deploy(settings: Settings, model: Model) -> Deployment:
+    # Refuse what can be told without looking for a GPU.
+    choose_arithmetic(settings, model, gpus=settings.device == "cuda")
     backend = settings.distributed_executor_backend
     single = settings.tensor_parallel_size == settings.data_parallel_size == 1 and backend != "ray"
     at_hand = settings.ray_address or os.environ.get("RAY_ADDRESS") or _has_joined_ray()
@@ -35,12 +38,15 @@ def deploy(settings: Settings, model: Model) -> Deployment:
         from lockstep.cluster.on_ray.supervisor import OnRay
 
         join(settings.ray_address)
-        return OnRay(settings, model, cluster_device(settings), RayLauncher(StatusBoard()))
+        device = cluster_device(settings)
+        choose_arithmetic(settings, model, gpus=device == "cuda")
+        return OnRay(settings, model, device, RayLauncher(StatusBoard()))
 
     # The ranks are on this host: download here, with progress, and refuse early what they would.
     if settings.resources_per_rank:
         raise SettingError("resources_per_rank needs a cluster: set ray_address")
     device = local_device(settings)
+    choose_arithmetic(settings, model, gpus=device == "cuda")
     if device == "cpu":
         from lockstep.kernels.cpu.backend import chosen_instruction_set
 

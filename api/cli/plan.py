@@ -9,6 +9,8 @@ from lockstep.api.cli.common import (
     engine_args,
     print_table,
 )
+from lockstep.cluster.arithmetic import choose_arithmetic
+from lockstep.cluster.devices import local_device
 from lockstep.cluster.model import find_model, in_units
 
 
@@ -21,10 +23,16 @@ def register(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = engine_args(args)
-    settings.tensor_parallel_size = 1
+    settings.tensor_parallel_size = settings.data_parallel_size = 1
     model = find_model(settings)
+    # A plan may be for GPUs that this host does not have.
+    gpus = settings.device == "cuda" or (
+        not settings.arithmetic and local_device(settings) == "cuda"
+    )
+    arithmetic = choose_arithmetic(settings, model, gpus)
     print(
-        f"{settings.model}: {len(model.spec.layers)} layers, {model.max_length} tokens of context"
+        f"{settings.model}: {len(model.spec.layers)} layers, {model.max_length} tokens of context, "
+        f"arithmetic {arithmetic}"
     )
     print_table(
         [("TP", "heads", "KV heads", "weights", "KV/token", "wire/token")]
@@ -36,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
                     (size.weight_bytes, size.kv_bytes_per_token, size.wire_bytes_per_token),
                 ),
             )
-            for size in model.footprints()
+            for size in model.footprints(arithmetic)
         ]
     )
     return 0

@@ -104,7 +104,7 @@ class _Job:
 
     def cramped(self) -> dict[str, Any]:
         """Settings for small chunks, and a cache in which the requests soon run out of room."""
-        [needs, *_] = find_model(Settings(model=self._model)).footprints()
+        [needs, *_] = find_model(Settings(model=self._model)).footprints(2)
         size = GpuBackend.block_size
         blocks = -(-(max(self._lengths) + self._tokens) // size)
         return {

@@ -1,0 +1,34 @@
+"""Chooses the version of the arithmetic that a deployment runs."""
+
+from lockstep.cluster.declaration import SettingError
+from lockstep.cluster.model import Model
+from lockstep.cluster.settings import Settings
+from lockstep.kernels.grid import LARGEST_HEAD
+
+_TYPES_OF_VERSION_1 = frozenset(
+    ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gemma3_text"]
+)
+"""Never add to it: these ran before version 2 did, and their users on CPUs keep their bits."""
+
+
+def _default_on_cpus(model: Model) -> int:
+    """Any other family, and any quantised format, gets version 2 without being listed."""
+    config = model.config
+    quantised = config.get("quantization_config") or config.get("quantization")
+    return 1 if config.get("model_type") in _TYPES_OF_VERSION_1 and not quantised else 2
+
+
+def choose_arithmetic(settings: Settings, model: Model, gpus: bool) -> int:
+    """One version for every replica. `gpus` is whether any of them computes on a GPU."""
+    version = settings.arithmetic or (2 if gpus else _default_on_cpus(model))
+    if version == 1 and gpus:
+        raise SettingError(
+            "arithmetic=1 runs on CPUs only, and these ranks would be on GPUs; "
+            'set device="cpu", or leave arithmetic unset'
+        )
+    if version == 2 and model.spec.head_dim > LARGEST_HEAD:
+        raise SettingError(
+            f"arithmetic 2 takes heads of at most {LARGEST_HEAD} elements, and {settings.model!r} "
+            f'has {model.spec.head_dim}; set arithmetic=1 and device="cpu"'
+        )
+    return version
