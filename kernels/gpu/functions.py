@@ -11,6 +11,7 @@ Decorator: TypeAlias = Callable[[Callable[..., Any]], Any]
 inline: Decorator = triton.jit
 
 INFINITY = tl.constexpr(float("inf"))
+_TO_INTEGER = tl.constexpr(1.5 * 2**23)  # Adding it rounds to an integer, left in the low bits.
 
 
 def kernel(varying: str = "") -> Decorator:
@@ -20,8 +21,8 @@ def kernel(varying: str = "") -> Decorator:
 
 
 def launch(function: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
-    # With fusion, whether a multiply and an add round once or twice would be the compiler's choice.
-    function[grid](*arguments, enable_fp_fusion=False, **options)
+    # By default the compiler may fuse a multiply and an add, and libdevice flushes subnormals.
+    function[grid](*arguments, enable_fp_fusion=False, enable_reflect_ftz=False, **options)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -33,11 +34,19 @@ def power_of_two(least: int) -> int:
 
 
 @inline
+def bits_of(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@inline
+def float_of(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@inline
 def exp(x: tl.tensor) -> tl.tensor:
-    """The CPU's polynomial, bit for bit."""
-    # Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-    shifted = tl.fma(x, 1.4426950216293335, 12582912.0)
-    n = shifted - 12582912.0
+    shifted = tl.fma(x, 1.4426950216293335, _TO_INTEGER)
+    n = shifted - _TO_INTEGER
     r = tl.fma(n, -0.693145751953125, x)
     r = tl.fma(n, -1.428606765330187e-06, r)
     p = tl.fma(r, 1 / 720, 1 / 120)
@@ -46,8 +55,19 @@ def exp(x: tl.tensor) -> tl.tensor:
     p = tl.fma(p, r, 0.5)
     p = tl.fma(p, r, 1.0)
     p = tl.fma(p, r, 1.0)
-    y = p * ((shifted.to(tl.int32, bitcast=True) + 127) << 23).to(tl.float32, bitcast=True)
+    y = p * float_of((bits_of(shifted) + 127) << 23)
     return tl.where(x < -86.0, 0.0, tl.where(x > 88.0, INFINITY, y))
+
+
+@inline
+def exp2(x: tl.tensor) -> tl.tensor:
+    """For `x <= 0`."""
+    shifted = x + _TO_INTEGER
+    r = x - (shifted - _TO_INTEGER)
+    p = tl.fma(r, 0.05500895157456398, 0.2422110140323639)
+    p = tl.fma(p, r, 0.6932829022407532)
+    p = tl.fma(p, r, 1.0)
+    return tl.where(x < -40.0, 0.0, float_of(bits_of(p) + (bits_of(shifted) << 23)))
 
 
 @inline
@@ -68,18 +88,23 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 
 
 @inline
-def row_sums(x: tl.tensor) -> tl.tensor:
-    """`[rows, 2^n]` to `[rows, 1]`, by adding neighbours until one is left.
+def tree(x: tl.tensor) -> tl.tensor:
+    """`[rows, 2^n]` to `[rows, 1]`, by adding the upper half to the lower until one is left.
 
     A longer `tl.sum` takes its order from the layout, which follows the pointers' alignment. A sum
     of two has no order.
     """
     for _ in tl.static_range(20):
         if x.shape[1] > 1:
-            x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+            x = tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1)
     return x
 
 
 @inline
-def inverse_rms(squares: tl.tensor, width: tl.constexpr, eps: tl.tensor) -> tl.tensor:
-    return tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(row_sums(squares), width * 1.0) + eps))
+def inverse_rms(x: tl.tensor, width: tl.constexpr, eps: tl.tensor) -> tl.tensor:
+    return tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tree(x * x), width * 1.0) + eps))
+
+
+@inline
+def own_rows(ROWS: tl.constexpr) -> tl.tensor:
+    return (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]

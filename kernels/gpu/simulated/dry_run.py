@@ -8,7 +8,7 @@ import contextlib
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, TypeVar
@@ -19,8 +19,8 @@ import triton
 from numpy.typing import NDArray
 from triton.backends.compiler import GPUTarget
 
+from lockstep.kernels.gpu import grids
 from lockstep.kernels.gpu.backend import GpuBackend
-from lockstep.kernels.gpu.matmul import GpuMatrix
 from lockstep.kernels.gpu.simulated.stand_in import StandInGpu, replace_gpus
 from lockstep.kernels.gpu.transfers import Downloads
 from lockstep.kernels.interface import Stored
@@ -97,19 +97,15 @@ class _Driver:
         self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
 
 
-def _matrix(
-    self: GpuBackend, parts: Sequence[Stored], bias: NDArray[Any] | None = None, outputs: int = 0
-) -> GpuMatrix:
-    shape = max(outputs, sum(map(len, parts))), parts[0].shape[1]
-    weights = torch.empty(shape, dtype=torch.bfloat16, device="meta")
-    biases = None if bias is None else self.upload(np.zeros(shape[0], np.float32))
-    return GpuMatrix(weights, biases, shape[0])
+def _to_device(gpu: object, piece: Stored) -> torch.Tensor:
+    """Without reading the weights."""
+    return torch.empty(piece.shape, dtype=torch.from_numpy(piece[:0].copy()).dtype, device="meta")
 
 
 def _upload(self: GpuBackend, values: NDArray[Any], real: Any = GpuBackend.upload) -> Any:
     uploaded = real(self, values)
     if values.dtype == np.int32:
-        self._constants[uploaded] = values.tolist()
+        uploaded.tolist = values.tolist  # A meta tensor has no values of its own.
     return uploaded
 
 
@@ -124,7 +120,8 @@ def install(chip: Chip, gpus: int = 1) -> None:
     triton.knobs.nvidia.dump_ptxas_log = True
     backend: Any = GpuBackend
     downloads: Any = Downloads
-    backend.matrix, backend.upload, downloads._fill = _matrix, _upload, _fill
+    backend.upload, downloads._fill = _upload, _fill
+    vars(grids)["_to_device"] = _to_device
 
 
 @contextlib.contextmanager

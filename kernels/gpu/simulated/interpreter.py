@@ -3,6 +3,8 @@
 It replaces private parts of Triton, and has been run with 3.6, 3.7 and 3.9.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,33 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from lockstep.kernels.bf16 import widen
-from lockstep.kernels.gpu.simulated.tensor_core import Adder
+from lockstep.kernels.gpu.simulated.tensor_core import ADDERS, AnyAdder
 from lockstep.kernels.reference.numbers import fma
 
+_adders: list[AnyAdder] = []  # The last is the tensor cores'.
 
-def mend(adder: Adder) -> None:
+
+@contextmanager
+def adding_with(adder: AnyAdder) -> Iterator[None]:
+    """In here, the tensor cores of every thread are `adder`."""
+    _adders.append(adder)
+    try:
+        yield
+    finally:
+        _adders.pop()
+
+
+def _dot(a: Any, b: Any, start: Any) -> Any:
+    if a.dtype == np.float32:  # The kernels ask for IEEE's arithmetic then.
+        return ADDERS["shuffled"].dot(a, b, start)
+    return _adders[-1].dot(widen(a), widen(b), start)
+
+
+def mend(adder: AnyAdder) -> None:
     """Supply what the interpreter gets wrong or lacks."""
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-    builder.create_dot = lambda _, a, b, c, *__: handle(
-        adder.dot(widen(a.data), widen(b.data), c.data), tl.float32
-    )
+    _adders[:] = [adder]
+    builder.create_dot = lambda _, a, b, c, *__: handle(_dot(a.data, b.data, c.data), tl.float32)
     # Before 3.9 it rounds twice.
     builder.create_fma = lambda _, a, b, c: handle(fma(a.data, b.data, c.data), tl.float32)
     # It would give a broadcast comparison the type of what was compared.

@@ -1,0 +1,76 @@
+"""How the matmuls share their outputs among programs.
+
+Weights are on the side of the MMA that has 64 rows, so that a step of one token wastes little.
+"""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+
+from lockstep.kernels.gpu.device import Gpu
+from lockstep.kernels.gpu.functions import ceil_div, inline
+
+_BAND = tl.constexpr(16)  # tiles of rows that stay in L2 while the weights stream past
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    outputs: int  # rows of the weights
+    rows: int
+    warps: int
+    stages: int
+    tensor_cores: bool = True
+
+    def programs(self, rows: int, outputs: int) -> int:
+        return ceil_div(rows, self.rows) * ceil_div(outputs, self.outputs)
+
+    def stages_on(self, gpu: Gpu, depth: int) -> int:
+        buffers = (gpu.shared_memory - 2048) // ((self.outputs + self.rows) * depth * 2)
+        # `mma.sync` works from registers, so its last stage needs no buffer.
+        return min(self.stages, buffers + (gpu.architecture not in (90, 100)))
+
+    def options(self, gpu: Gpu, depth: int) -> dict[str, int]:
+        return {
+            "DEPTH": depth,
+            "OUTPUTS": self.outputs,
+            "ROWS": self.rows,
+            "TENSOR_CORES": self.tensor_cores,
+            "num_warps": self.warps,
+            "num_stages": self.stages_on(gpu, depth),
+            "maxnreg": 255,  # Or ptxas may spill, to fit more programs on a multiprocessor.
+        }
+
+
+SMALL, MEDIUM, LARGE = Tile(64, 16, 4, 5), Tile(64, 64, 4, 3), Tile(128, 128, 8, 3)
+NARROW = Tile(128, 64, 8, 4)
+"""In place of `LARGE`, where int64 totals or the operands of `mma.sync` need its registers."""
+FLOAT32 = Tile(64, 16, 4, 2, tensor_cores=False)
+
+
+def tile_for(gpu: Gpu, tensor_cores: bool, rows: int, integer_totals: bool = False) -> Tile:
+    """Not by the matrix, so that the check at start-up meets every tile that a step can."""
+    if not tensor_cores:
+        return FLOAT32
+    if rows <= 128:
+        return SMALL if rows <= 16 else MEDIUM
+    return LARGE if gpu.architecture in (90, 100) and not integer_totals else NARROW
+
+
+@inline
+def place(
+    rows: tl.tensor, outputs: tl.tensor, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
+) -> tl.tensor:
+    """This program's rows, as `[1, ROWS]`, and its first output."""
+    per_band = tl.cdiv(outputs, OUTPUTS) * _BAND
+    first, within = tl.program_id(0) // per_band * _BAND, tl.program_id(0) % per_band
+    height = tl.minimum(tl.cdiv(rows, ROWS) - first, _BAND)
+    row = (first + within % height) * ROWS + tl.arange(0, ROWS)
+    return row[None, :], within // height * OUTPUTS
+
+
+@inline
+def operand(at: tl.tensor, inside: tl.tensor, early: tl.tensor, RAGGED: tl.constexpr) -> tl.tensor:
+    """`early` marks the inputs before the group's end."""
+    if RAGGED:
+        inside = inside & early
+    return tl.load(at, inside, 0.0)
