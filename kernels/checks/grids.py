@@ -19,14 +19,14 @@ from lockstep.kernels.checks.findings import Finding, same_bits
 from lockstep.kernels.gpu import matmul
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.functions import kernel, launch
-from lockstep.kernels.gpu.matmul import Tile
+from lockstep.kernels.gpu.tiles import LARGE, MEDIUM, NARROW, SMALL, Tile
 from lockstep.kernels.gpu.simulated.tensor_core import adder_of
 
 Values = NDArray[Any]
 
 _LENGTH = 4084  # the most that a length of 4060 can become by rounding
 _GROUPS = 3  # the fewest whose order of addition matters
-_TILES = matmul.SMALL, matmul.MEDIUM, matmul.NARROW, matmul.LARGE
+_TILES = SMALL, MEDIUM, NARROW, LARGE
 _ROWS = 16, 64, 130, 520  # one for each tile of the exact matmul
 
 
@@ -123,7 +123,7 @@ def check_grids(backend: GpuBackend, size: int, count: int) -> Iterator[Finding]
     for tile in _TILES:
         name = f"tile {tile.outputs} x {tile.rows}"
         yield _same_values(f"{name}: matmul", _product(backend, tile, x, w), first)
-        for from_registers in (False, True) if tile is matmul.MEDIUM else (False,):
+        for from_registers in (False, True) if tile is MEDIUM else (False,):
             got = _by_groups(backend, tile, near_x, near_w, size, from_registers)
             how = " from registers" if from_registers else ""
             yield _same_values(f"{name}: groups{how}, added in order", got, np.asarray(joined))

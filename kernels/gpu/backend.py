@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lockstep.kernels.gpu import attention, matmul, projection, rowwise, sampler
+from lockstep.kernels.gpu import attention, matmul, projection, rowwise, sampler, tiles
 from lockstep.kernels.gpu.cache import new_cache, rotate_and_cache
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.gpu.grids import Groups, load_weights
@@ -33,6 +33,7 @@ class GpuBackend:
     arithmetic = 2
     device_class = ANY_DEVICE
     block_size = BLOCK
+    tile_rows: tuple[int, ...] = tiles.FIRST_ROWS
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu

@@ -46,13 +46,16 @@ NARROW = Tile(128, 64, 8, 4)
 """In place of `LARGE`, where int64 totals or the operands of `mma.sync` need its registers."""
 FLOAT32 = Tile(64, 16, 4, 2, tensor_cores=False)
 
+FIRST_ROWS = 1, 17, 129
+"""The fewest rows that take the small, the medium and the large tiles."""
+
 
 def tile_for(gpu: Gpu, tensor_cores: bool, rows: int, integer_totals: bool = False) -> Tile:
     """Not by the matrix, so that the check at start-up meets every tile that a step can."""
     if not tensor_cores:
         return FLOAT32
-    if rows <= 128:
-        return SMALL if rows <= 16 else MEDIUM
+    if rows < FIRST_ROWS[2]:
+        return SMALL if rows < FIRST_ROWS[1] else MEDIUM
     return LARGE if gpu.architecture in (90, 100) and not integer_totals else NARROW
 
 

@@ -21,14 +21,16 @@ class _OnGpus(TorchGroup):
         super().__init__(address, rank, size, host, gpu=rank)
 
 
-def gpu_ranks(model, ranks=1, **changes):
+def gpu_ranks(model, ranks=1, blocks=12, **changes):
     changes = {"device": "cuda", "enforce_eager": True, "max_length": 64} | changes
 
     def worker(setup, group, seat):
         return Worker(replace(setup, **changes), group, replace(seat, gpu=group.rank))
 
     with mock.patch.object(threaded, "TorchGroup", _OnGpus):
-        return threaded.ThreadedRanks(model, ranks, gloo=True, blocks=12, worker=worker)
+        return threaded.ThreadedRanks(
+            model, ranks, gloo=True, blocks=blocks, worker=worker, arithmetic=2
+        )
 
 
 def scores(ranks, jobs, **options):
