@@ -24,6 +24,7 @@ from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.fleet.status import Status
 from lockstep.cluster.interface import Deployment
 from lockstep.cluster.model import find_model
+from lockstep.cluster.replica.blueprint import Profile
 from lockstep.cluster.start import deploy
 from lockstep.scheduler import plain
 from lockstep.scheduler.messages import Request, Update
@@ -46,6 +47,16 @@ def _template_date(text: str | None) -> datetime | None:
         return datetime.fromisoformat(text) if text else None
     except ValueError as error:
         raise SettingError(f"chat_template_date cannot be {text!r}: {error}") from None
+
+
+def _announce(profile: Profile, fingerprint: str) -> None:
+    version = profile.identity.arithmetic
+    where = "on CPUs" if version == 1 else "with the same bits on every CPU and GPU"
+    logger.info("running arithmetic %d, %s; the fingerprint is %s", version, where, fingerprint)
+    if profile.faster_in_2:
+        logger.info(
+            "arithmetic=2 would be faster on the ranks' processors; its answers have other bits"
+        )
 
 
 def _close(deployment: Deployment, owner: int) -> None:
@@ -84,6 +95,7 @@ class LLMEngine:
         self.identity = profile.identity
         self.fingerprint = profile.identity.fingerprint(preparer.vocabulary)
         self.identities = Identities(self)
+        _announce(profile, self.fingerprint)
 
         self._router = self._deployment.router
         self._seeds, self._ids = Seeds(args.seed, PromptUses().count), itertools.count()

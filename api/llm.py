@@ -203,12 +203,13 @@ class LLM:
         """A verdict for each answer, in order, by one prefill each.
 
         `saved` is a receipt, a response, a row of a batch's output or a `RequestOutput`; a list of
-        them; or the path or URL of a file of them.
+        them; or the path or URL of a file of them. For answers in the other arithmetic, a second
+        engine runs beside this one until they are checked.
         """
-        from lockstep.api.verify import numbered, verify
+        from lockstep.api.verify import verify
 
         with self._lock:
-            return list(verify(self.llm_engine, numbered(saved)))
+            return list(verify(saved, self.llm_engine.args, self.llm_engine))
 
     def get_tokenizer(self) -> Any:
         return self.llm_engine.tokenizer

@@ -11,6 +11,10 @@ _TYPES_OF_VERSION_1 = frozenset(
 """Never add to it: these ran before version 2 did, and their users on CPUs keep their bits."""
 
 
+class NoSuchKernelsError(SettingError):
+    """That version of the arithmetic cannot run this model, or cannot run on this device."""
+
+
 def _default_on_cpus(model: Model) -> int:
     """Any other family, and any quantised format, gets version 2 without being listed."""
     config = model.config
@@ -22,13 +26,13 @@ def choose_arithmetic(settings: Settings, model: Model, gpus: bool) -> int:
     """One version for every replica. `gpus` is whether any of them computes on a GPU."""
     version = settings.arithmetic or (2 if gpus else _default_on_cpus(model))
     if version == 1 and gpus:
-        raise SettingError(
-            "arithmetic=1 runs on CPUs only, and these ranks would be on GPUs; "
-            'set device="cpu", or leave arithmetic unset'
+        raise NoSuchKernelsError(
+            'arithmetic 1 runs on CPUs only, and ranks would be on GPUs; set device="cpu" to have '
+            "it. GPUs run arithmetic 2"
         )
     if version == 2 and model.spec.head_dim > LARGEST_HEAD:
-        raise SettingError(
+        raise NoSuchKernelsError(
             f"arithmetic 2 takes heads of at most {LARGEST_HEAD} elements, and {settings.model!r} "
-            f'has {model.spec.head_dim}; set arithmetic=1 and device="cpu"'
+            f'has {model.spec.head_dim}; it runs with arithmetic=1 and device="cpu"'
         )
     return version

@@ -25,7 +25,8 @@ class Settings:
     load_as_v1: bool = setting(
         False,
         "Load the model as it was for receipts and jobs of version 1: a tied config's stored "
-        "lm_head is ignored, and rotary overrides are not merged.",
+        "lm_head is ignored, and rotary overrides are not merged. It does not choose the "
+        "arithmetic.",
     )
     generation_config: str = setting(
         "auto",

@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 from pathlib import Path
 
@@ -13,6 +14,13 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["LOCKSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _usual_log_level():
+    """The command's `main` lowers it, and a later test would then count the start-up lines."""
+    yield
+    logging.getLogger("lockstep").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +41,14 @@ def llm(tiny):
     from lockstep import LLM
 
     with LLM(tiny, device="cpu", cpus_per_rank=1) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def llm_2(tiny):
+    from lockstep import LLM
+
+    with LLM(tiny, device="cpu", cpus_per_rank=1, arithmetic=2) as engine:
         yield engine
 
 

@@ -54,6 +54,7 @@ class Readiness(Struct, frozen=True):
     blocks: int  # the most that it can hold
     block_size: int
     rounded_types: list[str]
+    faster_in_2: bool = False  # it runs arithmetic 1, on a processor where 2 is faster
 
 
 def open_backend(seat: Seat, arithmetic: int) -> Backend:
@@ -105,7 +106,7 @@ class Worker:
         blocks = blocks_beside(checkpoint.spec)  # On a GPU, a measured peak replaces this below.
         shard = Shard(checkpoint.spec, group.rank, group.size)
         weights = load_weights(checkpoint, shard, backend)
-        digests = config_digest(checkpoint.spec), weights_digest(checkpoint)
+        digests = config_digest(checkpoint.spec), weights_digest(checkpoint, setup.arithmetic)
         self.decoder = Decoder(shard, weights, backend, group, setup.max_length)
         self.runner = Runner(self.decoder)
         results = known_answer.CPU_ANSWER, ""

@@ -26,6 +26,7 @@ from lockstep.api.batch.state import (
     write_state,
 )
 from lockstep.api.batch.storage import Location, StorageError
+from lockstep.api.config.stored import MadeWith
 from lockstep.api.engine import LLMEngine
 from lockstep.api.identity import digest
 from lockstep.api.openai import Options
@@ -56,6 +57,7 @@ class Job:
     overwrite: bool = False
     fail_unrunnable_rows: bool = False
     same_tokenizer: bool = False  # as when a job of version 1 began, whatever its digest says
+    arithmetic: int | None = None  # if the settings name one
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,9 @@ class _Run:
         )
 
     def _earlier_state(self) -> State | None:
-        return _saved_state(self._output, self._job.overwrite)
+        if state := _saved_state(self._output, self._job.overwrite):
+            state.require_arithmetic(self._job.arithmetic, self._output)
+        return state
 
     def _own_basis(self, state: State | None) -> dict[str, Any]:
         job = self._job
@@ -140,6 +144,7 @@ class _Run:
         )
 
     def _require_engine(self, state: State, engine: LLMEngine, options: Options) -> None:
+        state.require_arithmetic(engine.identity.arithmetic, self._output)
         if state.version == 1:
             state_v1.require_engine(state, engine, self._output, self._job.same_tokenizer)
         else:
@@ -220,10 +225,10 @@ class _Run:
         remove_parts(self._folder)
 
 
-def began_in_version_1(job: Job) -> bool:
-    """Whether there is a job to go on with, whose model was loaded by the rules of version 1."""
+def began_with(job: Job) -> MadeWith | None:
+    """What the job that is to go on began with, if there is one."""
     state = _saved_state(Location.of(job.output), job.overwrite)
-    return state is not None and state.basis.get("row_format") == 1
+    return state.made_with if state else None
 
 
 def run_job(job: Job, start_engine: StartEngine) -> Summary:

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from lockstep.api.batch.storage import Location
+from lockstep.api.config.stored import MadeWith
 from lockstep.api.engine import LLMEngine
 from lockstep.api.identity import PART_NAMES
 from lockstep.api.openai import Options
@@ -50,6 +51,25 @@ class State(Struct):
     rows: int
     basis: dict[str, Any]
     finished: Outcome | None = None
+
+    @property
+    def made_with(self) -> MadeWith | None:
+        """`None` if the fingerprint is damaged, which `require` then finds."""
+        row_format = 1 if self.basis.get("row_format") == 1 else ROW_FORMAT
+        return MadeWith.of_fingerprint(self.basis.get("fingerprint"), row_format)
+
+    def require_arithmetic(self, asked: int | None, output: Location) -> None:
+        """Refuses a job whose bits this release lacks, or that has another version than asked."""
+        if not (made_with := self.made_with):
+            return
+        job = f"{output} belongs to a {'finished ' if self.finished else ''}job that began with"
+        if obstacle := made_with.obstacle("check" if self.finished else "resume"):
+            raise RefusedError(f"{job} {obstacle}; or start again with --overwrite")
+        if asked not in (None, made_with.arithmetic):
+            raise RefusedError(
+                f"{job} arithmetic {made_with.arithmetic}, and arithmetic is now {asked}; leave "
+                "that setting out, or start again with --overwrite"
+            )
 
     def require(self, basis: Mapping[str, Any], output: Location) -> None:
         saved = _flat(self.basis)

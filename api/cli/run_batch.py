@@ -15,6 +15,7 @@ from lockstep.api.config.flags import add_flags
 from lockstep.api.config.server_settings import RequestSettings, as_list
 from lockstep.api.engine import LLMEngine
 from lockstep.api.llm import LLM
+from lockstep.cluster.arithmetic import NoSuchKernelsError
 from lockstep.cluster.declaration import SettingError, declared
 from lockstep.cluster.errors import ClusterError
 from lockstep.scheduler.sampling_params import SamplingParams
@@ -102,7 +103,23 @@ def _job(args: argparse.Namespace, settings: EngineArgs) -> "Job":
         overwrite=args.overwrite,
         fail_unrunnable_rows=args.fail_unrunnable_rows,
         same_tokenizer=args.same_tokenizer,
+        arithmetic=settings.arithmetic,
     )
+
+
+def _load(job: "Job", settings: EngineArgs) -> LLM:
+    """A job goes on in the arithmetic in which it began, whatever the default is here."""
+    from lockstep.api.batch.job import began_with
+
+    if not (made_with := began_with(job)):
+        return LLM.from_engine_args(settings)
+    try:
+        return LLM.from_engine_args(made_with.settings(settings))
+    except NoSuchKernelsError as error:
+        raise SettingError(
+            f"the job began with arithmetic {made_with.arithmetic}, and can go on in no other "
+            f"unless --overwrite starts it again; {error}"
+        ) from None
 
 
 def _describe(summary: "Summary") -> str:
@@ -122,15 +139,14 @@ def _terminated(number: int, frame: object) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lockstep.api.batch.job import began_in_version_1, run_job
+    from lockstep.api.batch.job import run_job
     from lockstep.api.batch.storage import StorageError
 
     settings = engine_args(args)
 
     @contextmanager
     def start_engine() -> Iterator[LLMEngine]:
-        settings.load_as_v1 |= began_in_version_1(job)
-        with LLM.from_engine_args(settings) as llm:
+        with _load(job, settings) as llm:
             signal.signal(signal.SIGTERM, _terminated)  # Again, since joining Ray sets its own.
             yield llm.llm_engine
 

@@ -5,18 +5,16 @@ import dataclasses
 import json
 import sys
 from collections import Counter
-from itertools import chain, islice
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from lockstep.api.cli.common import Commands, add_command, engine_args
 from lockstep.api.config.engine_args import EngineArgs
-from lockstep.api.llm import LLM
 
 if TYPE_CHECKING:
     from lockstep.api.verify import Verdict
 
 _SOME_WRONG, _SOME_UNCHECKED = 3, 4
-_RECORDS_PEEKED = 100
 
 
 def register(commands: Commands) -> None:
@@ -48,16 +46,14 @@ def _describe(verdict: "Verdict") -> str:
 
 def run(args: argparse.Namespace) -> int:
     from lockstep.api.batch.storage import StorageError
-    from lockstep.api.verify import first_version, numbered, verify
+    from lockstep.api.verify import verify
 
     counts: Counter[str] = Counter()
     differing: set[str] = set()
+    file = "/dev/stdin" if args.file == "-" else args.file
     try:
-        records = numbered("/dev/stdin" if args.file == "-" else args.file)
-        settings, first = engine_args(args), list(islice(records, _RECORDS_PEEKED))
-        settings.load_as_v1 |= first_version(first) == 1
-        with LLM.from_engine_args(settings) as llm:
-            for verdict in verify(llm.llm_engine, chain(first, records)):
+        with closing(verify(file, engine_args(args))) as verdicts:
+            for verdict in verdicts:
                 counts[verdict.status] += 1
                 differing.update(verdict.differs if verdict else ())
                 if not (verdict and args.quiet):

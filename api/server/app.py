@@ -112,7 +112,11 @@ def create_app(service: Service, keys: Sequence[str]) -> FastAPI:
 
     @app.get("/version")
     async def server_version() -> Response:
-        return json_response({"version": app.version, "system_fingerprint": llm.fingerprint})
+        model = {
+            "arithmetic": llm.engine.identity.arithmetic,
+            "system_fingerprint": llm.fingerprint,
+        }
+        return json_response({"version": app.version} | model)
 
     @app.get("/live")
     async def live() -> Response:

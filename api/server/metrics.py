@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -80,6 +80,12 @@ class Metrics:
         self.latency = histogram("vllm:e2e_request_latency_seconds", "Arrival to last token.")
         self.prompt_length = histogram("vllm:request_prompt_tokens", "A prompt's tokens.")
         self.answer_length = histogram("vllm:request_generation_tokens", "An answer's tokens.")
+
+    def name_model(self, arithmetic: int, fingerprint: str) -> None:
+        info = Info("lockstep:model", "What the bits depend on.", registry=self.registry)
+        info.info(
+            {"model_name": self._model, "arithmetic": str(arithmetic), "fingerprint": fingerprint}
+        )
 
     def finished(self, reason: str, count: int = 1) -> None:
         self._finished.labels(self._model, reason).inc(count)

@@ -39,6 +39,7 @@ class Service:
         shared = {f.name: getattr(settings, f.name) for f in dataclasses.fields(RequestSettings)}
         self.options = Options(model_names=names, **shared)
         self.metrics = Metrics(names[0], llm.status)
+        self.metrics.name_model(llm.engine.identity.arithmetic, llm.fingerprint)
         self.places, self._uploads, self._threads = Places(settings), Uploads(settings), Threads()
         self._shared = Shared(llm, settings, self.metrics, self.places, self._threads)
         self._queues: WeakSet[OutputQueue] = WeakSet()

@@ -1,7 +1,6 @@
 """Checks saved answers against their receipts, by one prefill each."""
 
-from lockstep.api.verify.claims import first_version, numbered
-from lockstep.api.verify.run import verify
 from lockstep.api.verify.verdict import Verdict
+from lockstep.api.verify.versions import verify
 
-__all__ = ["Verdict", "first_version", "numbered", "verify"]
+__all__ = ["Verdict", "verify"]

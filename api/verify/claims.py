@@ -1,13 +1,10 @@
 """Finds the answers in whatever was saved: responses, rows of a batch, results or receipts."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain
-from os import PathLike
 from typing import Any
 
-from lockstep.api.batch.records import FileError, Record, RecordError
-from lockstep.api.batch.storage import Location
+from lockstep.api.batch.records import Record, RecordError
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.receipts import VERSION_KEY
 from lockstep.api.verify.verdict import Finding
@@ -93,21 +90,3 @@ def claims_in(saved: Any) -> Iterator[Claim]:
         yield _error(name)
     else:
         yield _unusable("it is not a response, a row of a batch's output or a receipt", name)
-
-
-def first_version(records: Iterable[tuple[int, Any]]) -> object:
-    """That of the first receipt in the numbered records, if they have one."""
-    receipts = (claim.receipt for _, saved in records for claim in claims_in(saved))
-    return next((r.get(VERSION_KEY) for r in receipts if isinstance(r, Mapping)), None)
-
-
-def numbered(saved: object) -> Iterator[tuple[int, Any]]:
-    """A file's records by their lines, a list's by their indices, or the one that is given."""
-    if isinstance(saved, str | PathLike):
-        file = Location.of(saved)
-        records = file.records()
-        if (first := next(records, None)) is None:  # No verdict must not pass for all true.
-            raise FileError(f"{file} has nothing to verify")
-        return ((record.line, record) for record in chain([first], records))
-    one = isinstance(saved, Mapping | bytes) or hasattr(saved, "model_dump")
-    return enumerate(saved if isinstance(saved, Iterable) and not one else [saved])

@@ -26,7 +26,6 @@ def _check_model(receipt: Receipt, engine: LLMEngine) -> None:
             ("other weights", theirs.weights, ours.weights),
             ("another model config", theirs.config, ours.config),
             ("another device class", theirs.device_class, ours.device_class),
-            ("another version of the arithmetic", theirs.arithmetic, ours.arithmetic),
             ("a tokenizer of another size", theirs.vocabulary, engine.preparer.vocabulary),
         )
         if there != here

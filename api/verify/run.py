@@ -2,39 +2,33 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from msgspec import UNSET, structs
 
 from lockstep.api.engine import LLMEngine
 from lockstep.api.outputs import RequestOutput
-from lockstep.api.receipts import LaterReceiptError, ReceiptError, read_receipt
 from lockstep.api.verify import replay
-from lockstep.api.verify.claims import Claim, claims_in
+from lockstep.api.verify.answers import Answer
 from lockstep.api.verify.response import Shown
 from lockstep.api.verify.verdict import Finding, Verdict
 
 
 class _Check:
-    def __init__(self, record: int, claim: Claim, engine: LLMEngine) -> None:
-        self._record, self._claim, self._engine = record, claim, engine
+    def __init__(self, answer: Answer, engine: LLMEngine) -> None:
+        self.answer, self._claim, self._engine = answer, answer.claim, engine
         self.verdict: Verdict | None = None
         self.name = ""
         self._differences: dict[str, str] = {}
         try:
             self._start()
-        except LaterReceiptError as error:
-            self._end(Finding("not_checkable", str(error)))
-        except ReceiptError as error:
-            self._end(Finding("wrong", str(error)))
         except Finding as finding:
             self._end(finding)
 
     def _start(self) -> None:
-        if self._claim.finding:
-            raise self._claim.finding
-        self._receipt = receipt = read_receipt(self._claim.receipt)
+        if isinstance(receipt := self.answer.receipt, Finding):
+            raise receipt
+        self._receipt = receipt
         if receipt.identity is not UNSET:
             identity = structs.asdict(receipt.identity)
             if self._claim.response.get("identity") not in (None, identity):
@@ -64,37 +58,32 @@ class _Check:
             self._end(None)
 
     def _end(self, finding: Finding | None) -> None:
-        self.verdict = Verdict(
-            status=finding.status if finding else "verified",
-            record=self._record,
-            choice=self._claim.index,
-            id=self._claim.id,
-            position=finding.position if finding else None,
-            reason=str(finding) if finding else None,
-            differs=tuple(self._differences),
-        )
+        self.verdict = self.answer.verdict(finding, self._differences)
 
 
-def verify(engine: LLMEngine, records: Iterable[tuple[int, Any]]) -> Iterator[Verdict]:
-    """A verdict for each answer in the numbered records, which are read as they are needed."""
+def check(engine: LLMEngine | Finding, answers: Iterator[Answer]) -> Iterator[tuple[int, Verdict]]:
+    """Each answer's place and verdict. In place of an engine, there may be why there is none."""
+    if isinstance(engine, Finding):
+        for answer in answers:
+            own = answer.receipt
+            yield answer.place, answer.verdict(own if isinstance(own, Finding) else engine)
+        return
     window = 2 * engine.args.max_num_seqs * engine.args.data_parallel_size
-    claims = ((number, claim) for number, saved in records for claim in claims_in(saved))
     checks: deque[_Check] = deque()
     running: dict[str, _Check] = {}
     try:
         while True:
-            for number, claim in itertools.islice(claims, window - len(checks)):
-                checks.append(check := _Check(number, claim, engine))
-                if check.verdict is None:
-                    running[check.name] = check
+            for answer in itertools.islice(answers, window - len(checks)):
+                checks.append(begun := _Check(answer, engine))
+                if begun.verdict is None:
+                    running[begun.name] = begun
             if not checks:
                 return
             for result in engine.step() if running else ():
                 if result.request_id in running:
                     running.pop(result.request_id).take(result)
             while checks and (verdict := checks[0].verdict) is not None:
-                checks.popleft()
-                yield verdict
+                yield checks.popleft().answer.place, verdict
     finally:
         if running:
             engine.abort_request(running)

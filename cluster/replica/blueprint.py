@@ -41,6 +41,7 @@ class Profile(Struct, frozen=True):
     identity: Identity
     limits: Limits
     rounded_types: list[str]
+    faster_in_2: bool = False
 
 
 def profile_of(ranks: Sequence[Readiness], blueprint: Blueprint) -> Profile:
@@ -64,7 +65,8 @@ def profile_of(ranks: Sequence[Readiness], blueprint: Blueprint) -> Profile:
         speculation if speculation and speculation.num_speculative_tokens else None,
         settings.max_step_share or (_CPU_SHARE if blueprint.setup.device == "cpu" else half_a_step),
     )
-    return Profile(first.identity, limits, first.rounded_types)
+    faster_in_2 = all(rank.faster_in_2 for rank in ranks)  # The slowest rank sets the pace.
+    return Profile(first.identity, limits, first.rounded_types, faster_in_2)
 
 
 class Allowance:

@@ -157,7 +157,7 @@ def test_a_changed_weight_does_not_verify(llm, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"device_class": "cuda-sm90"}, "another device class ('cuda-sm90' there, 'cpu' here)"),
+        ({"device_class": "tpu"}, "another device class ('tpu' there, 'cpu' here)"),
         ({"arithmetic": 99}, "another version of the arithmetic"),
         ({"config": "0" * 64}, "another model config"),
     ],

@@ -160,7 +160,10 @@ def test_the_tokenizer_routes_show_what_a_request_would_get(server):
 def test_the_server_describes_itself(server, reference):
     assert [(m.id, m.max_model_len) for m in server.client.models.list()] == [(NAME, 32768)]
     assert server.client.models.retrieve(NAME).id == NAME
-    assert server.http.get("/version").json()["system_fingerprint"] == reference.fingerprint
+    said = server.http.get("/version").json()
+    assert (said["arithmetic"], said["system_fingerprint"]) == (1, reference.fingerprint)
+    labels = f'arithmetic="1",fingerprint="{reference.fingerprint}",model_name="{NAME}"'
+    assert f"lockstep:model_info{{{labels}}} 1.0" in server.http.get("/metrics").text
     schemas = server.http.get("/openapi.json").json()["components"]["schemas"]
     assert "top_logprobs" in schemas["ChatRequest"]["properties"]
 

@@ -55,7 +55,9 @@ def test_wider_weights_are_rounded_with_one_log_line(folder, kind, caplog):
     assert ThreadedRanks(folder, 2).digests(family_jobs()) == GOLDEN["families"]["llama"]
     with caplog.at_level(logging.INFO, "lockstep"):
         LLM(folder).shutdown()
-    assert caplog.messages == [f"the {kind} weights are rounded to bf16"]
+    assert [m for m in caplog.messages if "bf16" in m] == [
+        f"the {kind} weights are rounded to bf16"
+    ]
 
 
 def test_tied_embeddings_with_a_stored_head(family_model, tmp_path):

@@ -131,10 +131,11 @@ def _open(path: Path) -> tuple[WeightFile, list[tuple[str, Stored]]]:
 
 
 def _same_in_bf16(one: Stored, other: Stored) -> bool:
+    """By their bits, so that a NaN equals itself whatever type it is stored in."""
     for at in range(0, len(one), _COMPARED_ROWS):
         a, b = one[at : at + _COMPARED_ROWS], other[at : at + _COMPARED_ROWS]
         stored_alike = a.dtype == b.dtype and a.tobytes() == b.tobytes()
-        if not (stored_alike or np.array_equal(bf16.rounded(a), bf16.rounded(b))):
+        if not (stored_alike or np.array_equal(bf16.narrow(a), bf16.narrow(b))):
             return False
     return True
 

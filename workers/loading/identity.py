@@ -9,15 +9,23 @@ from importlib import metadata
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from filelock import FileLock
+from numpy.typing import NDArray
 
-from lockstep.kernels import host
+from lockstep.kernels import bf16, host
 from lockstep.kernels.interface import Stored
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.model.spec import ModelSpec
 
 _CLOCK_TICK = 2.0
 """In seconds. A file that is younger may be written again without a change to its times."""
+
+_PIECE = 1 << 18
+"""Values that are rounded at a time: few enough to stay in a core's cache until they are hashed."""
+
+_LEAST, _MOST = bf16.narrow(np.array([2.0**-50, np.inf], np.float32)) << 1
+"""Rounding leaves a bf16 alone if its bits, shifted past the sign, lie between these."""
 
 
 def _digest(value: object) -> str:
@@ -71,22 +79,46 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lockstep")
 
 
-def _hash_tensors(tensors: dict[str, Stored]) -> str:
-    def describe(tensor: Stored) -> object:
-        return tensor.dtype.str, tensor.shape, hashlib.sha256(tensor.data).digest()
+def _narrowed(values: Stored) -> NDArray[np.uint16]:
+    """`bf16.narrow`, but quick for what is bf16 already, where hardly any value changes."""
+    if values.dtype != np.uint16:
+        return bf16.narrow(values)
+    sizes = values + values
+    if sizes.min() >= _LEAST and sizes.max() <= _MOST:
+        return values
+    changed = np.flatnonzero(((sizes < _LEAST) & (values != 0)) | (sizes > _MOST))
+    result = values.copy()
+    result[changed] = bf16.narrow(values[changed])
+    return result
 
+
+def _as_stored(tensor: Stored) -> object:
+    return tensor.dtype.str, tensor.shape, hashlib.sha256(tensor.data).digest()
+
+
+def _as_rounded(tensor: Stored) -> object:
+    """What `_as_stored` gives for the tensor in bf16."""
+    values, running = tensor.reshape(-1), hashlib.sha256()
+    for at in range(0, len(values), _PIECE):
+        running.update(_narrowed(values[at : at + _PIECE]).data)
+    return "<u2", tensor.shape, running.digest()
+
+
+def _hash_tensors(tensors: dict[str, Stored], arithmetic: int) -> str:
+    describe = _as_stored if arithmetic == 1 else _as_rounded
     with ThreadPoolExecutor(host.cores()) as pool:
         return _digest(dict(zip(tensors, pool.map(describe, tensors.values()), strict=True)))
 
 
-def weights_digest(checkpoint: Checkpoint) -> str:
+def weights_digest(checkpoint: Checkpoint, arithmetic: int) -> str:
     """A hash of the tensors, whatever files they lie in. A host computes it once.
 
+    Arithmetic 1 hashes them as they are stored, and arithmetic 2 as they are rounded to bf16.
     Call it after loading them: it refuses files that were written to since they were opened.
     """
 
     def computed() -> str:
-        digest = _hash_tensors(checkpoint.tensors)
+        digest = _hash_tensors(checkpoint.tensors, arithmetic)
         checkpoint.check_unchanged()
         return digest
 
@@ -94,7 +126,8 @@ def weights_digest(checkpoint: Checkpoint) -> str:
     # The change time too, since a copy can keep the modification time of what it overwrote.
     files = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
     paths = [os.fsencode(file.path.absolute()) for file in checkpoint.files]
-    entry = cache_folder() / "weights" / _digest([paths, files, sorted(checkpoint.tensors)])
+    folder = "weights" if arithmetic == 1 else "rounded-weights"
+    entry = cache_folder() / folder / _digest([paths, files, sorted(checkpoint.tensors)])
     digest = ""
     if all(abs(checkpoint.opened - s.st_ctime) > _CLOCK_TICK for s in stats):
         with suppress(OSError):  # The cache only saves time.
