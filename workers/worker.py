@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from lockstep.kernels.checks import known_answer
+from lockstep.kernels.grid import LARGEST_HEAD
 from lockstep.kernels.interface import Backend
 from lockstep.scheduler.messages import Reply, Step
 from lockstep.workers.collectives import Alone, Group, SharedMemoryGroup
@@ -14,8 +15,9 @@ from lockstep.workers.loading.identity import Identity, config_digest, weights_d
 from lockstep.workers.loading.source import ModelSource
 from lockstep.workers.model.decoder import Decoder
 from lockstep.workers.model.sharding import Shard
-from lockstep.workers.model.spec import ModelSpec, UnfitError
+from lockstep.workers.model.spec import ModelError, ModelSpec
 from lockstep.workers.model.weights import load_weights
+from lockstep.workers.startup.probe import model_result
 from lockstep.workers.startup.sizing import cache_blocks, footprint
 from lockstep.workers.step.runner import Runner
 
@@ -70,21 +72,28 @@ def open_backend(seat: Seat, arithmetic: int) -> Backend:
         return ReferenceBackend()
 
     from lockstep.kernels.cpu.backend import CpuBackend
+    from lockstep.workers.startup.cpu_start import checked
 
-    backend = CpuBackend(seat.threads, ranks_on_host=seat.ranks_on_host)
-    if (answer := known_answer.answer(backend)) != known_answer.CPU_ANSWER:
-        raise UnfitError(
-            f"the {backend.isa} kernels failed their known-answer test ({answer}, not "
-            f"{known_answer.CPU_ANSWER}), so this build or processor would give other bits. "
-            "Try LOCKSTEP_ISA=portable, and report it"
+    return checked(CpuBackend(seat.threads, ranks_on_host=seat.ranks_on_host))
+
+
+def _refuse_misfits(setup: WorkerSetup, seat: Seat) -> None:
+    if (setup.device == "cuda") != (seat.gpu is not None):
+        raise ValueError(f"the device is {setup.device}, and the rank's GPU is {seat.gpu}")
+    if setup.arithmetic not in known_answer.ANSWERS:
+        raise ModelError(f"there are arithmetics 1 and 2, and no arithmetic {setup.arithmetic}")
+    if setup.arithmetic == 1 and setup.device == "cuda":
+        raise ModelError("arithmetic 1 runs on CPUs only; a GPU needs arithmetic 2")
+    if setup.arithmetic == 2 and setup.spec.head_dim > LARGEST_HEAD:
+        raise ModelError(
+            f"arithmetic 2 takes heads of at most {LARGEST_HEAD} elements, and this model's have "
+            f"{setup.spec.head_dim}; use arithmetic 1, on CPUs"
         )
-    return backend
 
 
 class Worker:
     def __init__(self, setup: WorkerSetup, group: Group, seat: Seat) -> None:
-        if (setup.device == "cuda") != (seat.gpu is not None):
-            raise ValueError(f"the device is {setup.device}, and the rank's GPU is {seat.gpu}")
+        _refuse_misfits(setup, seat)
         backend: Any = open_backend(seat, setup.arithmetic)
         free, size, on_gpu = backend.free_memory(), backend.block_size, None
         if setup.device == "cuda":
@@ -105,14 +114,12 @@ class Worker:
             checkpoint.untie_if_head_differs()
         blocks = blocks_beside(checkpoint.spec)  # On a GPU, a measured peak replaces this below.
         shard = Shard(checkpoint.spec, group.rank, group.size)
-        weights = load_weights(checkpoint, shard, backend)
+        weights = load_weights(checkpoint, shard, on_gpu.loader if on_gpu else backend)
         digests = config_digest(checkpoint.spec), weights_digest(checkpoint, setup.arithmetic)
         self.decoder = Decoder(shard, weights, backend, group, setup.max_length)
         self.runner = Runner(self.decoder)
-        results = known_answer.CPU_ANSWER, ""
         if on_gpu:
             self.runner, blocks = on_gpu.finish(self.decoder)
-            results = on_gpu.results
         elif (
             setup.arithmetic == 1
             and not setup.enforce_eager
@@ -121,6 +128,8 @@ class Worker:
             from lockstep.workers.step.cpu_runner import CpuRunner
 
             self.runner = CpuRunner(self.decoder, backend)
+        of_model = model_result(self.decoder, setup.max_length) if setup.arithmetic == 2 else ""
+        results = known_answer.ANSWERS[setup.arithmetic], of_model
         identity = Identity(backend.arithmetic, backend.device_class, *digests, *results)
         self.readiness = Readiness(identity, blocks, size, checkpoint.rounded_types)
 

@@ -17,7 +17,7 @@ from lockstep.cluster.errors import ClusterError
 if TYPE_CHECKING:
     from lockstep.cluster.doctor.full.report import CaseReport, Report
 
-USUAL_STEPS = ("job", "binaries", "families", "shards", "grids")
+USUAL_STEPS = ("job", "binaries", "families", "shards", "grids", "fallback")
 EXTRA_STEPS = ("speed", "sanitize")
 ARCHITECTURES = (80, 89, 90, 100)
 
@@ -40,7 +40,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "batches": {"type": positive, "nargs": "+", "help": "For --speed. Default: 1 16 64."},
     "context": {"type": positive, "help": "For --speed, a prompt's tokens. Default: 2048."},
     "steps": {"type": positive, "help": "For --speed, decode steps a batch. Default: 64."},
-    "one_tile": {"action": "store_true", "help": "For --speed, as where tiles round differently."},
+    "float32": {"action": "store_true", "help": "For --speed, without the tensor cores."},
+    "one_tile": {"action": "store_true", "help": "The same as --float32."},
 }
 
 
@@ -112,7 +113,8 @@ def run_full(args: argparse.Namespace) -> int:
 
     wanted = {*(args.only or USUAL_STEPS), *(step for step in EXTRA_STEPS if getattr(args, step))}
     steps = {name: cases for name, cases in STEPS.items() if name in wanted}
-    given = {name: getattr(args, name) for name in ("context", "steps", "one_tile")}
+    given = {name: getattr(args, name) for name in ("context", "steps")}
+    given["float32"] = args.float32 or args.one_tile
     given["batches"] = tuple(args.batches or ())
     speed = SpeedOptions(**{name: value for name, value in given.items() if value})
     mode: Any = "rehearsal" if args.rehearse else "dry" if args.compile_for else "gpu"

@@ -28,7 +28,7 @@ class Place:
         threads = max(1, host.cores() // self.ranks)
         return Seat(threads, self.ranks, self.rank if self.on_gpu else None)
 
-    def backend(self) -> Any:
+    def backend(self, arithmetic: int = 2) -> Any:
         """Untested, unlike a worker's, so that the doctor can say what is wrong with it."""
         if self.on_gpu:
             from lockstep.kernels.gpu.backend import GpuBackend
@@ -37,7 +37,7 @@ class Place:
             return GpuBackend(Gpu(self.rank))
         from lockstep.kernels.cpu.backend import CpuBackend
 
-        return CpuBackend(self.seat().threads)
+        return CpuBackend(self.seat().threads, arithmetic=arithmetic)
 
     def join(self) -> Group:
         """As the engine's ranks would on one host, but that one GPU goes through NCCL too."""

@@ -4,19 +4,18 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lockstep.cluster.doctor.cpu import cpu_name, cpu_worker
 from lockstep.cluster.doctor.processes import Place
 from lockstep.kernels import host
-from lockstep.kernels.checks import known_answer
-from lockstep.kernels.checks.accuracy import check_accuracy
 from lockstep.kernels.checks.findings import Finding, failures, same_bits
-from lockstep.kernels.checks.invariance import check_invariance
 from lockstep.kernels.checks.speed import Ceiling, Sizes, cases, wall_seconds
+from lockstep.kernels.checks.start import check_kernels
 from lockstep.kernels.interface import Backend
 from lockstep.workers.collectives import Group, TorchGroup
 from lockstep.workers.startup.probe import Probe
@@ -43,21 +42,26 @@ def _processor(backend: Any) -> str:
     return f"{name}, {host.cores()} cores, {backend.isa}, {in_units(host.free_memory())} free"
 
 
-def examine_kernels(place: Place) -> Iterator[Any]:
+def in_arithmetic(version: int, findings: list[Finding]) -> list[Finding]:
+    return [replace(found, name=f"arithmetic {version}: {found.name}") for found in findings]
+
+
+def examine_cpu(place: Place) -> Iterator[Any]:
+    first, second = place.backend(1), place.backend(2)
+    yield _processor(second)
+    yield in_arithmetic(1, check_kernels(first)) + in_arithmetic(2, check_kernels(second)), []
+
+
+def examine_gpu(place: Place) -> Iterator[Any]:
+    from lockstep.workers.startup.gpu_start import check_gpu
+
     backend, notes = place.backend(), []
-    hardware = backend.gpu.describe() if place.on_gpu else _processor(backend)
-    yield f"{hardware}; device class {backend.device_class}"
-    findings = check_accuracy(backend)
-    plain = backend.plain() if place.on_gpu else backend
-    invariance = check_invariance(backend, plain)
-    if not place.on_gpu:
-        answer, known = known_answer.answer(backend), known_answer.CPU_ANSWER
-        detail = f"answer {answer[:8]}, and {known[:8]} is known"
-        findings.append(Finding("all kernels' bits", answer == known, detail))
-    elif failed := failures(invariance):
-        notes.append(f"Bits depend on the tile here, so one tile must serve all steps ({failed}).")
-        invariance = check_invariance(plain, plain)
-    yield findings + invariance, notes
+    yield backend.gpu.describe()
+    if failed := failures(findings := check_gpu(backend)):
+        notes.append(f"The tensor cores FAILED ({failed}). Ranks here take float32, checked below.")
+        backend.tensor_cores = False
+        findings = check_gpu(backend)
+    yield in_arithmetic(2, findings), notes
 
 
 def check_collectives(backend: Backend, group: Group) -> list[Finding]:
@@ -80,20 +84,26 @@ def check_collectives(backend: Backend, group: Group) -> list[Finding]:
     return findings
 
 
-def examine_model(place: Place, setup: WorkerSetup) -> Iterator[Any]:
+def examine_model(place: Place, setups: list[WorkerSetup]) -> Iterator[Any]:
+    """The collectives' findings, and then each setup's trace and findings."""
     group = place.join()
     yield check_collectives(place.backend(), group)
-    worker: Any = Worker(setup, group, place.seat())
-    decoder, probe = worker.decoder, Probe(worker.decoder, setup.max_length)
-    worker.allocate(probe.blocks)
-    if place.on_gpu:
-        from lockstep.workers.startup.gpu_start import check_model
+    for setup in setups:
+        worker: Any = Worker(setup, group, place.seat())
+        runner, probe = worker.runner, Probe(worker.decoder, setup.max_length)
+        worker.allocate(probe.blocks)
+        eager = runner.eager if place.on_gpu else runner.forward
+        graphs = runner.forward if place.on_gpu and runner.graph_sizes else None
+        trace = probe.trace(eager)
+        yield trace, in_arithmetic(setup.arithmetic, probe.compare(trace, eager, graphs))
 
-        trace, formulas, ways = check_model(decoder, worker.runner, probe)
-        yield trace, formulas + ways
-    else:
-        wanted = probe.trace(worker.runner.forward)
-        yield wanted, probe.compare(wanted, worker.runner.forward, None)
+
+def trace_on_cpu(_: Place, setup: WorkerSetup) -> Iterator[Any]:
+    yield cpu_name()
+    worker = cpu_worker(setup)
+    probe = Probe(worker.decoder, setup.max_length)
+    worker.allocate(probe.blocks)
+    yield probe.trace(worker.runner.forward)
 
 
 def _cpu_ceiling() -> Ceiling:
@@ -105,8 +115,8 @@ def _cpu_ceiling() -> Ceiling:
     )
 
 
-def time_kernels(place: Place, sizes: Sizes | None = None) -> Iterator[Any]:
-    backend = place.backend()
+def time_kernels(place: Place, arithmetic: int, sizes: Sizes | None = None) -> Iterator[Any]:
+    backend = place.backend(arithmetic)
     if place.on_gpu:
         from lockstep.kernels.checks.gpu_ceiling import measure_ceiling
 
@@ -115,7 +125,7 @@ def time_kernels(place: Place, sizes: Sizes | None = None) -> Iterator[Any]:
     else:
         sizes = sizes or _CPU_SIZES
         ceiling, by = _cpu_ceiling(), "numpy's float32 BLAS"
-    yield f"The ceiling, by {by}: {ceiling}."
+    yield f"In arithmetic {arithmetic}. The ceiling, by {by}: {ceiling}."
     for case in cases(backend, sizes):
         clock = backend.gpu.seconds if place.on_gpu and not case.waits else wall_seconds
         seconds = clock(case.run)

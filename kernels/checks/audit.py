@@ -1,207 +1,209 @@
-"""A GPU backend that holds every kernel call to its formula, in float64 on the same inputs.
+"""A backend that gives each kernel's inputs to the reference backend too, and compares the bits.
 
-Run a real forward pass through it, and the binaries that are checked are the ones that serve. Each
-value has its own allowance: what rounding can explain there, the tensor cores' truncation included.
+Load a model and run it through this, and the binaries that are checked are the ones that serve.
 """
 
-import functools
-import math
-from collections import Counter
-from collections.abc import Callable
-from itertools import pairwise
-from typing import Any, TypeVar, cast
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from lockstep.kernels.checks.findings import Finding
-from lockstep.kernels.gpu.backend import GpuBackend
-from lockstep.kernels.gpu.matmul import GpuMatrix
-from lockstep.kernels.interface import Activation, Array, AttentionShape, Layout, Stream
+from lockstep.kernels import bf16
+from lockstep.kernels.checks.findings import Finding, one_nan, same_bits
+from lockstep.kernels.checks.inputs import blank_stream
+from lockstep.kernels.grid import BLOCK
+from lockstep.kernels.interface import (
+    TAIL,
+    Activation,
+    Array,
+    AttentionShape,
+    Backend,
+    Layout,
+    Matrix,
+    Stored,
+    Stream,
+)
+from lockstep.kernels.reference.backend import ReferenceBackend, ReferenceMatrix
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
+Values = NDArray[Any]
 
-_BF16 = 2.0**-8 + 2.0**-12  # one rounding to bf16, after a few in float32
-_FLOAT32 = 2.0**-19  # a few roundings, or an exp
-_FLUSHED = 2.0**-50
-_PIECE = 8 << 20  # float64 values worked on at a time
-
-
-def _wide(values: Tensor) -> Tensor:
-    """What could overflow float32 later becomes NaN, and what follows from it is not judged."""
-    wide = values.double()
-    return wide.where(wide.abs() < 2.0**40, math.nan)
-
-
-def dot_allowance(terms: int, length: Any, result: Any) -> Any:
-    """Each term can cost a last bit of the running sum. `length` is the products' Euclidean one."""
-    return (terms + 4) * 2.0**-24 * (4 * length + abs(result))
-
-
-def _product(x: Tensor, matrix: GpuMatrix) -> tuple[Tensor, Tensor]:
-    """The result with its bias, and its allowance."""
-    x, results, lengths = _wide(x), [], []
-    for piece in map(_wide, matrix.weights.split(max(1, _PIECE // x.shape[1]))):
-        results.append(x @ piece.T)
-        lengths.append((x.square() @ piece.square().T).sqrt())
-    result = torch.cat(results, 1)
-    allowance = dot_allowance(x.shape[1], torch.cat(lengths, 1), result)
-    if matrix.bias is not None:
-        result += _wide(matrix.bias)
-    return result, allowance + 2.0**-23 * result.abs()
+_REFERENCE = ReferenceBackend()
+_PIECE = 2048  # outputs that the reference takes at a time
+_SAMPLED = 97  # outputs of a matrix, in a brief audit
 
 
-def _capped(values: Tensor, allowance: Tensor, cap: float) -> tuple[Tensor, Tensor]:
-    return (cap * (values / cap).tanh(), allowance + cap * _FLOAT32) if cap else (values, allowance)
+def _rows_of(parts: Sequence[Stored], rows: Values) -> Values:
+    """Of the parts laid end to end. A row outside them is zeros."""
+    taken, first = np.zeros((len(rows), parts[0].shape[1]), np.float32), 0
+    for part in parts:
+        inside = (rows >= first) & (rows < first + len(part))
+        taken[inside] = bf16.rounded(part[rows[inside] - first])
+        first += len(part)
+    return taken
 
 
-def _norm_factor(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _wide(weight) / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+@dataclass
+class _Source:
+    """What a matrix on the device was made from."""
+
+    matrix: Matrix  # held, so that no other object gets its id
+    outputs: Values  # those that are compared
+    make: Callable[[Values], ReferenceMatrix]  # of some outputs
+    pieces: list[ReferenceMatrix] = field(default_factory=list)
+
+    def through(self, kernel: Callable[[ReferenceMatrix], Values]) -> list[Values]:
+        cuts = range(_PIECE, len(self.outputs), _PIECE)
+        self.pieces = self.pieces or list(map(self.make, np.split(self.outputs, cuts)))
+        return list(map(kernel, self.pieces))
 
 
-def _bits(values: Tensor) -> Tensor:
-    return values.view(torch.int32).long()
+class Audited:
+    """Each kernel is judged on the inputs that it really had, so a fault names its kernel."""
 
+    def __init__(self, backend: Backend, brief: bool = False) -> None:
+        """A brief audit takes only the first layer of each kind, and a sample of its outputs."""
+        self._backend, self._brief = backend, brief
+        self._kinds: set[object] = set()
+        self._sources: dict[int, _Source] = {}
+        self._caches: dict[int, tuple[Array, Values]] = {}
+        self._found: dict[str, list[Finding]] = defaultdict(list)
 
-def _kind(argument: object) -> object:
-    match argument:
-        case Tensor(shape=shape) | GpuMatrix(weights=Tensor(shape=shape)):
-            return shape
-        case AttentionShape(window=window):
-            return window
-    return type(argument)
-
-
-def _audit(method: _Method) -> _Method:
-    @functools.wraps(method)
-    def unless_repeated(self: "AuditedBackend", *arguments: object) -> object:
-        kind = method.__name__, *map(_kind, arguments)
-        if kind in self.audited and not self.every_call:
-            return getattr(GpuBackend, method.__name__)(self, *arguments)
-        self.audited.add(kind)
-        return method(self, *arguments)
-
-    return cast(_Method, unless_repeated)
-
-
-class AuditedBackend(GpuBackend):
-    def __init__(self, backend: GpuBackend, every_call: bool = True) -> None:
-        """Without `every_call`, only the first call of each shape is audited."""
-        vars(self).update(vars(backend))
-        self.every_call = every_call
-        self.audited: set[tuple[object, ...]] = set()
-        self._worst: dict[str, Tensor] = {}
-        self._calls: Counter[str] = Counter()
-        self._unjudged = torch.zeros((), dtype=torch.int64, device=self.gpu.where)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
 
     def findings(self) -> list[Finding]:
-        findings = []
-        for name, worst in self._worst.items():
-            [share] = self.download(worst.float().view(1)).tolist()
-            detail = f"the largest error is {share:.2g} of its allowance"
-            if share == math.inf:
-                detail = "a value is not finite, or differs where it must be exact"
-            findings.append(Finding(name, share <= 1, f"{detail}, in {self._calls[name]} calls"))
-        return findings
+        """One for each kernel that has run. The audit then starts afresh."""
+        found, self._found = self._found, defaultdict(list)
+        if self._brief:
+            self._kinds, self._caches = set(), {}
+        return [
+            next((call for call in calls if not call.passed), None)
+            or Finding(name, True, f"the reference's bits in {len(calls)} calls")
+            for name, calls in found.items()
+        ]
 
-    def unjudged(self) -> int:
-        """How many values had no finite reference, as those of a row that has overflowed."""
-        return int(self.download(self._unjudged.view(1))[0])
+    def _wanted(self, *kind: object) -> bool:
+        new = kind not in self._kinds
+        self._kinds.add(kind)
+        return new or not self._brief
 
-    def _judge(self, name: str, *triples: tuple[Tensor, Tensor, Tensor | float]) -> None:
-        """Each triple is what the kernel gave, what is wanted, and the allowance."""
-        self._calls[name] += 1
-        for got, wanted, allowance in triples:
-            error = (got.double() - wanted).abs()
-            shares = (error / allowance).where(error != 0, 0).nan_to_num(math.inf, math.inf)
-            judged = (wanted.double() + allowance).isfinite()
-            self._unjudged += (~judged).sum()
-            if shares.numel():
-                worst = shares.where(judged, 0).max()
-                self._worst[name] = self._worst.get(name, worst).maximum(worst)
+    def _host(self, values: Array | None) -> Any:
+        return None if values is None else self._backend.download(values).copy()
 
-    def _judge_bf16(self, name: str, *triples: tuple[Tensor, Tensor, Tensor | float]) -> None:
-        self._judge(name, *((g, w, a + _BF16 * w.abs() + _FLUSHED) for g, w, a in triples))
+    def _stream(self, stream: Stream) -> Stream:
+        residual, flags, sums = map(self._host, (stream.residual, stream.flags, stream.checksums))
+        return Stream(residual, (flags != 0).astype(np.int32), sums.view(np.uint32))
 
-    @_audit
-    def embed(self, table: GpuMatrix, rows: Array, scale: float) -> Stream:
-        stream, last = super().embed(table, rows, scale), len(table.weights) - 1
-        held = ((rows >= 0) & (rows <= last))[:, None]
-        wanted = (table.weights[rows.clamp(0, last)].float() * scale).where(held, 0)
-        zeros = torch.zeros_like(rows)
-        exact = (stream.residual, wanted), (stream.flags, zeros), (stream.checksums, zeros)
-        self._judge("embedding", *((got, wanted, 0) for got, wanted in exact))
+    def _layout(self, layout: Layout) -> Layout:
+        arrays = layout.starts, layout.positions, layout.slots, layout.tables
+        return Layout(*map(self._host, arrays))
+
+    def _shape(self, shape: AttentionShape) -> AttentionShape:
+        return replace(shape, head_map=self._host(shape.head_map), gains=self._host(shape.gains))
+
+    def _judge(self, name: str, *pairs: tuple[Values, Values]) -> None:
+        plain = [(one_nan(got), one_nan(wanted)) for got, wanted in pairs]
+        self._found[name].append(same_bits(name, *plain))
+
+    def _judge_streams(self, name: str, got: Stream, wanted: Stream) -> None:
+        own = self._stream(got)
+        self._judge(name, *((getattr(own, f), getattr(wanted, f)) for f in Stream.__slots__))
+
+    def _note(
+        self, matrix: Matrix, outputs: int, make: Callable[[Values], ReferenceMatrix], *kind: object
+    ) -> Matrix:
+        if self._wanted(outputs, *kind):
+            count = min(outputs, _SAMPLED) if self._brief else outputs
+            chosen = np.linspace(0, outputs - 1, count).round().astype(int)
+            self._sources[id(matrix)] = _Source(matrix, chosen, make)
+        return matrix
+
+    def matrix(
+        self, parts: Sequence[Stored], bias: NDArray[np.float32] | None = None, outputs: int = 0
+    ) -> Matrix:
+        count = max(outputs, sum(map(len, parts)))
+
+        def make(rows: Values) -> ReferenceMatrix:
+            own = None if bias is None else np.pad(bias, (0, count - len(bias)))[rows]
+            return _REFERENCE.matrix([_rows_of(parts, rows)], own)
+
+        # The embedding and the LM head, which are padded, have one shape and different kernels.
+        table = len(self._sources) if outputs else None
+        return self._note(self._backend.matrix(parts, bias, outputs), count, make, "plain", table)
+
+    def gated_matrix(
+        self, gate: Stored, up: Stored, bias: NDArray[np.float32] | None = None
+    ) -> Matrix:
+        def make(rows: Values) -> ReferenceMatrix:
+            own = None if bias is None else bias.reshape(2, -1)[:, rows].ravel()
+            return _REFERENCE.gated_matrix(gate[rows], up[rows], own)
+
+        return self._note(self._backend.gated_matrix(gate, up, bias), len(gate), make, "gated")
+
+    def projection(self, weights: Stored, borders: Sequence[int]) -> Matrix:
+        def make(rows: Values) -> ReferenceMatrix:
+            return _REFERENCE.projection(weights[rows], borders)
+
+        return self._note(self._backend.projection(weights, borders), len(weights), make, *borders)
+
+    def embed(self, table: Matrix, rows: Array, scale: float) -> Stream:
+        stream = self._backend.embed(table, rows, scale)
+        if source := self._sources.get(id(table)):
+            wanted = _REFERENCE.embed(source.make(self._host(rows)), np.arange(len(rows)), scale)
+            self._judge_streams("embedding", stream, wanted)
         return stream
 
-    @_audit
-    def matmul(self, x: Array, matrix: GpuMatrix, softcap: float = 0.0) -> Array:
-        out = super().matmul(x, matrix, softcap)
-        self._judge("matmul", (out, *_capped(*_product(x, matrix), softcap)))
+    def _columns(self, name: str, kernel: str, x: Array, matrix: Matrix, how: object) -> Array:
+        out = getattr(self._backend, kernel)(x, matrix, how)
+        if source := self._sources.get(id(matrix)):
+            rows = self._host(x)
+            wanted = source.through(lambda piece: getattr(_REFERENCE, kernel)(rows, piece, how))
+            self._judge(name, (self._host(out)[:, source.outputs], np.hstack(wanted)))
         return out
 
-    @_audit
-    def gated_matmul(self, x: Array, matrix: GpuMatrix, activation: Activation) -> Array:
-        out = super().gated_matmul(x, matrix, activation)
-        (gate, up), (of_gate, of_up) = (both.chunk(2, 1) for both in _product(x, matrix))
-        z = gate if activation == "silu" else math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3)
-        activated, of_activated = gate * z.sigmoid(), 1.2 * of_gate  # No slope is steeper.
-        allowance = of_activated * up.abs() + (activated.abs() + of_activated) * of_up
-        self._judge_bf16("gated matmul", (out, activated * up, allowance))
-        return out
+    def matmul(self, x: Array, matrix: Matrix, softcap: float = 0.0) -> Array:
+        return self._columns("matmul", "matmul", x, matrix, softcap)
 
-    @_audit
-    def exact_matmul(self, x: Array, matrix: GpuMatrix, borders: Array, stream: Stream) -> Array:
-        sums = super().exact_matmul(x, matrix, borders, stream)
-        wanted, allowance = _product(x, matrix)
-        # A row in which a slice might reach 2^27 may be flagged.
-        reach = _wide(x).norm(dim=1, keepdim=True) * _longest_row(matrix.weights)
-        unsure = torch.zeros_like(reach).where(reach < 2.0**27, math.nan)
-        got, tail = sums[:, : matrix.outputs], sums[:, matrix.outputs :]
-        flags = torch.zeros_like(tail)
-        flags[:, 0] = stream.flags != 0
-        allowance += len(borders) * 2.0**-25 + unsure
-        self._judge(
-            "exact matmul", (got.double() * 2.0**-24, wanted, allowance), (tail, flags, unsure)
-        )
+    def gated_matmul(self, x: Array, matrix: Matrix, activation: Activation) -> Array:
+        return self._columns("gated matmul", "gated_matmul", x, matrix, activation)
+
+    def exact_matmul(self, x: Array, matrix: Matrix, stream: Stream) -> Array:
+        sums = self._backend.exact_matmul(x, matrix, stream)
+        if source := self._sources.get(id(matrix)):
+            rows, got = self._host(x), self._host(sums)
+            own = Stream(None, self._host(stream.flags), None)
+            pieces = source.through(lambda piece: _REFERENCE.exact_matmul(rows, piece, own))
+            flagged, wanted = got[:, -TAIL] != 0, np.any([p[:, -TAIL] for p in pieces], 0)
+            self._judge(
+                "exact matmul",
+                (got[:, source.outputs], np.hstack([piece[:, :-TAIL] for piece in pieces])),
+                # An output that is not in the sample may flag a row too.
+                (flagged & wanted if self._brief else flagged, wanted),
+            )
         return sums
 
-    @_audit
-    def add_norm(
-        self,
-        stream: Stream,
-        weight: Array,
-        eps: float,
-        sums: Array | None = None,
-        bias: Array | None = None,
-        post_norm: Array | None = None,
-    ) -> Array:
-        before, flags = stream.residual.clone(), stream.flags != 0
-        checksums = stream.checksums.long()
-        out = super().add_norm(stream, weight, eps, sums, bias, post_norm)
-        after, wanted = stream.residual, _wide(before)
-        size = wanted.abs()
-        if sums is not None:
-            width = before.shape[1]
-            added = sums[:, :width].double() * 2.0**-24
-            shift = torch.zeros_like(added) if bias is None else _wide(bias)
-            factor = 1.0 if post_norm is None else _norm_factor(added + shift, post_norm, eps)
-            wanted = wanted + (added + shift) * factor
-            size = size + (added.abs() + shift.abs()) * abs(factor)
-            flags |= sums[:, width] != 0
-            bits = (_bits(before) + 2 * _bits(after)).where(after.isfinite(), 0)
-            checksums = checksums * 31 + bits.sum(1)
-        self._judge(
-            "residual",
-            (after, wanted, _FLOAT32 * size),
-            (stream.flags != 0, flags.double(), 0),
-            (stream.checksums.long() % 2**32, checksums % 2**32, 0),
-        )
-        self._judge_bf16("norm", (out, _wide(after) * _norm_factor(_wide(after), weight, eps), 0))
+    def add_norm(self, stream: Stream, weight: Array, eps: float, *added: Array | None) -> Array:
+        if not self._wanted("norm", *(array is None for array in added)):
+            return self._backend.add_norm(stream, weight, eps, *added)
+        own = self._stream(stream)
+        wanted = _REFERENCE.add_norm(own, self._host(weight), eps, *map(self._host, added))
+        out = self._backend.add_norm(stream, weight, eps, *added)
+        self._judge_streams("residual", stream, own)
+        self._judge("norm", (self._host(out), wanted))
         return out
 
-    @_audit
+    def _cache(self, cache: Array, layout: Layout, kv_heads: int, size: int) -> Values:
+        """The reference's copy of a layer's cache, grown to hold the layout's blocks."""
+        copy = _REFERENCE.cache(int(layout.slots.max()) // BLOCK + 1, kv_heads, size)
+        _, old = self._caches.get(id(cache), (cache, copy[:0]))
+        if len(old) >= len(copy):
+            return old
+        copy[: len(old)], self._caches[id(cache)] = old, (cache, copy)
+        return np.asarray(copy)
+
     def rotate_and_cache(
         self,
         qkv: Array,
@@ -214,83 +216,29 @@ class AuditedBackend(GpuBackend):
         key_norm: Array | None,
         eps: float,
     ) -> Array:
-        untouched = cache.clone()
-        out = super().rotate_and_cache(
-            qkv, angles, cache, layout, stream, shape, query_norm, key_norm, eps
+        """What it wrote to the cache is judged when attention reads it."""
+        arguments = qkv, angles, cache, layout, stream, shape, query_norm, key_norm, eps
+        if id(cache) not in self._caches and not self._wanted("attention", shape.window):
+            return self._backend.rotate_and_cache(*arguments)
+        own, places = blank_stream(_REFERENCE, len(qkv)), self._layout(layout)
+        own.flags |= self._host(stream.flags) != 0
+        kv_heads = (qkv.shape[1] // shape.head_dim - len(shape.head_map)) // 2
+        copy = self._cache(cache, places, kv_heads, shape.head_dim)
+        wanted = _REFERENCE.rotate_and_cache(
+            *(self._host(qkv), self._host(angles), copy, places, own, self._shape(shape)),
+            *(self._host(query_norm), self._host(key_norm), eps),
         )
-        cos, sin = angles.double()[:, None].chunk(2, -1)
-
-        def rotated(x: Tensor, norm: Tensor | None) -> tuple[Tensor, Tensor]:
-            a, b = (x if norm is None else x * _norm_factor(x, norm, eps)).chunk(2, -1)
-            turned = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
-            return turned, _FLOAT32 * ((a.abs() + b.abs()) * (cos.abs() + sin.abs())).tile(2)
-
-        counts = [len(shape.head_map), cache.shape[1], cache.shape[1]]
-        q, k, v = _wide(qkv).view(len(qkv), -1, shape.head_dim).split(counts, 1)
-        live = self.upload(np.flatnonzero(self.download(layout.slots) >= 0))
-        slots = layout.slots[live].long()
-        place = slots // self.block_size, slice(None), slice(None), slots % self.block_size
-        written = cache[place]  # [rows, heads, 2, head_dim]
-        keys, of_keys = rotated(k, key_norm)
-        self._judge_bf16(
-            "rotary",
-            (out.view(q.shape), *rotated(q, query_norm)),
-            (written[:, :, 0], keys[live], of_keys[live]),
-            (written[:, :, 1], v[live], 0),
-        )
-        untouched[place] = written
-        strays = (untouched.view(torch.int16) != cache.view(torch.int16)).sum()
-        self._judge("the rest of the cache", (strays, torch.zeros_like(strays), 0))
+        out = self._backend.rotate_and_cache(*arguments)
+        flags = self._host(stream.flags) != 0
+        self._judge("rotary", (self._host(out), wanted), (flags, own.flags != 0))
         return out
 
-    @_audit
     def attention(
         self, queries: Array, cache: Array, layout: Layout, shape: AttentionShape
     ) -> Array:
-        out = super().attention(queries, cache, layout, shape)
-        heads, size, triples = len(shape.head_map), shape.head_dim, []
-        positions = self.download(layout.positions)
-        for nth, (begin, end) in enumerate(pairwise(self.download(layout.starts).tolist())):
-            if begin == end:
-                continue
-            at = torch.arange(int(positions[end - 1]) + 1, device=self.gpu.where)
-            held = cache[layout.tables[nth, at // self.block_size], :, :, at % self.block_size]
-            keys, values = _wide(held[:, shape.head_map]).permute(2, 1, 0, 3)
-            step = max(1, _PIECE // (heads * len(at)))
-            for rows in (slice(first, min(first + step, end)) for first in range(begin, end, step)):
-                q, got = (v[rows].view(-1, heads, size).transpose(0, 1) for v in (queries, out))
-                behind = layout.positions[rows, None] - at
-                triples.append((got, *_attend(_wide(q), keys, values, behind, shape)))
-        self._judge_bf16("attention", *triples)
+        out = self._backend.attention(queries, cache, layout, shape)
+        if id(cache) in self._caches:
+            _, copy = self._caches[id(cache)]
+            given = self._host(queries), copy, self._layout(layout), self._shape(shape)
+            self._judge("attention", (self._host(out), _REFERENCE.attention(*given)))
         return out
-
-    @_audit
-    def digests(self, rows: Array) -> NDArray[np.uint64]:
-        got = super().digests(rows)
-        z = self.download(rows).view(np.uint32).astype(np.uint64)
-        z |= np.arange(1, z.shape[1] + 1, dtype=np.uint64) << 32
-        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9
-        z = (z ^ z >> 27) * 0x94D049BB133111EB
-        wrong = self.upload(((z ^ z >> 31).sum(1) != got).astype(np.int32))
-        self._judge("digest", (wrong, torch.zeros_like(wrong), 0))
-        return got
-
-
-def _longest_row(weights: Tensor) -> Tensor:
-    pieces = weights.split(max(1, _PIECE // weights.shape[1]))
-    return torch.cat([_wide(piece).norm(dim=1) for piece in pieces]).max()
-
-
-def _attend(
-    q: Tensor, keys: Tensor, values: Tensor, behind: Tensor, shape: AttentionShape
-) -> tuple[Tensor, Tensor]:
-    """Arrays are `[heads, positions, head_dim]`. `behind` is how far a query is past a key."""
-    hidden = (behind < 0) | (behind >= (shape.window or 1 << 30))
-    products = q @ keys.mT
-    of_products = dot_allowance(shape.head_dim, (q.square() @ keys.square().mT).sqrt(), products)
-    scores, of_scores = _capped(products * shape.scale, of_products * shape.scale, shape.softcap)
-    shares = scores.masked_fill(hidden, -math.inf).softmax(-1)
-    wanted = shares @ values
-    # A share is off by its score's error and by a rounding to bf16, above and below the line.
-    off = shares * (of_scores.expm1() + _BF16)
-    return wanted, off @ values.abs() + off.sum(-1, keepdim=True) * wanted.abs()

@@ -32,10 +32,13 @@ def same_bits(name: str, *pairs: tuple[NDArray[Any], NDArray[Any]]) -> Finding:
     return Finding(name, True, f"{compared} values have the same bits")
 
 
-def near(name: str, tolerance: float, *pairs: tuple[NDArray[Any], NDArray[Any]]) -> Finding:
-    """Errors count as a share of the largest wanted value. A NaN fails."""
-    error = np.max([np.abs(got - wanted).max() / np.abs(wanted).max() for got, wanted in pairs])
-    return Finding(name, bool(error <= tolerance), f"error {error:.1e}, of {tolerance:.0e} allowed")
+def one_nan(values: NDArray[Any]) -> NDArray[Any]:
+    """Devices differ in a NaN's sign and payload, which reach no answer. uint16 is bf16."""
+    if values.dtype == np.uint16:
+        return np.where(values & 0x7FFF > 0x7F80, np.uint16(0x7FC0), values)
+    if values.dtype == np.float32:
+        return np.where(np.isnan(values), np.float32(np.nan), values)
+    return values
 
 
 def failures(findings: list[Finding]) -> str:

@@ -1,27 +1,39 @@
 """Runs every kernel on fixed inputs, so a bad build or processor cannot change answers silently."""
 
 import hashlib
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lockstep.kernels.interface import AttentionShape, Backend, Layout
+from lockstep.kernels.checks.inputs import made_up, one_sequence
+from lockstep.kernels.interface import AttentionShape, Backend
 from lockstep.kernels.rotary import Angles, Rope
 from lockstep.kernels.sampling import EDIT, ROW, SampleBatch
 
 CPU_ANSWER = "0001b06ad0fe993ede4c776187b69fab"
+ANSWERS = {1: CPU_ANSWER, 2: "4c125ae72fab7510db8d83acfc58d59b"}
+"""Of each arithmetic. The second is the reference backend's, and so every device's."""
+
 SAMPLER_ANSWER = "6fe3ca77186c53a6c3325576871723ea"
-"""On every device, since the sampler has no tensor-core arithmetic."""
+"""In both arithmetics."""
 
-_HIDDEN, _HEADS, _HEAD_DIM, _INNER, _VOCABULARY = 40, 3, 24, 70, 203
-# Every height of tile, and a context of two segments.
-_CHUNKS = (505, 1, 2, 3, 4, 5, 6)
+_HEAD_DIM, _INNER, _VOCABULARY = 24, 70, 203
 
 
-def made_up(name: str, *shape: int) -> NDArray[np.float32]:
-    """Numbers in [-1/2, 1/2) that depend on the name alone."""
-    raw = hashlib.shake_128(name.encode()).digest(2 * int(np.prod(shape)))
-    return (np.frombuffer(raw, "<i2").astype(np.float32) / np.float32(1 << 16)).reshape(shape)
+@dataclass(frozen=True)
+class _Layer:
+    hidden: int
+    heads: int
+    chunks: list[range]  # Positions that lie between two chunks repeat the first chunk.
+
+
+_LAYERS = {
+    # Every height of tile, and a context of two segments.
+    1: _Layer(40, 3, [range(*ends) for ends in pairwise(accumulate((0, 505, 1, 2, 3, 4, 5, 6)))]),
+    # Groups that end early, a slice with two groups, and a context of two segments.
+    2: _Layer(168, 6, [range(64), range(576, 579)]),
+}
 
 
 def _sample_batch(rows: int) -> SampleBatch:
@@ -59,24 +71,26 @@ def sampler_answer(backend: Backend) -> str:
 
 def answer(backend: Backend) -> str:
     """A digest of what a small made-up layer gives on this backend."""
-    up = backend.upload
-    table = backend.matrix([made_up("table", _VOCABULARY, _HIDDEN)])
-    width = (_HEADS + 2) * _HEAD_DIM
-    qkv = backend.matrix([made_up("qkv", width, _HIDDEN)], made_up("bias", width))
-    borders = range(0, (_HEADS + 1) * _HEAD_DIM, _HEAD_DIM)
-    out = backend.projection(made_up("out", _HIDDEN, _HEADS * _HEAD_DIM), borders)
-    gated = backend.gated_matrix(made_up("gate", _INNER, _HIDDEN), made_up("up", _INNER, _HIDDEN))
-    norm, head_norm = up(made_up("norm", _HIDDEN) + 1), up(made_up("head", _HEAD_DIM) + 1)
-    shape = AttentionShape(up(np.zeros(_HEADS, np.int32)), _HEAD_DIM, 0.25, 20.0, 300)
-    blocks = -(-sum(_CHUNKS) // backend.block_size)
-    cache, tables = backend.cache(blocks, 1, _HEAD_DIM), up(np.arange(blocks, dtype=np.int32)[None])
-    angles = Angles(Rope(1e4, "yarn", 4.0, 256, 1.0, 32.0), _HEAD_DIM, sum(_CHUNKS))
+    up, layer, size = backend.upload, _LAYERS[backend.arithmetic], backend.block_size
+    hidden, heads, length = layer.hidden, layer.heads, layer.chunks[-1].stop
+    table = backend.matrix([made_up("table", _VOCABULARY, hidden)])
+    width = (heads + 2) * _HEAD_DIM
+    qkv = backend.matrix([made_up("qkv", width, hidden)], made_up("bias", width))
+    borders = range(0, (heads + 1) * _HEAD_DIM, _HEAD_DIM)
+    out = backend.projection(made_up("out", hidden, heads * _HEAD_DIM), borders)
+    gated = backend.gated_matrix(made_up("gate", _INNER, hidden), made_up("up", _INNER, hidden))
+    norm, head_norm = up(made_up("norm", hidden) + 1), up(made_up("head", _HEAD_DIM) + 1)
+    gains = up(made_up("gains", heads + 1, _HEAD_DIM // 2) + 1)
+    shape = AttentionShape(up(np.zeros(heads, np.int32)), _HEAD_DIM, 0.25, 20.0, 300, gains)
+    blocks = np.arange(-(-length // size), dtype=np.int32)
+    skipped = slice(layer.chunks[0].stop // size, layer.chunks[1].start // size)
+    blocks[skipped] %= skipped.start
+    cache = backend.cache(len(blocks), 1, _HEAD_DIM)
+    angles = Angles(Rope(1e4, "yarn", 4.0, 256, 1.0, 32.0), _HEAD_DIM, length)
 
-    digest, start = hashlib.sha256(), 0
-    for rows in _CHUNKS:
-        positions = np.arange(start, start + rows, dtype=np.int32)
-        start += rows
-        layout = Layout(up(np.array([0, rows], np.int32)), up(positions), up(positions), tables)
+    digest = hashlib.sha256()
+    for chunk in layer.chunks:
+        positions, layout = np.array(chunk, np.int32), one_sequence(backend, chunk, blocks)
         stream = backend.embed(table, up(positions * 7 % _VOCABULARY), 1.5)
         x = backend.matmul(backend.add_norm(stream, norm, 1e-5), qkv)
         x = backend.rotate_and_cache(

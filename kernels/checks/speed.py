@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.kernels.checks.accuracy import bf16_values, blank_stream
-from lockstep.kernels.checks.known_answer import made_up
-from lockstep.kernels.interface import TAIL, AttentionShape, Backend, Layout
+from lockstep.kernels.checks.inputs import bf16_values, blank_stream, made_up
+from lockstep.kernels.interface import TAIL, Array, AttentionShape, Backend, Layout
 from lockstep.kernels.sampling import EDIT, ROW, SampleBatch
 
 
@@ -80,15 +79,15 @@ def _matmuls(backend: Backend, sizes: Sizes) -> Iterator[Case]:
     hidden, inner, up = sizes.hidden, sizes.inner, backend.upload
     weights = filler(inner, hidden)
     wide, gated = backend.matrix([weights]), backend.gated_matrix(weights, weights)
-    down = backend.matrix([weights.reshape(hidden, inner)])
-    borders = up(np.unique(np.arange(17, dtype=np.int32) * (inner // 64) // 16) * 64)
+    borders = np.unique(np.arange(17) * (inner // 64) // 16) * 64
+    down = backend.projection(weights.reshape(hidden, inner), borders.tolist())
     for rows in (1, sizes.rows):
         x, y = up(filler(rows, hidden)), up(filler(rows, inner))
         stream = blank_stream(backend, rows)
         for name, count, run in (
             ("matmul", 1, partial(backend.matmul, x, wide)),
             ("gated matmul", 2, partial(backend.gated_matmul, x, gated, "silu")),
-            ("exact matmul", 1, partial(backend.exact_matmul, y, down, borders, stream)),
+            ("exact matmul", 1, partial(backend.exact_matmul, y, down, stream)),
         ):
             size = count * weights.size
             yield Case(name, f"batch {rows}", run, 2 * size, 2 * size * rows)
@@ -104,19 +103,30 @@ def paged_layout(backend: Backend, requests: int, count: int, context: int) -> L
     return Layout(*map(backend.upload, (starts, np.tile(positions, requests), slots, tables)))
 
 
+def fill_cache(
+    backend: Backend, cache: Array, kv_heads: int, shape: AttentionShape, requests: int, length: int
+) -> Callable[[], object]:
+    """Give every request of a `paged_layout` the same context. Returns what writes the first."""
+    up, blocks = backend.upload, -(-length // backend.block_size)
+    qkv = _floats(length, (len(shape.head_map) + 2 * kv_heads) * shape.head_dim)
+    inputs = up(qkv), up(_floats(length, shape.head_dim)), cache
+    layout, stream = paged_layout(backend, 1, length, length), blank_stream(backend, length)
+    write = partial(backend.rotate_and_cache, *inputs, layout, stream, shape, None, None, 1e-5)
+    write()
+    for request in range(1, requests):
+        cache[request * blocks : (request + 1) * blocks] = cache[:blocks]
+    return write
+
+
 def _attention(backend: Backend, sizes: Sizes) -> Iterator[Case]:
     heads, kv_heads, size, context = sizes.heads, sizes.kv_heads, sizes.head_dim, sizes.context
     up, blocks = backend.upload, -(-context // backend.block_size)
     head_map = up(np.arange(heads, dtype=np.int32) // (heads // kv_heads))
-    shape = AttentionShape(head_map, size, size**-0.5, 0.0, 0)
+    gains = up(np.ones((heads + kv_heads, size // 2), np.float32))
+    shape = AttentionShape(head_map, size, size**-0.5, 0.0, 0, gains)
     cache = backend.cache(sizes.requests * blocks, kv_heads, size)
-    width, layout = (heads + 2 * kv_heads) * size, paged_layout(backend, 1, context, context)
-    inputs = up(_floats(context, width)), up(_floats(context, size)), cache, layout
-    stream = blank_stream(backend, context)
-    write = partial(backend.rotate_and_cache, *inputs, stream, shape, None, None, 1e-5)
-    write()
-    for request in range(1, sizes.requests):
-        cache[request * blocks : (request + 1) * blocks] = cache[:blocks]
+    write = fill_cache(backend, cache, kv_heads, shape, sizes.requests, context)
+    width = (heads + 2 * kv_heads) * size
     yield Case("rotary and cache", f"batch {context}", write, 6 * context * width)
     for requests, count in ((sizes.requests, 1), (1, min(sizes.rows, context))):
         queries = up(filler(requests * count, heads * size))

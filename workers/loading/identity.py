@@ -48,7 +48,7 @@ class Identity(msgspec.Struct, frozen=True):
     # Digests of what the rank computed at start. They catch a device that has the right class's
     # name and other bits, and are not part of the fingerprint.
     kernel_result: str = ""  # by itself, from fixed inputs
-    model_result: str = ""  # with its group, from a fixed sequence; on GPUs only
+    model_result: str = ""  # with its group, from a fixed sequence; in arithmetic 2 only
     # A driver computes its masks on the host of a rank. Nor is this part of the fingerprint.
     grammar_engine: str = msgspec.field(default_factory=grammar_engine)
 

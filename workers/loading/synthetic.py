@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from lockstep.kernels import bf16
-from lockstep.kernels.checks.known_answer import made_up
+from lockstep.kernels.checks.inputs import made_up
 from lockstep.kernels.interface import Stored
 from lockstep.kernels.rotary import Rope
 from lockstep.workers.loading.source import ModelSource

@@ -1,22 +1,23 @@
 """What a rank does on a GPU before it serves: it checks the promise and measures its memory."""
 
 import logging
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from lockstep.kernels.checks.accuracy import check_accuracy
-from lockstep.kernels.checks.audit import AuditedBackend
-from lockstep.kernels.checks.findings import Finding, digest_of, failures
-from lockstep.kernels.checks.invariance import check_invariance, kernel_result
+from lockstep.kernels.checks import worst_cases
+from lockstep.kernels.checks.audit import Audited
+from lockstep.kernels.checks.findings import Finding, failures
 from lockstep.kernels.checks.sampler import check_sampler
 from lockstep.kernels.checks.speed import nucleus_batch
+from lockstep.kernels.checks.start import check_kernels
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.workers.model.decoder import Decoder
 from lockstep.workers.model.spec import UnfitError
-from lockstep.workers.startup.probe import Probe, Trace
+from lockstep.workers.startup.probe import Probe
 from lockstep.workers.startup.sizing import (
     WORKING_MEMORY,
     DoesNotFitError,
@@ -32,36 +33,61 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("lockstep")
 
-_PROBE_LENGTH = 300  # two segments, the largest tile and the reduce-scatter form
+_PROBE_LENGTH = 300  # for the largest tile and the reduce-scatter form
+_PLEASE_REPORT = "Please send us the report of `lockstep doctor --full --out DIR`"
 
 
 class UnfitGpuError(UnfitError):
     """The kernels are wrong on this GPU, or would break the promise."""
 
 
-def check_model(
-    decoder: Decoder, runner: GpuRunner, probe: Probe
-) -> tuple[Trace, list[Finding], list[Finding]]:
-    """Run the probe in the plainest way: with one tile, all-reduce and no graph.
+def check_gpu(backend: GpuBackend) -> list[Finding]:
+    """Without tensor cores, every step takes the same tile."""
+    return check_kernels(backend, backend.tile_rows if backend.tensor_cores else (1,))
 
-    Returns its trace, its kernels against their formulas, and every other way against its bits.
+
+def check_model(
+    audited: Audited, decoder: Decoder, runner: GpuRunner, probe: Probe
+) -> list[Finding]:
+    """The probe in one step, kernel by kernel against the reference, and then in every other way.
+
+    The model must have been loaded through `audited`.
     """
     backend, scatter_rows = runner.backend, decoder.scatter_rows
-    audited = AuditedBackend(backend.plain(), every_call=False)
     decoder.backend, decoder.scatter_rows = audited, None
     try:
         wanted = probe.trace(runner.eager)
     finally:
         decoder.backend, decoder.scatter_rows = backend, scatter_rows
-    formulas = [*audited.findings(), check_sampler(backend, decoder.spec.vocab_size, 4)]
-    graphs = runner.forward if runner.graph_sizes else None
-    return wanted, formulas, probe.compare(wanted, runner.eager, graphs)
+    return [
+        *audited.findings(),
+        check_sampler(backend, decoder.spec.vocab_size, 4),
+        *probe.compare(wanted, runner.eager, runner.forward if runner.graph_sizes else None),
+    ]
 
 
-def _unfit(backend: GpuBackend, why: str, by_peer: bool = False) -> UnfitGpuError:
+def check_head(backend: GpuBackend, size: int) -> list[Finding]:
+    """Each size of head has binaries of its own, and the pinned worst cases have only one size."""
+    if size == worst_cases.HEAD_DIM:
+        return []
+    worst_cases.attention_cases(audited := Audited(backend), size)(worst_cases.KINDS)
+    return [replace(found, name=f"worst cases: {found.name}") for found in audited.findings()]
+
+
+def _fall_back(backend: GpuBackend, failed: str) -> None:
+    if backend.tensor_cores:
+        logger.warning(
+            "the %s failed a check with its tensor cores (%s); trying plain float32 arithmetic, "
+            "which gives the same answers much more slowly. %s",
+            *(backend.gpu.name, failed, _PLEASE_REPORT),
+        )
+    backend.tensor_cores = False
+
+
+def _unfit(backend: GpuBackend, failed: str, by_peer: bool = False) -> UnfitGpuError:
     error = UnfitGpuError(
-        f"on the {backend.gpu.name} ({backend.device_class}), {why}. "
-        "Please send us the report of `lockstep doctor --full --out DIR`"
+        f"the {backend.gpu.name} would give other bits than it must, even without its tensor "
+        f"cores: {failed}. {_PLEASE_REPORT}"
     )
     error.by_peer = by_peer
     return error
@@ -75,8 +101,8 @@ class GpuStart:
         share = 1 if setup.kv_cache_bytes else setup.gpu_memory_utilization
         self.allowed = min(self._free, int(total * share))
         """The bytes that this rank may fill."""
-        self.results = "", ""
-        """Digests of what the kernels and the model computed in the check."""
+        self.loader = Audited(backend, brief=True)
+        """Load the model through this, so that its matmuls can be checked."""
 
     def finish(self, decoder: Decoder) -> tuple[GpuRunner, int]:
         """The runner, and the most blocks that fit beside the weights and the largest step."""
@@ -106,25 +132,19 @@ class GpuStart:
         )
 
     def _keep_promise(self, decoder: Decoder, runner: GpuRunner, probe: Probe) -> None:
-        backend, head_dim = self._backend, decoder.spec.head_dim
-        for backend.one_tile in (False, True):
-            runner.allocate(probe.blocks)
-            kernels = check_invariance(backend, backend.plain(), head_dim)
-            trace, formulas, ways = check_model(decoder, runner, probe)
-            if wrong := self._of_any_rank(decoder, formulas):
-                why = f"kernels disagree with their reference: {wrong}"
-                raise _unfit(backend, why, by_peer=not failures(formulas))
-            if not (failed := self._of_any_rank(decoder, kernels + ways)):
-                self.results = kernel_result(backend.plain(), head_dim), digest_of(trace)
-                return
-            if not backend.one_tile:
-                logger.warning(
-                    "on the %s, bits depend on the tile (%s); trying one tile for every step, "
-                    "which is slower",
-                    *(backend.gpu.name, failed),
-                )
-        why = f"answers would depend on how a step is run: {failed}"
-        raise _unfit(backend, why, by_peer=not failures(kernels + ways))
+        backend = self._backend
+
+        def check() -> list[Finding]:
+            runner.allocate(probe.blocks)  # A graph keeps the kernels that it was captured with.
+            head = check_head(backend, decoder.spec.head_dim)
+            return head + check_model(self.loader, decoder, runner, probe)
+
+        # One rank's fault reaches every rank's sums, so all of them fall back.
+        if failed := self._of_any_rank(decoder, check()):
+            _fall_back(backend, failed)
+            findings = check_gpu(backend) + check()
+            if failed := self._of_any_rank(decoder, findings):
+                raise _unfit(backend, failed, by_peer=not failures(findings))
 
     def _of_any_rank(self, decoder: Decoder, findings: list[Finding]) -> str:
         """What failed. Ranks decide as one, or some would go on to other collectives."""
@@ -146,7 +166,10 @@ class GpuStart:
 
 
 def open_gpu(index: int) -> GpuBackend:
+    """A rank falls back alone here, since that changes no bit and no collective."""
     backend = GpuBackend(Gpu(index))
-    if failed := failures(check_accuracy(backend)):
-        raise _unfit(backend, f"kernels disagree with their reference: {failed}")
+    if failed := failures(check_gpu(backend)):
+        _fall_back(backend, failed)
+        if failed := failures(check_gpu(backend)):
+            raise _unfit(backend, failed)
     return backend

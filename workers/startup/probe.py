@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from lockstep.kernels.checks.findings import Finding, same_bits
-from lockstep.kernels.checks.known_answer import made_up
+from lockstep.kernels.checks.findings import Finding, digest_of, one_nan, same_bits
+from lockstep.kernels.checks.inputs import made_up
 from lockstep.kernels.interface import Array, Layout, Stream
 from lockstep.workers.model.decoder import Decoder
 
@@ -16,6 +17,12 @@ Forward: TypeAlias = Callable[[NDArray[np.int32], Layout], tuple[Array, Stream]]
 Trace: TypeAlias = NDArray[np.uint64]
 
 _NEIGHBOURS = (7, 1)  # tokens of the sequences before and after
+_RESULT_LENGTH = 4
+
+
+def _hashes(rows: NDArray[Any]) -> NDArray[np.uint64]:
+    """Unlike `Backend.digests`, these are the same on every device."""
+    return np.array([xxhash.xxh3_64_intdigest(row.tobytes()) for row in one_nan(rows)], np.uint64)
 
 
 class Probe:
@@ -38,8 +45,8 @@ class Probe:
         return Layout(*(np.array(v, np.int32) for v in (starts, positions, slots, tables)))
 
     def trace(self, forward: Forward, cuts: Sequence[int] = (), company: bool = False) -> Trace:
-        """A word for each position's hidden row, one for its residual's checksum and flag, and one
-        for the last logits. A negative cut counts from the end."""
+        """Two words for each position, and two for the last logits. A negative cut counts from the
+        end. The first word is of bits that reach the answer, and the second is the rank check's."""
         backend, length, words = self._decoder.backend, self._length, []
         # Other blocks each time, so that what an earlier trace wrote cannot stand in for a write.
         self._turn += 1
@@ -56,11 +63,14 @@ class Probe:
             )
             hidden, stream = forward(self._tokens[layout.positions], layout)
             own = slice(first, first + end - begin)
-            state = np.stack([backend.download(v) for v in (stream.checksums, stream.flags)], 1)
-            state = state.astype(np.uint32).view(np.uint64)[own, 0]
-            words.append(np.stack([backend.digests(hidden)[own], state], 1).ravel())
+            checksums, flags = (backend.download(v)[own] for v in (stream.checksums, stream.flags))
+            columns = _hashes(backend.download(hidden)[own]), checksums.view(np.uint32), flags != 0
+            words.append(np.stack(columns, 1, dtype=np.uint64))
         last = backend.upload(np.array([own.stop - 1], np.int32))
-        return np.concatenate([*words, backend.digests(self._decoder.logits(hidden[last]))])
+        [logits] = _hashes(backend.download(self._decoder.logits(hidden[last])))
+        trace = np.concatenate([*words, np.array([[logits, 0, 0]], np.uint64)])
+        trace[trace[:, 2].cumsum() > 0, 0] = 0  # A request ends at its first flagged position.
+        return trace[:, :2]
 
     def compare(self, wanted: Trace, eager: Forward, graphs: Forward | None) -> list[Finding]:
         traces = {
@@ -71,3 +81,17 @@ class Probe:
         if graphs:
             traces["graph against eager"] = self.trace(graphs, (1, -25, -5, -2, -1))
         return [same_bits(f"model: {name}", (got, wanted)) for name, got in traces.items()]
+
+
+def answer_bits(trace: Trace) -> Trace:
+    """What arithmetic 2 makes the same on every device."""
+    return trace[:, 0]
+
+
+def model_result(decoder: Decoder, max_length: int) -> str:
+    """A digest of what the loaded model makes of a few tokens. It leaves no cache."""
+    probe = Probe(decoder, min(_RESULT_LENGTH, max_length))
+    decoder.allocate(probe.blocks)
+    trace = probe.trace(lambda tokens, layout: decoder.forward(decoder.inputs(tokens, layout)))
+    decoder.caches = []
+    return digest_of(answer_bits(trace))

@@ -15,7 +15,7 @@ class SpeedOptions:
     batches: tuple[int, ...] = (1, 16, 64)
     context: int = 2048
     steps: int = 64
-    one_tile: bool = False
+    float32: bool = False
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def start_dry_run(chip: dry_run.Chip) -> None:
 @contextmanager
 def without_start_up_check() -> Iterator[None]:
     with (
-        mock.patch.object(gpu_start, "check_accuracy", return_value=[]),
+        mock.patch.object(gpu_start, "check_kernels", return_value=[]),
         mock.patch.object(gpu_start.GpuStart, "_keep_promise"),
         mock.patch.object(gpu_start.GpuStart, "_peak", return_value=0),
     ):

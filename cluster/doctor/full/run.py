@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from lockstep.cluster.doctor.cpu import cpu_name
 from lockstep.cluster.doctor.full.case import CannotRunError, Case, Context, Result
 from lockstep.cluster.doctor.full.child import CaseError, Child
 from lockstep.cluster.doctor.full.compiling import Compiler
 from lockstep.cluster.doctor.full.report import CaseReport, Report
 from lockstep.cluster.doctor.quick import versions
 from lockstep.kernels.checks.findings import Finding
-from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.gpu.simulated.dry_run import CHIPS, Chip
 
@@ -29,8 +29,9 @@ def _open_gpu(context: Context) -> Iterator[Any]:
         detail = f"PyTorch {torch.__version__} sees none; --rehearse runs the check without one"
         yield Finding("GPU", False, detail)
         return
-    backend = GpuBackend(gpu := Gpu(0))
-    yield Finding("GPU", True, f"{count} x {gpu.describe()}; device class {backend.device_class}")
+    gpu = Gpu(0)
+    yield Finding("GPU", True, f"{count} x {gpu.describe()}")
+    yield f"answers are compared with {cpu_name()}"
     yield count, Chip(gpu.architecture, gpu.processors, gpu.shared_memory)
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from lockstep.cluster.doctor.full.case import Case
 from lockstep.cluster.doctor.full.steps import (
     binaries,
+    fallback,
     families,
     grids,
     main_job,
@@ -25,10 +26,8 @@ STEPS: dict[str, list[Case]] = {
         Case("NCCL's collectives", shards.collectives),
         Case("TP across GPUs", shards.across_gpus),
     ],
-    "grids": [
-        *(Case(f"groups of {size}", partial(grids.exact, size)) for size in (128, 256)),
-        Case("off the grid", grids.control),
-    ],
+    "grids": [Case("worst cases", grids.exact), Case("off the grid", grids.control)],
+    "fallback": [Case("the float32 fallback", fallback.run)],
     "speed": [Case("kernels' speed", speed.kernels), Case("steps' speed", speed.steps)],
     "sanitize": [Case("compute-sanitizer", sanitizer.run)],
 }

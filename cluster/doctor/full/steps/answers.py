@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.cluster.doctor.full.steps.models import Scored
-from lockstep.kernels.checks.findings import Finding, same_bits
+from lockstep.cluster.doctor.cpu import cpu_name
+from lockstep.kernels.checks.findings import Finding, digest_of, same_bits
 from lockstep.scheduler.messages import Request, Sampling, Score
 from lockstep.scheduler.scheduler import Limits, Scheduler
 from lockstep.workers.worker import Worker, WorkerSetup
@@ -44,14 +44,6 @@ class Answers:
                 self.prompt_scores[update.request] += update.prompt_scores
                 self.scores[update.request] += update.scores
 
-    def texts(self) -> list[Scored]:
-        return [
-            Scored(prompt + [s.token for s in drawn], [s.logprob for s in given + drawn])
-            for prompt, given, drawn in zip(
-                self.prompts, self.prompt_scores, self.scores, strict=True
-            )
-        ]
-
     def numbers(self) -> list[float]:
         scores = [score for scores in self.prompt_scores + self.scores for score in scores]
         ranked = [(s.token, s.logprob, s.rank, *sum(s.alternatives, ())) for s in scores]
@@ -61,3 +53,16 @@ class Answers:
 def same_numbers(name: str, wanted: Sequence[float], *others: Sequence[float]) -> Finding:
     """Token ids and float32 logprobs, each of which a float64 holds exactly."""
     return same_bits(name, *((np.array(got, float), np.array(wanted, float)) for got in others))
+
+
+def same_hash(gpu: Sequence[float], cpu: Sequence[float]) -> Finding:
+    found = same_numbers("against the CPU", cpu, gpu)
+    ours, theirs = (digest_of(np.array(numbers, float))[:16] for numbers in (gpu, cpu))
+    detail = f"the GPU's hash is {ours}, and that of {cpu_name()} {theirs}; {found.detail}"
+    return Finding(found.name, found.passed, detail)
+
+
+def same_identity(*ranks: Answers) -> Finding:
+    """A deployment refuses a rank whose identity is not that of the others."""
+    identities = {rank.identity for rank in ranks}
+    return Finding("identities", len(identities) == 1, f"{len(identities)} in {len(ranks)} ranks")

@@ -1,12 +1,19 @@
-"""Each family against float32 transformers, at the size of head that its real models have."""
+"""Each family's answers against the CPU's, at the size of head that its real models have."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from lockstep.cluster.doctor.cpu import cpu_worker
 from lockstep.cluster.doctor.full.case import Context, Result
 from lockstep.cluster.doctor.full.rehearsal import later_start
-from lockstep.cluster.doctor.full.steps.answers import KV_CACHE_BYTES, Answers
-from lockstep.cluster.doctor.full.steps.models import against_transformers, shape, write_model
+from lockstep.cluster.doctor.full.steps.answers import (
+    KV_CACHE_BYTES,
+    Answers,
+    same_hash,
+    same_identity,
+)
+from lockstep.cluster.doctor.full.steps.models import shape, write_model
+from lockstep.kernels.checks.findings import Finding
 from lockstep.workers.collectives import Alone
 from lockstep.workers.worker import Seat, Worker, WorkerSetup
 
@@ -64,13 +71,28 @@ def config_of(name: str, context: Context) -> dict[str, Any]:
     return config
 
 
-def run(name: str, context: Context) -> Iterator[Result]:
+def run(name: str, context: Context, tensor_cores: bool = True) -> Iterator[Result]:
     source, spec = write_model(context, config_of(name, context))
-    lengths, tokens = context.size(([600, 70, 3], 12), ([40], 2))
+    lengths, tokens = context.size(([600, 70, 3], 12), ([24], 2))
     setup = WorkerSetup(
-        source, spec, 640, KV_CACHE_BYTES, device="cuda", token_budget=512, max_requests=1
+        *(source, spec, 640, KV_CACHE_BYTES),
+        device="cuda",
+        token_budget=512,
+        max_requests=1,
+        arithmetic=2,
     )
+
+    def answers(worker: Worker) -> Answers:
+        return Answers(worker, setup, lengths, max_tokens=tokens, logprobs=2, prompt_logprobs=0)
+
     with later_start(context):
-        worker = Worker(setup, Alone(), Seat(gpu=0))
-    answers = Answers(worker, setup, lengths, max_tokens=tokens, prompt_logprobs=0)
-    yield against_transformers(context, source.name, answers.texts())
+        worker: Any = Worker(setup, Alone(), Seat(gpu=0))
+    if tensor_cores:
+        kept = worker.decoder.backend.tensor_cores
+        yield Finding("start", kept, "with tensor cores" if kept else "it fell back to float32")
+    worker.decoder.backend.tensor_cores &= tensor_cores
+    gpu = answers(worker)
+    if context.mode != "dry":
+        cpu = answers(cpu_worker(setup))
+        yield same_hash(gpu.numbers(), cpu.numbers())
+        yield same_identity(gpu, cpu)

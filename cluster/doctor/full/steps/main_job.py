@@ -1,6 +1,6 @@
-"""`LLM(..., device="cuda")` gives one answer, however its steps are run."""
+"""`LLM(..., device="cuda")` gives one answer, however its steps are run, and it is the CPU's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,9 +8,10 @@ from unittest import mock
 
 import numpy as np
 
+from lockstep.cluster.doctor.cpu import SMALL_MODEL, cpu_ranks, has_extension, why_not_on_cpu
 from lockstep.cluster.doctor.full.case import Context, Result
 from lockstep.cluster.doctor.full.rehearsal import later_start
-from lockstep.cluster.doctor.full.steps.answers import same_numbers
+from lockstep.cluster.doctor.full.steps.answers import same_hash, same_numbers
 from lockstep.cluster.doctor.full.steps.models import (
     Scored,
     against_transformers,
@@ -23,10 +24,12 @@ from lockstep.cluster.settings import Settings
 from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.scheduler.sampling_params import SamplingParams
+from lockstep.workers.model.sharding import Shard
 from lockstep.workers.step import graphs
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_ON_A_SLOW_CPU = 4  # short prompts, among which is each way of sampling
 _TEXT = (
     "The keeper of the lighthouse wrote down the weather every morning: the wind, the clouds, and "
     "how far out the boats could be seen. After forty years he had 14,610 lines, no two alike. "
@@ -96,10 +99,10 @@ class _Job:
         small = {"max_num_seqs": 2, "max_num_batched_tokens": 128}
         return self._context.llm(
             self._model,
-            device="cuda",
+            arithmetic=2,
             distributed_executor_backend="uni",
             max_model_len=self._longest,
-            **self._context.size({}, small) | settings,
+            **{"device": "cuda"} | self._context.size({}, small) | settings,
         )
 
     def cramped(self) -> dict[str, Any]:
@@ -112,22 +115,36 @@ class _Job:
             "max_num_batched_tokens": self._context.size(200, 100),
         }
 
-    def answer(self, llm: Any, only: slice = slice(None)) -> list[Any]:
+    def answer(self, llm: Any, only: Sequence[int] = ()) -> list[Any]:
         ids = llm.get_tokenizer().encode(_TEXT, add_special_tokens=False)
+        only = only or range(len(self._lengths))
         prompts = [
-            {"prompt_token_ids": np.resize(np.roll(ids, -7 * nth), length).tolist()}
-            for nth, length in enumerate(self._lengths)
+            {"prompt_token_ids": np.resize(np.roll(ids, -7 * nth), self._lengths[nth]).tolist()}
+            for nth in only
         ]
-        return list(
-            llm.generate(prompts[only], self.params[only], use_tqdm=False, on_error="raise")
-        )
+        params = [self.params[nth] for nth in only]
+        return list(llm.generate(prompts, params, use_tqdm=False, on_error="raise"))
+
+    def against_the_cpu(self, on_gpu: list[Any], fingerprint: str) -> Iterator[Result]:
+        spec = find_model(Settings(model=self._model)).spec
+        if why := why_not_on_cpu(spec):
+            yield why
+            return
+        only = list(range(len(on_gpu)))
+        if not has_extension() or Shard(spec).weight_bytes > SMALL_MODEL:
+            only = [nth for nth in only if self._lengths[nth] < 64][:_ON_A_SLOW_CPU]
+        yield f"the CPU answers {len(only)} of the {len(on_gpu)} prompts"
+        with cpu_ranks(), self.engine(device="cpu", enforce_eager=True) as llm:
+            yield Finding("fingerprint", llm.fingerprint == fingerprint, f"CPU: {llm.fingerprint}")
+            on_cpu = self.answer(llm, only)
+        yield same_hash(_numbers([on_gpu[nth] for nth in only]), _numbers(on_cpu))
 
 
 def run(context: Context) -> Iterator[Result]:
     model, name = choose_model(context)
     job = _Job(context, model)
     with job.engine() as llm, _counting_replays() as replays:
-        yield f"{name} has started as {llm.fingerprint}"
+        yield f"{name} has started as {(fingerprint := llm.fingerprint)}"
         together = job.answer(llm)
         wanted = _numbers(together)
         yield f"its first answer is {together[0].outputs[0].text!r}"
@@ -136,9 +153,11 @@ def run(context: Context) -> Iterator[Result]:
         alone = []
         for nth in range(len(together)):
             llm.reset_prefix_cache()
-            alone += job.answer(llm, slice(nth, nth + 1))
+            alone += job.answer(llm, [nth])
         yield same_numbers("each alone", wanted, _numbers(alone))
 
+    if context.mode != "dry":
+        yield from job.against_the_cpu(together, fingerprint)
     texts = [
         Scored(result.prompt_token_ids + output.token_ids, output.token_logprobs)
         for result in together

@@ -26,7 +26,7 @@ _FINISHED = "the workload has finished"
 
 
 def _workload() -> Iterator[Result]:
-    yield from audit_steps(_RAGGED, 1, [*SMALL_STEPS, [(0, 3)] * 171])
+    yield from audit_steps(_RAGGED, 1, [*SMALL_STEPS, [(0, 3)] * 6])
     yield check_sampler(GpuBackend(Gpu(0)), 4099, 8)
 
 

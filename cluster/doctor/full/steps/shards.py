@@ -13,7 +13,12 @@ from msgspec.structs import replace
 from lockstep.cluster.doctor.full.case import CannotRunError, Context, Result
 from lockstep.cluster.doctor.full.child import end_with_parent
 from lockstep.cluster.doctor.full.rehearsal import later_start, start_rehearsal
-from lockstep.cluster.doctor.full.steps.answers import KV_CACHE_BYTES, Answers, same_numbers
+from lockstep.cluster.doctor.full.steps.answers import (
+    KV_CACHE_BYTES,
+    Answers,
+    same_identity,
+    same_numbers,
+)
 from lockstep.cluster.doctor.full.steps.models import shape, write_model
 from lockstep.cluster.doctor.processes import Place, in_processes
 from lockstep.cluster.doctor.quick_rank import check_collectives
@@ -102,6 +107,7 @@ def _one_rank(context: Context) -> tuple[WorkerSetup, Answers]:
         device="cuda",
         max_requests=context.size(32, 2),
         enforce_eager=True,
+        arithmetic=2,
     )
     with later_start(context):
         return setup, _answers(context, setup, Alone())
@@ -111,9 +117,7 @@ def _compare(alone: Answers, ranks: list[Answers]) -> Iterator[Finding]:
     yield same_numbers("every rank against TP 1", alone.numbers(), *(r.numbers() for r in ranks))
     first, *others = (np.array(rank.digests, np.uint64) for rank in ranks)
     yield same_bits("the rank check's digests", *((digests, first) for digests in others))
-    # A replica that is rebuilt with fewer ranks is held to these.
-    identities = {rank.identity for rank in (alone, *ranks)}
-    yield Finding("identities", len(identities) == 1, f"{len(identities)} among all the ranks")
+    yield same_identity(alone, *ranks)
 
 
 def on_one_gpu(size: int, context: Context) -> Iterator[Result]:

@@ -18,9 +18,9 @@ from lockstep.cluster.doctor.full.case import (
     Result,
     SpeedOptions,
 )
-from lockstep.kernels.checks.accuracy import blank_stream
 from lockstep.kernels.checks.gpu_ceiling import measure_ceiling
-from lockstep.kernels.checks.speed import Ceiling, filler, paged_layout
+from lockstep.kernels.checks.inputs import blank_stream
+from lockstep.kernels.checks.speed import Ceiling, fill_cache, filler, paged_layout
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.interface import AttentionShape
@@ -44,7 +44,7 @@ _REHEARSED = ModelSpec(64, 64, 64, 2, 1, 16, LLAMA_8B.layers[:1], 1e-5, 0.25)
 
 def _set_up(context: Context) -> tuple[GpuBackend, ModelSpec, SpeedOptions]:
     backend, spec, options = GpuBackend(Gpu(0)), LLAMA_8B, context.speed
-    backend.one_tile = options.one_tile
+    backend.tensor_cores = not options.float32
     if context.mode == "rehearsal":
         spec, options = _REHEARSED, changed(options, batches=(2,), context=3, steps=2)
     elif context.mode == "dry":  # More layers or steps would launch the same binaries.
@@ -62,8 +62,11 @@ def _each(gpu: Gpu, work: Callable[[Any], object], matrices: Sequence[object]) -
 
 def _matmuls(
     backend: GpuBackend, spec: ModelSpec, batches: Sequence[int], cold: int
-) -> Iterator[Measurement]:
-    """Ours include their epilogues: the activation, or the slices' integer sums."""
+) -> Iterator[Result]:
+    """cuBLAS chains all of an output's products, so its lead is what exact groups cost at most.
+
+    Ours also do what it leaves out: the activation, or the rows' grids and the slices' integers.
+    """
     hidden, inner = spec.hidden_size, spec.intermediate_size
     attended, layer = spec.heads * spec.head_dim, np.zeros((len(batches), 2))
     for name, outputs, inputs, borders in (
@@ -73,27 +76,26 @@ def _matmuls(
         ("down", hidden, inner, GatedMlpShard(spec).borders),
     ):
         values, gated = filler(outputs, inputs), name == "gate and up"
-        matrices = [
-            backend.gated_matrix(values, values) if gated else backend.matrix([values])
-            for _ in range(min(8, -(-cold // values.nbytes)))
-        ]
+        load: Callable[[], Any] = partial(backend.matrix, [values])
+        if gated:
+            load = partial(backend.gated_matrix, values, values)
+        elif borders:
+            load = partial(backend.projection, values, borders)
+        matrices = [load() for _ in range(min(8, -(-cold // values.nbytes)))]
         transposed = [matrix.weights.T for matrix in matrices]
         for nth, rows in enumerate(batches):
             x = backend.upload(filler(rows, inputs))
-            work = partial(backend.matmul, x)
+            work: Callable[[Any], object] = partial(backend.matmul, x)
             if gated:
                 work = partial(backend.gated_matmul, x, activation=spec.activation)
             elif borders:
-                cuts, stream = (
-                    backend.upload(np.array(borders, np.int32)),
-                    blank_stream(backend, rows),
-                )
-                work = partial(backend.exact_matmul, x, borders=cuts, stream=stream)
+                work = partial(backend.exact_matmul, x, stream=blank_stream(backend, rows))
             times = _each(backend.gpu, work, matrices), _each(backend.gpu, x.mm, transposed)
             layer[nth] += times
             yield _beside(f"{name}, batch {rows}", "cuBLAS", *times)
     for rows, (ours, theirs) in zip(batches, layer.tolist(), strict=True):
         yield _beside(f"all four, batch {rows}", "cuBLAS", ours, theirs)
+        yield f"at batch {rows}, matmuls by exact groups take {ours / theirs:.2f} of cuBLAS's time"
 
 
 def _attention(
@@ -103,11 +105,13 @@ def _attention(
         spec.head_dim,
         backend.upload(np.array(AttentionShard(spec).head_map, np.int32)),
     )
-    shape = AttentionShape(head_map, size, size**-0.5, 0.0, 0)
+    gains = backend.upload(np.ones((spec.heads + spec.kv_heads, size // 2), np.float32))
+    shape = AttentionShape(head_map, size, 1.0, 0.0, 0, gains)
     random = partial(torch.randn, dtype=torch.bfloat16, device=backend.gpu.where)
     for requests, count in [*((rows, 1) for rows in batches), (1, context)]:
         layout = paged_layout(backend, requests, count, context)
-        cache = backend.cache(layout.tables.numel(), spec.kv_heads, size).normal_()
+        cache = backend.cache(layout.tables.numel(), spec.kv_heads, size)
+        fill_cache(backend, cache, spec.kv_heads, shape, requests, context)
         queries = random(requests * count, spec.heads * size)
         keys, values = random(2, requests, spec.kv_heads, context, size)
         theirs = partial(
@@ -144,7 +148,7 @@ def steps(context: Context) -> Iterator[Result]:
     length = prompt_length + options.steps
     blocks = -(-length // backend.block_size)
     room = backend.free_memory() - shard.weight_bytes - _WORKING_BYTES
-    fit = room // (blocks * backend.block_size * shard.kv_bytes_per_token)
+    fit = room // (blocks * backend.block_size * shard.kv_bytes_per_token(2))
     if not (batches := [requests for requests in options.batches if requests <= fit]):
         raise CannotRunError(f"the model does not fit in {in_units(backend.free_memory())}")
     if len(batches) < len(options.batches):
@@ -177,7 +181,7 @@ def steps(context: Context) -> Iterator[Result]:
         )
         seen = requests * (prompt_length + length) // 2
         name = f"decode, batch {requests}, {requests / seconds:.0f} tokens/s"
-        moved, work = read + seen * shard.kv_bytes_per_token, requests * read + seen * pair
+        moved, work = read + seen * shard.kv_bytes_per_token(2), requests * read + seen * pair
         yield _against(ceiling, name, seconds, moved, work)
     seconds = statistics.median(prefills)
     name = f"prefill of {prompt_length}, {prompt_length / seconds:.0f} tokens/s"

@@ -1,0 +1,19 @@
+"""What a rank asks of its processor before it serves."""
+
+from lockstep.kernels.checks.findings import failures
+from lockstep.kernels.checks.start import check_kernels
+from lockstep.kernels.cpu.backend import CpuBackend, instruction_sets
+from lockstep.workers.model.spec import UnfitError
+
+
+def checked(backend: CpuBackend) -> CpuBackend:
+    if not (failed := failures(check_kernels(backend))):
+        return backend
+    names = instruction_sets()
+    remedy = "Take this host out of service, or build Lockstep again"
+    if slower := names[names.index(backend.isa) + 1 :]:
+        remedy = f"Set LOCKSTEP_ISA to {' or '.join(slower)}, for the same answers more slowly"
+    raise UnfitError(
+        f"the {backend.isa} kernels failed their known-answer test, so this build or processor "
+        f"would give other bits ({failed}). {remedy}, and send us what `lockstep doctor` prints"
+    )
