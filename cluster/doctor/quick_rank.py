@@ -48,7 +48,7 @@ def in_arithmetic(version: int, findings: list[Finding]) -> list[Finding]:
 
 def examine_cpu(place: Place) -> Iterator[Any]:
     first, second = place.backend(1), place.backend(2)
-    yield _processor(second)
+    yield _processor(first)
     yield in_arithmetic(1, check_kernels(first)) + in_arithmetic(2, check_kernels(second)), []
 
 

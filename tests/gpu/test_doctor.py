@@ -3,17 +3,19 @@
 import os
 import re
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from lockstep.cluster.doctor import cpu, quick
 from lockstep.cluster.doctor import quick_rank as doctor_rank
 from lockstep.cluster.doctor.processes import Place, RankFailedError, in_processes
-from lockstep.kernels.checks.accuracy import check_accuracy
-from lockstep.kernels.checks.invariance import check_invariance
-from lockstep.kernels.checks.speed import Sizes
-from lockstep.workers.loading.synthetic import SMALL, MadeUpWeights
+from lockstep.cluster.settings import Settings
+from lockstep.kernels.checks.findings import Finding
+from lockstep.kernels.checks.speed import Ceiling, Sizes
+from lockstep.workers.loading.synthetic import LLAMA_8B, SMALL, MadeUpWeights
 from lockstep.workers.worker import WorkerSetup
 from tests.gpu.apart import interpreted
 from tests.gpu.ranks import quick_start
@@ -41,14 +43,18 @@ def run_doctor(capsys, *arguments):
 def test_a_sound_host_passes(capsys):
     code, text = run_doctor(capsys, "-tp", "3")
     assert code == 0 and "FAILED" not in text, text
-    for check in ("attention", "slices by TP", "all-reduce", "model: chunk", "TP 3 against 1"):
-        assert re.search(f"ok .*{check}", text), text
+    assert re.search("ok +arithmetic 2: worst cases: attention", text), text
+    for check in ("a layer's trace", "model: chunk", "model: TP 3 against 1"):
+        assert len(re.findall(f"ok +arithmetic [12]: {check}", text)) == 2, text
+    assert re.search("ok +collective: all-reduce", text), text
 
 
 def test_a_model_of_the_users_is_checked(capsys, family_model):
-    code, text = run_doctor(capsys, "--model", str(model := family_model("gemma2")))
+    model = family_model("gemma2")
+    code, text = run_doctor(capsys, "--model", str(model), "--arithmetic", "2")
     assert code == 0 and f"{model} at TP 1" in text, text
-    assert re.search("ok +model: prefill against decode", text)
+    assert re.search("ok +arithmetic 2: model: prefill against decode", text)
+    assert "arithmetic 1: model" not in text
 
 
 def test_too_many_ranks_are_refused(capsys):
@@ -89,66 +95,70 @@ def test_a_rank_that_ends_or_hangs_is_named(work, wait, message):
         in_processes(2, False, wait, work)
 
 
-def _spoil(method, when=lambda *_: True, change=lambda out: np.bitwise_xor(out, 1, out=out)):
-    from lockstep.kernels.cpu.backend import CpuBackend
-
-    def spoilt(self, *arguments):
-        out = getattr(CpuBackend, method)(self, *arguments)
-        if when(*arguments):
-            change(out.view(f"u{out.itemsize}"))
-        return out
-
-    return type("Spoilt", (CpuBackend,), {method: spoilt})()
-
-
-def failing(findings):
-    return {finding.name.removeprefix("kernels: ") for finding in findings if not finding.passed}
-
-
-@pytest.mark.parametrize(
-    ("method", "check"),
-    [
-        *((name.replace(" ", "_"), name) for name in ("matmul", "gated matmul", "exact matmul")),
-        *(("add_norm", "norm"), ("rotate_and_cache", "rotary"), ("attention", "attention")),
-        ("digests", "digest"),
-    ],
-)
-def test_a_wrong_kernel_fails_its_check(method, check):
-    assert check in failing(check_accuracy(_spoil(method, change=lambda out: out[-2:].fill(0))))
-
-
-@pytest.mark.parametrize(
-    ("method", "when", "checks"),
-    [
-        ("matmul", lambda x, *_: len(x) == 17, {"batch"}),
-        ("gated_matmul", lambda _, matrix, __: matrix.outputs < 96, {"slices by TP"}),
-        ("exact_matmul", lambda _, __, borders, ___: len(borders) == 2, {"slices by TP"}),
-        ("attention", lambda x, *_: len(x) == 5, {"chunk", "batch"}),
-        ("attention", lambda x, *_: len(x) == 1, {"prefill against decode", "slices by TP"}),
-    ],
-)
-def test_a_last_bit_that_depends_on_the_step_fails_its_check(method, when, checks):
-    backend = _spoil(method, when)
-    assert failing(check_invariance(backend, backend)) == checks
-
-
-def _check_timings(place):
-    ceiling, *timings = doctor_rank.time_kernels(place, TINY_SIZES)
+def _check_timings(place, arithmetic=2):
+    ceiling, *timings = doctor_rank.time_kernels(place, arithmetic, TINY_SIZES)
     assert "GB/s" in ceiling and len({timing.kernel for timing in timings}) == 9, timings
     assert all(0 < timing.share < np.inf for timing in timings), timings
 
 
-def test_every_cpu_kernel_gets_a_share_of_the_ceiling():
-    _check_timings(Place(0, 1, False, None))
+@pytest.mark.parametrize("arithmetic", [1, 2])
+def test_every_cpu_kernel_gets_a_share_of_the_ceiling(arithmetic):
+    with mock.patch.object(doctor_rank, "_cpu_ceiling", lambda: Ceiling(1e9, 1e9)):
+        _check_timings(Place(0, 1, False, None), arithmetic)
 
 
+def test_the_cpus_ceiling_is_measured():
+    ceiling = doctor_rank._cpu_ceiling()
+    assert 0 < ceiling.bytes_per_second < np.inf and 0 < ceiling.operations_per_second < np.inf
+
+
+def _in_this_process(ranks, on_gpu, _, work, *arguments):
+    return [list(work(Place(0, ranks, on_gpu, None), *arguments))]
+
+
+def _gpu_report():
+    """Each finding by its name, and all the notes."""
+    settings = Settings(device="cuda", max_num_seqs=1)
+    with mock.patch.multiple(quick, in_processes=_in_this_process, SMALL=TINY_SPEC, _LENGTH=2):
+        sections = list(quick.diagnose(settings, speed=False))
+    notes = " ".join(note for section in sections for note in section.notes)
+    return {found.name: found.passed for s in sections for found in s.findings}, notes
+
+
+@pytest.mark.slow
 @interpreted
-def test_the_doctors_gpu_checks_run_on_the_stand_in(tmp_path):
-    place = Place(0, 1, True, None)
-    source = MadeUpWeights(TINY_SPEC).write(tmp_path)
-    with quick_start():
-        setup = WorkerSetup(source, TINY_SPEC, 2, device="cuda", max_requests=1)
-        collectives, (_, findings) = doctor_rank.examine_model(place, setup)
-    assert len(collectives) == 3 and not failing(collectives + findings), collectives + findings
-    assert "model: graph against eager" in {finding.name for finding in findings}
-    _check_timings(place)
+def test_the_doctor_checks_a_gpu_and_compares_it_with_the_cpu():
+    from lockstep.workers.startup import gpu_start
+
+    def check_gpu(backend):
+        return [Finding("planted", not backend.tensor_cores, "a lost bit")]
+
+    with quick_start(), mock.patch.object(gpu_start, "check_gpu", check_gpu):
+        found, notes = _gpu_report()
+    assert all(found.values()), found
+    assert "The tensor cores FAILED (planted: a lost bit)" in notes
+    assert "collective: reduce-scatter" in found
+    for name in (
+        "planted",
+        "model: graph against eager",
+        "model: the GPU against the CPU's kernels",
+    ):
+        assert f"arithmetic 2: {name}" in found, found
+    _check_timings(Place(0, 1, True, None))
+
+
+def test_the_doctor_notices_a_gpu_that_differs_from_the_cpu(tmp_path):
+    setup = WorkerSetup(MadeUpWeights(TINY_SPEC).write(tmp_path), TINY_SPEC, 3, arithmetic=2)
+    _, trace = doctor_rank.trace_on_cpu(None, setup)
+    section, other = quick.Section(""), trace.copy()
+    other[1, 0] ^= 1
+    with mock.patch.object(quick, "in_processes", _in_this_process):
+        for gpu in (trace, other):
+            quick._against_the_cpu(section, Settings(), setup, gpu)
+    assert [found.passed for found in section.findings] == [True, False]
+
+
+def test_a_model_too_large_for_the_reference_is_said_to_be_left_out(monkeypatch):
+    monkeypatch.setattr(cpu, "has_extension", lambda: False)
+    assert cpu.why_not_on_cpu(SMALL) is None
+    assert re.match(r"NOT compared .* 15\.0 GiB .* CPU extension", cpu.why_not_on_cpu(LLAMA_8B))

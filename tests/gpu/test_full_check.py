@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from unittest import mock
 
@@ -9,8 +10,7 @@ import pytest
 
 from lockstep.cluster.doctor.full.case import CannotRunError, Case, Context
 from lockstep.kernels.checks.findings import Finding
-from lockstep.kernels.gpu.simulated.tensor_core import Adder
-from tests.gpu.apart import compiled, interpreted
+from tests.gpu.apart import compiled
 
 
 def _passes(context):
@@ -92,17 +92,33 @@ def test_every_family_has_a_case():
     assert {config["model_type"] for config in CONFIGS.values()} == set(FAMILIES)
 
 
-@pytest.mark.parametrize(("bits", "exact"), [(24, True), (21, False)])
-@interpreted
-def test_the_grids_worst_cases_need_a_real_tensor_cores_bits(bits, exact):
-    from lockstep.cluster.doctor.full.steps import grids
+def test_one_bit_of_a_logprob_changes_the_hash():
+    from lockstep.cluster.doctor.full.steps.answers import same_hash
 
-    def dot(_, a, b, total, sound=Adder.dot):
-        return sound(Adder(8, bits), a, b, total)
+    assert same_hash([7, -0.5], [7, -0.5]).passed
+    found = same_hash([7, -0.5], [7, -0.5 - 2**-24])
+    assert not found.passed and len(set(re.findall("[0-9a-f]{16}", found.detail))) == 2
 
-    with mock.patch.object(Adder, "dot", dot):
-        findings = list(grids.exact(128, Context("rehearsal", None, None)))
-    assert {finding.passed for finding in findings} == {exact}, findings
+
+@pytest.mark.slow
+@compiled
+def test_the_worst_cases_reach_every_tile_and_loop_that_serves_the_large_models():
+    from lockstep.cluster.doctor.full.compiling import binaries_of
+    from lockstep.cluster.doctor.full.steps import STEPS
+    from lockstep.kernels.checks.worst_cases import check_worst_cases
+    from tests.gpu.machine_code import launches
+
+    def with_tensor_cores(binaries):
+        telling = "ACTIVATION", "SPLIT", "DEPTH", "OUTPUTS", "ROWS", "QUERIES", "VALUES", "parts"
+        return {
+            (binary.kernel, *(binary.constants.get(name, "given") for name in telling))
+            for binary in binaries.values()
+            if binary.constants.get("TENSOR_CORES")
+        }
+
+    checked = launches(90, lambda backend: check_worst_cases(backend, backend.tile_rows))
+    served = with_tensor_cores(binaries_of(STEPS["binaries"][0], Context("dry", None, None)))
+    assert len(served) >= 12 and not served - with_tensor_cores(checked)
 
 
 @pytest.mark.parametrize(

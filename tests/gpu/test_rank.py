@@ -3,12 +3,9 @@
 import logging
 from unittest import mock
 
-import numpy as np
 import pytest
 
-from lockstep.cluster.errors import HostRefusedError
-from lockstep.cluster.replica.blueprint import Host
-from lockstep.cluster.replica.rank_check import check_identities
+from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.gpu.simulated.tensor_core import Adder
 from lockstep.scheduler.drafts import Speculation
 from lockstep.scheduler.messages import Sampling
@@ -16,6 +13,7 @@ from lockstep.workers.startup.sizing import WORKING_MEMORY, DoesNotFitError, foo
 from tests import models
 from tests.gpu.apart import interpreted
 from tests.gpu.ranks import bits, gpu_ranks, quick_start, scores
+from tests.threaded import ThreadedRanks
 
 SHORT = {"max_length": 6, "token_budget": 8, "max_requests": 1}
 
@@ -37,69 +35,117 @@ def without(*names):
     return mock.patch.multiple(gpu_start, **dict.fromkeys(names, lambda *_: []))
 
 
+def warnings():
+    return mock.patch.object(logging.getLogger("lockstep"), "warning")
+
+
+def said(warning):
+    return [call.args[0] % call.args[1:] for call in warning.call_args_list]
+
+
 @pytest.mark.slow
 @interpreted
-def test_a_sound_gpu_passes_the_start_up_check_with_all_its_tiles(small):
-    import triton
+def test_a_sound_gpu_keeps_its_tensor_cores_and_has_the_cpus_identity(small):
+    from lockstep.kernels.gpu.simulated.interpreter import adding_with
 
-    [worker] = gpu_ranks(small, **SHORT | {"enforce_eager": False}).workers
-    assert not worker.decoder.backend.one_tile
+    # The rehearsal starts with an H100's adder. This one has a bit less than an A100's.
+    with warnings() as warning, adding_with(Adder(8, 23)):
+        [worker] = gpu_ranks(small, **SHORT | {"enforce_eager": False}).workers
+    assert worker.decoder.backend.tensor_cores and not said(warning)
     assert worker.decoder.backend.gpu.counts["replays"] > 0
-    assert worker.readiness.identity.device_class == f"cuda-sm90-t{triton.__version__}-k1"
+    [on_cpu] = ThreadedRanks(small, arithmetic=2).workers
+    assert worker.readiness.identity == on_cpu.readiness.identity
+    assert on_cpu.readiness.identity.model_result
 
 
 @pytest.mark.slow
 @interpreted
-def test_a_gpu_of_the_same_class_that_rounds_otherwise_is_refused_by_its_results(small):
-    def identity():
-        with without("check_accuracy", "check_invariance"):
-            return gpu_ranks(small, **SHORT).workers[0].readiness.identity
+def test_tensor_cores_that_keep_too_few_bits_give_way_to_float32_with_the_same_answers(small):
+    from lockstep.kernels.gpu.backend import GpuBackend
+    from lockstep.kernels.gpu.simulated.interpreter import adding_with
 
-    def dot(_, a, b, total, sound=Adder.dot):
-        return sound(Adder(8, 24), a, b, total)
-
-    usual = identity()
-    with mock.patch.object(Adder, "dot", dot):
-        other = identity()
-    assert usual.fingerprint(9) == other.fingerprint(9)
-    assert usual.model_result != other.model_result
-    host = Host("node", "host", "127.0.0.1", 1, 1, "0")
-    with pytest.raises(HostRefusedError, match="would give other bits: its kernel result"):
-        check_identities([other], [host], pinned=usual)
+    jobs, cpu = [job([5, 60, 7], 2, logprobs=2)], ThreadedRanks(small, arithmetic=2)
+    with (
+        warnings() as warning,
+        adding_with(Adder(16, 22)),
+        mock.patch.object(GpuBackend, "tile_rows", (1,)),
+        without("check_model"),
+    ):
+        gpu = gpu_ranks(small, **SHORT)
+        assert bits(scores(gpu, jobs)) == bits(scores(cpu, jobs))
+    [message] = said(warning)
+    assert "trying plain float32" in message and not gpu.workers[0].decoder.backend.tensor_cores
+    for kernel in ("matmul", "gated matmul", "exact matmul", "attention's scores"):
+        assert f"worst cases: {kernel}" in message
+    assert "worst cases: attention's sums" in message
+    assert gpu.workers[0].readiness.identity == cpu.workers[0].readiness.identity
 
 
 @pytest.mark.slow
 @interpreted
-def test_tiles_that_round_differently_give_way_to_one_tile(small):
-    def dot(self, a, b, total, sound=Adder.dot):
-        return sound(self, a, b, total) * (1 + 2**-20 * (b.shape == (64, 16) and len(a) == 64))
+def test_a_gpu_that_is_wrong_in_both_modes_is_refused_before_any_load():
+    from lockstep.kernels.checks import known_answer
+    from lockstep.kernels.gpu.backend import GpuBackend
+    from lockstep.workers.startup.gpu_start import UnfitGpuError
+    from lockstep.workers.worker import Seat, open_backend
+
+    def gated_matmul(self, *arguments, sound=GpuBackend.gated_matmul, **named):
+        return sound(self, *arguments, **named) * 1.01
 
     with (
-        mock.patch.object(Adder, "dot", dot),
-        mock.patch.object(logging.getLogger("lockstep"), "warning") as warning,
-        without("check_accuracy", "check_invariance"),
+        warnings() as warning,
+        mock.patch.object(GpuBackend, "gated_matmul", gated_matmul),
+        mock.patch.object(GpuBackend, "tile_rows", (1,)),
+        mock.patch.object(known_answer, "answer", return_value=known_answer.ANSWERS[2]),  # slow
+        pytest.raises(UnfitGpuError, match="without its tensor cores: worst cases: gated matmul"),
     ):
-        [worker] = gpu_ranks(small, **SHORT).workers
-    assert worker.decoder.backend.one_tile
-    assert "model: prefill against decode" in warning.call_args.args[2]
+        open_backend(Seat(gpu=0), 2)
+    assert len(said(warning)) == 1
+
+
+@pytest.mark.slow
+@interpreted
+def test_a_fault_in_one_ranks_binary_for_the_model_makes_the_group_fall_back(small):
+    from lockstep.kernels.gpu.backend import GpuBackend
+    from lockstep.workers.startup.probe import Probe
+
+    faulty = []
+
+    def exact_matmul(self, *arguments, sound=GpuBackend.exact_matmul):
+        faulty.append(self)
+        sums = sound(self, *arguments)
+        sums[0, 0] += self.tensor_cores and self is faulty[0]
+        return sums
+
+    with (
+        warnings() as warning,
+        mock.patch.object(GpuBackend, "exact_matmul", exact_matmul),
+        mock.patch.object(Probe, "compare", return_value=[]),
+        without("check_gpu", "check_head"),
+    ):
+        workers = gpu_ranks(small, 2, **SHORT | {"max_length": 2}).workers
+    assert not any(worker.decoder.backend.tensor_cores for worker in workers)
+    first, second = sorted(said(warning))
+    assert "(another rank failed" in first and "(exact matmul: 1 of" in second
 
 
 @interpreted
 def test_no_rank_serves_if_one_would_break_the_promise(small):
-    from lockstep.kernels.checks.findings import Finding
     from lockstep.workers.startup import gpu_start
 
-    def check_model(decoder, *_):
-        return np.zeros(1), [], [Finding("model: chunk", decoder.group.rank == 0, "planted")]
+    def check_model(_, decoder, *__):
+        return [Finding("model: chunk", decoder.group.rank == 0, "planted")]
 
     with (
-        without("check_accuracy", "check_invariance"),
+        without("check_gpu", "check_head"),
         mock.patch.object(gpu_start, "check_model", check_model),
-        pytest.raises(gpu_start.UnfitGpuError, match="another rank failed"),
+        pytest.raises(gpu_start.UnfitGpuError, match="another rank failed") as refusal,
     ):
         gpu_ranks(small, 2, **SHORT)
+    assert refusal.value.by_peer
 
 
+@pytest.mark.slow
 @interpreted
 def test_a_graph_that_misses_its_inputs_is_refused(small):
     from lockstep.kernels.gpu.transfers import Staging
@@ -109,26 +155,11 @@ def test_a_graph_that_misses_its_inputs_is_refused(small):
         return sound(self) if last_rows is None else self.device
 
     with (
-        without("check_accuracy", "check_invariance"),
+        without("check_gpu", "check_head"),
         mock.patch.object(Staging, "send", send),
-        pytest.raises(UnfitGpuError, match="run: model: graph against eager"),
+        pytest.raises(UnfitGpuError, match="cores: model: graph against eager"),
     ):
         gpu_ranks(small, **SHORT | {"enforce_eager": False, "max_length": 2})
-
-
-@interpreted
-def test_wrong_kernels_are_refused_before_any_load():
-    from lockstep.workers.startup.gpu_start import UnfitGpuError
-    from lockstep.workers.worker import Seat, open_backend
-
-    def dot(self, a, b, total, sound=Adder.dot):
-        return sound(self, a, b, total * 0)
-
-    with (
-        mock.patch.object(Adder, "dot", dot),
-        pytest.raises(UnfitGpuError, match=r"matmul: error .* attention: error"),
-    ):
-        open_backend(Seat(gpu=0))
 
 
 @interpreted
@@ -192,7 +223,8 @@ def test_the_cache_gets_what_the_measured_peak_leaves_of_the_share(small):
 
         steps.clear()
         with (
-            without("check_accuracy"),
+            without("check_gpu"),
+            mock.patch("lockstep.workers.worker.model_result", return_value=""),
             mock.patch.object(gpu_start.GpuStart, "_keep_promise", lambda *a: a[2].allocate(3)),
             mock.patch.object(GpuBackend, "embed", embed),
             mock.patch.object(
@@ -201,7 +233,8 @@ def test_the_cache_gets_what_the_measured_peak_leaves_of_the_share(small):
         ):
             ranks = gpu_ranks(small, **SHORT | changes)
         assert steps == [8]
-        return ranks.workers[0].readiness.blocks, 64 * footprint(ranks.spec, 1).kv_bytes_per_token
+        size = 64 * footprint(ranks.spec, 1, 2).kv_bytes_per_token
+        return ranks.workers[0].readiness.blocks, size
 
     count, size = blocks(gpu_memory_utilization=0.5)
     assert count == (total // 2 - peak - WORKING_MEMORY) // size + 3  # The trial had three blocks.
