@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+import logging
 import signal
 import sys
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ from lockstep.scheduler.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from lockstep.api.batch.job import Job, Summary
+
+logger = logging.getLogger("lockstep")
 
 _TOO_MANY_ROWS_FAILED = 3
 _RESUME = "the rows that were saved are kept; run the same command again to resume"
@@ -113,6 +116,7 @@ def _load(job: "Job", settings: EngineArgs) -> LLM:
 
     if not (made_with := began_with(job)):
         return LLM.from_engine_args(settings)
+    logger.info("the job began with arithmetic %d, and keeps it", made_with.arithmetic)
     try:
         return LLM.from_engine_args(made_with.settings(settings))
     except NoSuchKernelsError as error:
