@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ FAULTS = {  # Only the cases named for it can reach each of these.
     "a mask at heads of 128": (
         "kernels/gpu/attention.py",
         "(at[None, :] <= position)",
-        "(at[None, :] <= position + SIZE // 128)",
+        "(at[None, :] <= position + SIZE // 128 * (group - 1))",
     ),
     "a draw above 65,536": (
         "kernels/gpu/sampler.py",
@@ -34,6 +35,11 @@ FAULTS = {  # Only the cases named for it can reach each of these.
         "tables[:sequences, :1] = layout.tables[:, :1]",
     ),
 }
+CHAINED = (  # What Triton's compiler makes of `span += tl.dot(w, tokens)`.
+    "kernels/gpu/matmul.py",
+    "span = tl.fma(exact_dot(w, tokens, TENSOR_CORES), 1.0, span)",
+    "span = tl.dot(w, tokens, span)",
+)
 
 
 @pytest.fixture
@@ -65,6 +71,13 @@ def run(checkout, *arguments, script="check-gpu"):
     return ran.returncode, ran.stdout, json.loads(report.read_text())
 
 
+def plant(checkout, *faults):
+    for name, sound, wrong in faults:
+        source = (checkout / name).read_text()
+        assert source.count(sound) == 1, name
+        (checkout / name).write_text(source.replace(sound, wrong))
+
+
 def cases(report, state):
     return {case["name"]: case for case in report["cases"] if case["state"] == state}
 
@@ -76,26 +89,38 @@ def test_every_step_rehearses_with_no_ray_zmq_or_extension(checkout):
     assert (code, report["verdict"], report["left_out"]) == (0, "passed", []), text
     assert len(cases(report, "passed")) == len(report["cases"]) >= 24, text
     assert "no ray" in report["versions"][1] and "says nothing about one" in text
+    hashes = re.findall(r"the GPU's hash is (\w+), and that of the numpy reference (\w+)", text)
+    assert len(hashes) >= 10 and all(gpu == cpu for gpu, cpu in hashes), text
+    assert "of cuBLAS's time" in text
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_each_planted_fault_is_caught_by_its_step(checkout):
-    for name, sound, wrong in FAULTS.values():
-        source = (checkout / name).read_text()
-        assert source.count(sound) == 1, name
-        (checkout / name).write_text(source.replace(sound, wrong))
+    plant(checkout, *FAULTS.values())
     code, text, report = run(checkout, "--rehearse", "--only", "job", "binaries", "shards")
     assert (code, report["verdict"]) == (1, "failed"), text
 
     failed = cases(report, "failed")
     wrong = {n: [f["name"] for f in c["findings"] if not f["passed"]] for n, c in failed.items()}
-    assert wrong["Llama-3.1-8B"] == wrong["a TP 8 shard of Llama-3.1-70B"] == ["attention"], text
+    for name in ("Llama-3.1-8B", "a TP 8 shard of Llama-3.1-70B"):
+        details = [found["detail"] for found in failed[name]["findings"] if not found["passed"]]
+        assert details and all(re.fullmatch("attention: [^;]*", d) for d in details), text
     assert wrong["the sampler"] == ["sampler: 4 rows of 128256 ids"], text
     for ranks in (2, 3, 8):
         assert "every rank against TP 1" in wrong[f"TP {ranks} on one GPU"], text
     assert "without graphs, in chunks, through preemption" in wrong["the main job"], text
     assert set(cases(report, "passed")) == {"this host", "NCCL's collectives"}, text
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_groups_that_are_chained_are_caught(checkout):
+    plant(checkout, CHAINED)
+    code, text, report = run(checkout, "--rehearse", "--only", "grids")
+    [failed] = cases(report, "failed").values()
+    wrong = [found["name"] for found in failed["findings"] if not found["passed"]]
+    assert (code, wrong) == (1, ["worst cases: matmul", "worst cases: gated matmul"]), text
 
 
 @pytest.mark.parametrize("script", ["check-gpu", pytest.param("bench-gpu", marks=pytest.mark.slow)])
