@@ -1,4 +1,4 @@
-"""The answers that pin the `cpu` class's bits on every processor. They must not change."""
+"""The answers that pin each arithmetic's bits on every processor. They must not change."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,10 @@ from lockstep.scheduler.messages import Sampling
 from tests.models import VOCABULARY
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
+
+
+def golden(name, arithmetic):
+    return GOLDEN[name if arithmetic == 1 else f"{name}_{arithmetic}"]
 
 
 def smol_jobs():

@@ -66,15 +66,12 @@ def open_backend(seat: Seat, arithmetic: int) -> Backend:
 
         return open_gpu(seat.gpu)
 
-    if arithmetic == 2:
-        from lockstep.kernels.reference.backend import ReferenceBackend
-
-        return ReferenceBackend()
-
     from lockstep.kernels.cpu.backend import CpuBackend
     from lockstep.workers.startup.cpu_start import checked
 
-    return checked(CpuBackend(seat.threads, ranks_on_host=seat.ranks_on_host))
+    return checked(
+        CpuBackend(seat.threads, ranks_on_host=seat.ranks_on_host, arithmetic=arithmetic)
+    )
 
 
 def _refuse_misfits(setup: WorkerSetup, seat: Seat) -> None:
@@ -120,11 +117,7 @@ class Worker:
         self.runner = Runner(self.decoder)
         if on_gpu:
             self.runner, blocks = on_gpu.finish(self.decoder)
-        elif (
-            setup.arithmetic == 1
-            and not setup.enforce_eager
-            and isinstance(group, Alone | SharedMemoryGroup)
-        ):
+        elif not setup.enforce_eager and isinstance(group, Alone | SharedMemoryGroup):
             from lockstep.workers.step.cpu_runner import CpuRunner
 
             self.runner = CpuRunner(self.decoder, backend)

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 
 from lockstep import _cpu
 from lockstep.kernels import bf16, host
+from lockstep.kernels.cpu.crossover import crossover
+from lockstep.kernels.grid import group_borders
 from lockstep.kernels.interface import (
+    ANY_DEVICE,
     TAIL,
     Activation,
     Array,
@@ -31,17 +34,25 @@ _SLAB = 256 << 20
 _STORED_TYPES = [np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.float32)]
 
 
-def instruction_sets() -> list[str]:
+def instruction_sets(arithmetic: int = 1) -> list[str]:
     """The builds that this processor can run, fastest first."""
-    return _cpu.instruction_sets()
+    return _cpu.instruction_sets(arithmetic)
 
 
-def chosen_instruction_set() -> str:
-    available = instruction_sets()
+def chosen_instruction_set(arithmetic: int = 1) -> str:
+    available = instruction_sets(arithmetic)
     name = os.environ.get("LOCKSTEP_ISA") or available[0]
-    if name not in available:
-        raise ValueError(f"LOCKSTEP_ISA is {name!r}; this processor has {', '.join(available)}")
-    return name
+    if name in available:
+        return name
+    if name not in (every := instruction_sets(2)):
+        raise ValueError(f"LOCKSTEP_ISA is {name!r}; this processor has {', '.join(every)}")
+    # It is arithmetic 2's alone, so take the next in line.
+    return next(other for other in every[every.index(name) :] if other in available)
+
+
+def faster_in_arithmetic_2(isa: str) -> bool:
+    """Whether a rank that runs arithmetic 1 on `isa` would prefill and batch faster in 2."""
+    return isa == "avx2" or (isa != "portable" and chosen_instruction_set(2) != isa)
 
 
 def _whole_panels(outputs: int) -> int:
@@ -52,22 +63,39 @@ def _padded(bias: NDArray[np.float32], outputs: int) -> NDArray[np.float32]:
     return np.pad(bias, (0, _whole_panels(outputs) - len(bias)))
 
 
+def _from_first(borders: Sequence[int]) -> NDArray[np.int32]:
+    return np.array(borders, np.int32) - np.int32(borders[0])
+
+
 @dataclass(frozen=True, slots=True)
 class CpuMatrix:
     native: _cpu.Matrix
     panels: NDArray[np.uint32]  # [outputs / 16, inputs / 2, 16] pairs of bf16
     outputs: int
-    borders: NDArray[np.int32] | None = None
+    slices: NDArray[np.int32]  # their borders
 
 
 class CpuBackend:
-    arithmetic = 1
-    device_class = "cpu"
     block_size = _cpu.BLOCK
 
-    def __init__(self, threads: int = 1, isa: str | None = None, ranks_on_host: int = 1) -> None:
-        self.isa = isa or chosen_instruction_set()
-        self._device = _cpu.Device(self.isa, threads)
+    def __init__(
+        self,
+        threads: int = 1,
+        isa: str | None = None,
+        ranks_on_host: int = 1,
+        arithmetic: int = 1,
+        multiplier_rows: int | None = None,
+    ) -> None:
+        """From `multiplier_rows` rows on, arithmetic 2 uses instructions such as AMX's. By default
+        that is measured: it changes no bit."""
+        self.isa = isa or chosen_instruction_set(arithmetic)
+        self.arithmetic, self.device_class = arithmetic, "cpu" if arithmetic == 1 else ANY_DEVICE
+        self._device = _cpu.Device(self.isa, threads, arithmetic)
+        self.multiplier_rows = None
+        if self._device.has_multiplier():
+            self.multiplier_rows = multiplier_rows or crossover(self.isa)
+        if self.multiplier_rows:
+            self._device.use_multiplier_from(self.multiplier_rows)
         self._ranks_on_host = ranks_on_host
         self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._kept: dict[str, NDArray[np.uint8]] = {}
@@ -112,35 +140,49 @@ class CpuBackend:
         memory, self._slab = self._slab[:size], self._slab[size:]
         return memory.view(np.uint32).reshape(outputs // _PANEL, inputs // 2, _PANEL)
 
-    def matrix(
-        self, parts: Sequence[Stored], bias: NDArray[np.float32] | None = None, outputs: int = 0
+    def _groups(self, borders: Sequence[int]) -> NDArray[np.int32] | None:
+        return _from_first(group_borders(borders)) if self.arithmetic == 2 else None
+
+    def _stacked(
+        self,
+        parts: Sequence[Stored],
+        borders: Sequence[int],
+        bias: NDArray[np.float32] | None = None,
+        outputs: int = 0,
     ) -> CpuMatrix:
-        outputs = max(outputs, sum(map(len, parts)))
+        outputs, groups = max(outputs, sum(map(len, parts))), self._groups(borders)
         panels = self._panels(_whole_panels(outputs), parts[0].shape[1])
         row = 0
         for part in filter(len, parts):
-            self._device.pack(part, _STORED_TYPES.index(part.dtype), panels, row, 0, 1)
+            self._device.pack(part, _STORED_TYPES.index(part.dtype), panels, groups, row, 0, 1)
             row += len(part)
         bias = None if bias is None else _padded(bias, outputs)
-        return CpuMatrix(_cpu.Matrix(panels, bias, outputs, False), panels, outputs)
+        native = _cpu.Matrix(panels, bias, groups, outputs, False)
+        return CpuMatrix(native, panels, outputs, _from_first(borders))
+
+    def matrix(
+        self, parts: Sequence[Stored], bias: NDArray[np.float32] | None = None, outputs: int = 0
+    ) -> CpuMatrix:
+        return self._stacked(parts, [0, parts[0].shape[1]], bias, outputs)
 
     def gated_matrix(
         self, gate: Stored, up: Stored, bias: NDArray[np.float32] | None = None
     ) -> CpuMatrix:
         outputs, inputs = gate.shape
-        panels = self._panels(2 * _whole_panels(outputs), inputs)
-        for first_panel, part in enumerate((gate, up)):
-            self._device.pack(part, _STORED_TYPES.index(part.dtype), panels, 0, first_panel, 2)
+        panels, groups = self._panels(2 * _whole_panels(outputs), inputs), self._groups([0, inputs])
+        for first, part in enumerate((gate, up)):
+            self._device.pack(part, _STORED_TYPES.index(part.dtype), panels, groups, 0, first, 2)
         if bias is not None:
             halves = [_padded(half, outputs).reshape(-1, _PANEL) for half in np.split(bias, 2)]
             bias = np.stack(halves, axis=1).ravel()
-        return CpuMatrix(_cpu.Matrix(panels, bias, outputs, True), panels, outputs)
+        native = _cpu.Matrix(panels, bias, groups, outputs, True)
+        return CpuMatrix(native, panels, outputs, _from_first([0, inputs]))
 
     def projection(self, weights: Stored, borders: Sequence[int]) -> CpuMatrix:
-        return replace(self.matrix([weights]), borders=np.array(borders, np.int32) - borders[0])
+        return self._stacked([weights], borders)
 
     def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
-        shape = (blocks, heads, 2, self.block_size * _whole_panels(head_dim))
+        shape = (blocks, heads, _cpu.page_size(head_dim, self.arithmetic))
         return host.pages(2 * math.prod(shape)).view(np.uint16).reshape(shape)
 
     def embed(self, table: CpuMatrix, rows: Array, scale: float) -> Stream:
@@ -169,7 +211,7 @@ class CpuBackend:
 
     def exact_matmul(self, x: Array, matrix: CpuMatrix, stream: Stream) -> Array:
         sums = self._result("exact_matmul", (len(x), matrix.outputs + TAIL), np.int64)
-        self._device.exact_matmul(x, matrix.native, matrix.borders, stream.flags, sums)
+        self._device.exact_matmul(x, matrix.native, matrix.slices, stream.flags, sums)
         return sums
 
     def add_norm(
@@ -203,7 +245,16 @@ class CpuBackend:
             "rotate_and_cache", (len(qkv), len(shape.head_map) * shape.head_dim), np.uint16
         )
         self._device.rotate_and_cache(
-            qkv, angles, layout.slots, query_norm, key_norm, eps, cache, stream.flags, queries
+            qkv,
+            angles,
+            shape.gains,
+            layout.slots,
+            query_norm,
+            key_norm,
+            eps,
+            cache,
+            stream.flags,
+            queries,
         )
         return queries
 

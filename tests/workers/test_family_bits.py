@@ -3,8 +3,10 @@
 import pytest
 
 from lockstep.kernels.cpu.backend import instruction_sets
+from lockstep.kernels.reference.backend import ReferenceBackend
 from lockstep.scheduler.drafts import Speculation
-from tests.golden import GOLDEN, family_jobs
+from lockstep.workers import worker
+from tests.golden import family_jobs, golden
 from tests.models import FAMILIES
 from tests.threaded import ThreadedRanks
 
@@ -12,19 +14,35 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
 @each_family
-@pytest.mark.parametrize("isa", instruction_sets())
-def test_instruction_sets(family_model, family, isa, monkeypatch):
+@pytest.mark.parametrize(
+    ("arithmetic", "isa"),
+    [(version, isa) for version in (1, 2) for isa in instruction_sets(version)],
+)
+def test_instruction_sets(family_model, family, arithmetic, isa, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_ISA", isa)
-    group = ThreadedRanks(family_model(family), threads=2)
-    assert group.digests(family_jobs()) == GOLDEN["families"][family]
+    # Whatever the measurement would say, prefill takes the multiplier and decode the tiles.
+    monkeypatch.setattr("lockstep.kernels.cpu.backend.crossover", lambda _: 8)
+    group = ThreadedRanks(family_model(family), threads=2, arithmetic=arithmetic)
+    assert group.workers[0].decoder.backend.isa == isa
+    assert group.digests(family_jobs()) == golden("families", arithmetic)[family]
 
 
 @each_family
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_any_schedule(family_model, family, ranks):
-    group, expected = ThreadedRanks(family_model(family), ranks), GOLDEN["families"][family]
-    for worker in group.workers:
-        for cache in worker.decoder.caches[::2]:
+def test_the_reference_gives_the_hashes(family_model, family, monkeypatch):
+    monkeypatch.setattr(worker, "open_backend", lambda *_: ReferenceBackend())
+    group = ThreadedRanks(family_model(family), eager=True, arithmetic=2)
+    assert group.digests(family_jobs()) == golden("families", 2)[family]
+
+
+@each_family
+@pytest.mark.parametrize(
+    ("arithmetic", "ranks"), [(1, 1), (1, 2), (1, 3), *((2, ranks) for ranks in range(1, 6))]
+)
+def test_any_schedule(family_model, family, arithmetic, ranks):
+    group = ThreadedRanks(family_model(family), ranks, arithmetic=arithmetic)
+    expected = golden("families", arithmetic)[family]
+    for rank in group.workers:
+        for cache in rank.decoder.caches[::2]:
             cache[...] = 0xFFFF  # Slots that were never written hold NaN.
     assert [group.digests([job])[0] for job in family_jobs()] == expected
 
@@ -38,4 +56,4 @@ def test_any_schedule(family_model, family, ranks):
 
 def test_gloo_in_place_of_shared_memory(family_model):
     group = ThreadedRanks(family_model("gemma2"), 3, gloo=True)
-    assert group.digests(family_jobs()) == GOLDEN["families"]["gemma2"]
+    assert group.digests(family_jobs()) == golden("families", 1)["gemma2"]

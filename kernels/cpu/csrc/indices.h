@@ -15,12 +15,23 @@ inline bool all_below(const int32_t* values, int64_t count, int64_t limit) {
 template <class Op>
 void check_indices(const Op&) {}
 
+inline void check_indices(const Matmul& op) {
+  const Groups groups = op.matrix.groups;
+  for (int at = 0; groups.count && at < op.matrix.inputs; at += kSpan)
+    require(std::binary_search(groups.borders, groups.borders + groups.count, at),
+            "spans must be whole groups");
+}
+
 inline void check_indices(const ExactMatmul& op) {
   const int32_t* borders = op.borders;
   require(op.slices > 0 && borders[0] == 0 && borders[op.slices] == op.matrix.inputs,
           "the slices must cover the inputs");
   for (int s = 0; s < op.slices; ++s)
     require(borders[s] < borders[s + 1] && borders[s] % 2 == 0, "slices must be whole pairs");
+  const Groups groups = op.matrix.groups;
+  const int32_t* end = groups.borders + groups.count + 1;
+  require(!groups.count || std::includes(groups.borders, end, borders, borders + op.slices + 1),
+          "slices must be whole groups");
 }
 
 inline void check_indices(const RotateAndCache& op) {

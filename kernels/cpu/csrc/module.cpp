@@ -22,26 +22,52 @@ using Array = nb::handle;
 
 int panels_of(int outputs) { return (outputs + kPanel - 1) / kPanel; }
 
+// The borders of a matrix's groups, or None in arithmetic 1.
+struct GroupBuffer {
+  GroupBuffer(Array borders_in, int inputs)
+      : borders("groups", borders_in, {kAny}),
+        groups{borders.data(), std::max(borders.size() - 1, 0)} {
+    require(
+        borders_in.is_none() || (groups.count && !borders[0] && borders[groups.count] == inputs),
+        "the groups must cover the inputs");
+    for (int g = 0; g < groups.count; ++g)
+      require(borders[g] < borders[g + 1] && borders[g + 1] - borders[g] <= kGroup &&
+                  borders[g] % 2 == 0,
+              "a group must be 1 to 64 whole pairs");
+  }
+
+  Buffer<const int32_t> borders;
+  Groups groups;
+};
+
 // Packed weights, checked once.
 struct PackedMatrix {
-  PackedMatrix(Array panels_in, Array bias_in, int outputs, bool gated)
+  PackedMatrix(Array panels_in, Array bias_in, Array groups_in, int outputs, bool gated)
       : panels("panels", panels_in, {panels_of(outputs) * (gated ? 2 : 1), kAny, kPanel}),
         bias("bias", bias_in, {int64_t(panels.size()) * kPanel}),
-        matrix{panels.data(), outputs, 2 * panels.size(1), bias.data()},
+        groups(groups_in, 2 * panels.size(1)),
+        matrix{panels.data(), outputs, 2 * panels.size(1), bias.data(), groups.groups},
         gated(gated) {
     require(matrix.inputs > 0, "a matrix needs inputs");
   }
 
   Buffer<const uint32_t> panels;
   Buffer<const float> bias;
+  GroupBuffer groups;
   Matrix matrix;
   bool gated;
 };
 
+// In 16-bit elements.
+int page_size(int head_dim, int version) {
+  return 2 * kBlock * (panels_of(head_dim) * kPanel + (version == 2));
+}
+
 struct CacheBuffer {
-  CacheBuffer(Array array, int head_dim)
-      : buffer("cache", array, {kAny, kAny, 2, panels_of(head_dim) * kPanel * kBlock}),
-        cache{buffer.data(), buffer.size(), buffer.size(1), head_dim} {
+  CacheBuffer(Array array, int head_dim, int version)
+      : buffer("cache", array, {kAny, kAny, page_size(head_dim, version)}),
+        cache{buffer.data(), buffer.size(), buffer.size(1), head_dim, size_t(buffer.size(2))} {
+    require(version == 1 || head_dim <= 256, "arithmetic 2 takes heads of up to 256");
     require(head_dim > 0 && head_dim % 2 == 0 && cache.heads > 0, "heads must have an even size");
   }
 
@@ -49,18 +75,23 @@ struct CacheBuffer {
   Cache cache;
 };
 
-const Kernels& kernels_named(const std::string& name) {
-  for (const InstructionSet& set : instruction_sets())
-    if (set.name == name) return *set.kernels;
+InstructionSet set_named(const std::string& name, int version) {
+  require(version == 1 || version == 2, "the arithmetic must be 1 or 2");
+  for (const InstructionSet& set : instruction_sets(version))
+    if (set.name == name) return set;
   throw std::invalid_argument("this processor lacks the instruction set " + name);
 }
 
 class Device {
  public:
-  Device(const std::string& isa, int threads) : kernels_(kernels_named(isa)), pool_(threads) {}
+  Device(const std::string& isa, int threads, int version)
+      : Device(set_named(isa, version), threads, version) {}
 
-  void pack(Array source_in, int stored, Array panels_in, int first_output, int first_panel,
-            int panel_step) {
+  bool has_multiplier() const { return context_.multiplier; }
+  void use_multiplier_from(int rows) { context_.multiplier_rows = rows; }
+
+  void pack(Array source_in, int stored, Array panels_in, Array groups_in, int first_output,
+            int first_panel, int panel_step) {
     const RawBuffer raw(source_in, PyBUF_STRIDES);
     const Py_buffer& source = raw.view;
     require(stored >= 0 && stored <= 2 && source.itemsize == (stored == 2 ? 4 : 2) &&
@@ -72,26 +103,26 @@ class Device {
     require(first_output >= 0 && first_panel >= 0 && first_panel < panel_step &&
                 panels_of(first_output + rows) * panel_step <= panels.size(),
             "the weights do not fit the panels");
+    const GroupBuffer groups(groups_in, inputs);
     call(lockstep::pack,
          Pack{static_cast<const char*>(source.buf), Stored(stored), rows, inputs,
               size_t(source.strides[0]), first_output, panel_step,
-              reinterpret_cast<bf16*>(panels.data()) + size_t(first_panel) * kPanel * inputs});
+              reinterpret_cast<bf16*>(panels.data()) + size_t(first_panel) * kPanel * inputs,
+              groups.groups, kernels_.to_grids});
   }
 
   void matmul(Array x_in, const PackedMatrix& w, float softcap, Array out_in) {
     const Buffer<const bf16> x("x", x_in, {kAny, w.matrix.inputs});
     const Buffer<float> out("out", out_in, {x.size(), w.matrix.outputs});
-    Tape::keep(&w);
-    call(kernels_.matmul, Matmul{x.data(), x.size(), w.matrix, softcap, out.data()});
+    call(kernels_.matmul, Matmul{x.data(), x.size(), own(w), softcap, out.data()});
   }
 
   void gated_matmul(Array x_in, const PackedMatrix& w, bool gelu, Array out_in) {
     require(w.gated, "the matrix is not gated");
     const Buffer<const bf16> x("x", x_in, {kAny, w.matrix.inputs});
     const Buffer<bf16> out("out", out_in, {x.size(), w.matrix.outputs});
-    Tape::keep(&w);
     call(kernels_.gated_matmul,
-         GatedMatmul{x.data(), x.size(), w.matrix, gelu ? Activation::kGeluTanh : Activation::kSilu,
+         GatedMatmul{x.data(), x.size(), own(w), gelu ? Activation::kGeluTanh : Activation::kSilu,
                      out.data()});
   }
 
@@ -101,8 +132,7 @@ class Device {
     const Buffer<const int32_t> borders("borders", borders_in, {kAny});
     const Buffer<const int32_t> flags("flags", flags_in, {x.size()});
     const Buffer<int64_t> sums("sums", sums_in, {x.size(), w.matrix.outputs + kTail});
-    Tape::keep(&w);
-    call(kernels_.exact_matmul, ExactMatmul{x.data(), x.size(), w.matrix, borders.data(),
+    call(kernels_.exact_matmul, ExactMatmul{x.data(), x.size(), own(w), borders.data(),
                                             borders.size() - 1, flags.data(), sums.data()});
   }
 
@@ -123,23 +153,26 @@ class Device {
                  bias.data(), post_norm.data(), weight.data(), eps, out.data()});
   }
 
-  void rotate_and_cache(Array qkv_in, Array angles_in, Array slots_in, Array query_norm_in,
-                        Array key_norm_in, float eps, Array cache_in, Array flags_in,
-                        Array queries_in) {
+  void rotate_and_cache(Array qkv_in, Array angles_in, Array gains_in, Array slots_in,
+                        Array query_norm_in, Array key_norm_in, float eps, Array cache_in,
+                        Array flags_in, Array queries_in) {
     const Buffer<const float> angles("angles", angles_in, {kAny, kAny});
     const int rows = angles.size(), size = angles.size(1);
-    const CacheBuffer kv(cache_in, size);
+    const CacheBuffer kv(cache_in, size, context_.version);
     const Buffer<bf16> queries("queries", queries_in, {rows, kAny});
     require(queries.size(1) > 0 && queries.size(1) % size == 0, "queries must be whole heads");
     const int heads = queries.size(1) / size;
     const Buffer<const float> qkv("qkv", qkv_in, {rows, (heads + 2 * kv.cache.heads) * size});
+    const Buffer<const float> gains("gains", gains_in, {heads + kv.cache.heads, size / 2});
+    require(gains_in.is_none() == (context_.version == 1), "gains are for arithmetic 2");
     const Buffer<const int32_t> slots("slots", slots_in, {rows});
     const Buffer<const float> query_norm("query_norm", query_norm_in, {size});
     const Buffer<const float> key_norm("key_norm", key_norm_in, {size});
     const Buffer<int32_t> flags("flags", flags_in, {rows});
     call(kernels_.rotate_and_cache,
-         RotateAndCache{qkv.data(), rows, heads, angles.data(), slots.data(), query_norm.data(),
-                        key_norm.data(), eps, kv.cache, flags.data(), queries.data()});
+         RotateAndCache{qkv.data(), rows, heads, angles.data(), gains.data(), slots.data(),
+                        query_norm.data(), key_norm.data(), eps, kv.cache, flags.data(),
+                        queries.data()});
   }
 
   void attention(Array queries_in, Array head_map_in, Array cache_in, Array starts_in,
@@ -149,7 +182,7 @@ class Device {
     const Buffer<const int32_t> head_map("head_map", head_map_in, {kAny});
     const int rows = queries.size(), heads = head_map.size();
     require(heads > 0 && queries.size(1) % heads == 0, "queries must be whole heads");
-    const CacheBuffer kv(cache_in, queries.size(1) / heads);
+    const CacheBuffer kv(cache_in, queries.size(1) / heads, context_.version);
     const Buffer<const int32_t> tables("tables", tables_in, {kAny, kAny});
     const int sequences = tables.size(), width = tables.size(1);
     const Buffer<const int32_t> starts("starts", starts_in, {sequences + 1});
@@ -195,17 +228,30 @@ class Device {
   }
 
  private:
+  Device(const InstructionSet& set, int threads, int version)
+      : kernels_(*set.kernels),
+        pool_(threads),
+        context_{pool_, version, version == 2 ? set.multiplier : nullptr, INT32_MAX} {}
+
+  const Matrix& own(const PackedMatrix& w) const {
+    require(!w.matrix.groups.count == (context_.version == 1),
+            "the matrix is another arithmetic's");
+    Tape::keep(&w);
+    return w.matrix;
+  }
+
   template <class Op>
-  void call(void (*kernel)(Pool&, const Op&), const Op& op) {
+  void call(void (*kernel)(const Context&, const Op&), const Op& op) {
     Tape::keep(this);
     Tape::run([this, kernel, op] {
       check_indices(op);
-      kernel(pool_, op);
+      kernel(context_, op);
     });
   }
 
   const Kernels& kernels_;
   Pool pool_;
+  Context context_;
 };
 
 struct MappedExchange {
@@ -249,26 +295,31 @@ NB_MODULE(_cpu, m) {
   nb::set_leak_warnings(false);  // An engine may well be alive when the interpreter exits.
   m.attr("PANEL") = kPanel;
   m.attr("BLOCK") = kBlock;
-  m.def("instruction_sets", [] {
+  m.def("page_size", page_size);
+  m.def("instruction_sets", [](int version) {
     std::vector<std::string> names;
-    for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
+    for (const InstructionSet& set : instruction_sets(version)) names.push_back(set.name);
     return names;
   });
 
   nb::class_<PackedMatrix>(m, "Matrix")
-      .def(nb::init<Array, Array, int, bool>(), "panels"_a, "bias"_a.none(), "outputs"_a,
-           "gated"_a);
+      .def(nb::init<Array, Array, Array, int, bool>(), "panels"_a, "bias"_a.none(),
+           "groups"_a.none(), "outputs"_a, "gated"_a);
 
   nb::class_<Device>(m, "Device")
-      .def(nb::init<const std::string&, int>())
-      .def("pack", &Device::pack)
+      .def(nb::init<const std::string&, int, int>())
+      .def("has_multiplier", &Device::has_multiplier)
+      .def("use_multiplier_from", &Device::use_multiplier_from)
+      .def("pack", &Device::pack, "source"_a, "stored"_a, "panels"_a, "groups"_a.none(),
+           "first_output"_a, "first_panel"_a, "panel_step"_a)
       .def("matmul", &Device::matmul)
       .def("gated_matmul", &Device::gated_matmul)
       .def("exact_matmul", &Device::exact_matmul)
       .def("add_norm", &Device::add_norm, "residual"_a, "flags"_a, "checksums"_a, "sums"_a.none(),
            "bias"_a.none(), "post_norm"_a.none(), "weight"_a, "eps"_a, "out"_a)
-      .def("rotate_and_cache", &Device::rotate_and_cache, "qkv"_a, "angles"_a, "slots"_a,
-           "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "cache"_a, "flags"_a, "queries"_a)
+      .def("rotate_and_cache", &Device::rotate_and_cache, "qkv"_a, "angles"_a, "gains"_a.none(),
+           "slots"_a, "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "cache"_a, "flags"_a,
+           "queries"_a)
       .def("attention", &Device::attention)
       .def("sample", &Device::sample);
 

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "multipliers/multiplier.h"
 #include "pool.h"
 
 namespace lockstep {
@@ -15,12 +16,33 @@ constexpr int kPanel = 16;     // Outputs in a panel, which is laid out [pair][o
 constexpr int kBlock = 64;     // Positions in a block of the KV cache.
 constexpr int kSegment = 512;  // Positions in a segment of attention. Part of the arithmetic.
 constexpr int kTail = 16;      // Integers after each row of sums. The first is the row's flag.
+constexpr int kGroup = 128;    // The most inputs of a matmul on one grid, in arithmetic 2.
+constexpr int kSpan = 1024;    // Inputs of `matmul` that arithmetic 2 adds up apart.
+
+// What every kernel of one backend is given.
+struct Context {
+  Pool& pool;
+  int version;                   // Of the arithmetic.
+  const Multiplier* multiplier;  // Null in arithmetic 1.
+  int multiplier_rows;           // It is the faster from this many rows on.
+
+  __attribute__((always_inline)) const Multiplier* multiplier_for(int rows) const {
+    return rows >= multiplier_rows ? multiplier : nullptr;
+  }
+};
+
+// Group i is inputs [borders[i], borders[i + 1]).
+struct Groups {
+  const int32_t* borders;
+  int count;  // 0 in arithmetic 1.
+};
 
 struct Matrix {
   const uint32_t* panels;
   int outputs;  // For a gated matrix, of the gate alone. Gate and up panels alternate.
   int inputs;
   const float* bias;  // Laid out and padded as the panels' outputs are, or null.
+  Groups groups;
 };
 
 enum class Activation { kSilu, kGeluTanh };
@@ -65,13 +87,15 @@ struct AddNorm {
   bf16* out;
 };
 
-// [block][head][keys, values][kBlock * head_dim rounded up to a panel]. Keys are panels whose
-// outputs are positions; values are panels whose inputs are positions.
+// [block][head][page]. A page is keys and then values, each kBlock * head_dim rounded up to a
+// panel. Keys are panels whose outputs are positions; values are panels whose inputs are positions.
+// In arithmetic 2, the values' float32 units lie between them.
 struct Cache {
   bf16* data;
   int blocks;
   int heads;
   int head_dim;
+  size_t page;
 };
 
 struct RotateAndCache {
@@ -79,6 +103,7 @@ struct RotateAndCache {
   int rows;
   int heads;
   const float* angles;  // [rows][cosines, sines]
+  const float* gains;   // [heads + cache.heads][pair], or null.
   const int32_t* slots;
   const float* query_norm;
   const float* key_norm;
@@ -111,12 +136,13 @@ struct Extremes {
 };
 
 struct Kernels {
-  void (*matmul)(Pool&, const Matmul&);
-  void (*gated_matmul)(Pool&, const GatedMatmul&);
-  void (*exact_matmul)(Pool&, const ExactMatmul&);
-  void (*add_norm)(Pool&, const AddNorm&);
-  void (*rotate_and_cache)(Pool&, const RotateAndCache&);
-  void (*attention)(Pool&, const Attention&);
+  void (*matmul)(const Context&, const Matmul&);
+  void (*gated_matmul)(const Context&, const GatedMatmul&);
+  void (*exact_matmul)(const Context&, const ExactMatmul&);
+  void (*add_norm)(const Context&, const AddNorm&);
+  void (*rotate_and_cache)(const Context&, const RotateAndCache&);
+  void (*attention)(const Context&, const Attention&);
+  void (*to_grids)(const bf16* x, bf16* out, Groups);
 
   // The sampler's passes over a row of logits. A token's share is exp(logit - max), and its weight
   // is floor(share * 2^40).
@@ -129,7 +155,7 @@ struct Kernels {
 #if defined(__x86_64__)
 extern const Kernels kAvx512Bf16, kAvx512, kAvx2;
 #else
-extern const Kernels kNeon;
+extern const Kernels kNeonBf16, kNeon;
 #endif
 extern const Kernels kPortable;
 

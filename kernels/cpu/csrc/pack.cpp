@@ -38,7 +38,8 @@ void round_row(const char* row, Stored type, int count, bf16* out) {
 
 }  // namespace
 
-void pack(Pool& pool, const Pack& op) {
+void pack(const Context& context, const Pack& op) {
+  Pool& pool = context.pool;
   const size_t inputs = op.inputs;
   const int first = op.first_output, end = first + op.rows;
   pool.reserve(kPanel * inputs * sizeof(bf16));
@@ -47,9 +48,12 @@ void pack(Pool& pool, const Pack& op) {
     const int from = std::max(first - panel * kPanel, 0),
               to = std::min(end - panel * kPanel, kPanel);
     bf16* rounded = static_cast<bf16*>(pool.scratch(thread));
-    for (int lane = from; lane < to; ++lane)
+    for (int lane = from; lane < to; ++lane) {
+      bf16* row = rounded + lane * inputs;
       round_row(op.source + (panel * kPanel + lane - first) * op.row_bytes, op.type, op.inputs,
-                rounded + lane * inputs);
+                row);
+      op.to_grids(row, row, op.groups);
+    }
     bf16* out = op.panels + size_t(panel) * op.panel_step * kPanel * inputs;
     for (size_t i = 0; i < inputs; i += 2)
       for (int lane = from; lane < to; ++lane)

@@ -1,4 +1,4 @@
-// Turns a checkpoint's rows into panels of bf16.
+// Turns a checkpoint's rows into panels of bf16, on their grids in arithmetic 2.
 #pragma once
 
 #include "ops.h"
@@ -16,8 +16,10 @@ struct Pack {
   int first_output;
   int panel_step;  // 2 when this source has every other panel.
   bf16* panels;
+  Groups groups;
+  decltype(Kernels::to_grids) to_grids;
 };
 
-void pack(Pool& pool, const Pack& op);
+void pack(const Context& context, const Pack& op);
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// What the two AVX-512 builds share.
+// What the AVX-512 builds share: every instruction that they name.
 #pragma once
 
 #include <immintrin.h>
@@ -19,6 +19,44 @@ LOCKSTEP_INLINE __m512 exact_fma(__m512 a, __m512 b, __m512 c) {
 }
 
 LOCKSTEP_INLINE __m512d load_doubles(const float* p) { return _mm512_cvtps_pd(_mm256_loadu_ps(p)); }
+
+template <class Pairs, class Sums>
+LOCKSTEP_INLINE Sums add_products(Pairs a, Pairs b, Sums c) {
+#ifdef __AVX512VNNI__
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+#else
+  Sums products;
+  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+               : "+v"(c), "=&v"(products)
+               : "v"(a), "v"(b));
+#endif
+  return c;
+}
+
+// AMX. GCC's intrinsics do not tell the compiler which memory they read.
+LOCKSTEP_INLINE void set_tile_shapes(const void* shapes) {
+  asm volatile("ldtilecfg (%0)" : : "r"(shapes) : "memory");
+}
+
+template <int Tile>
+LOCKSTEP_INLINE void zero_tile() {
+  asm volatile("tilezero %%tmm%c0" : : "i"(Tile));
+}
+
+template <int Tile>
+LOCKSTEP_INLINE void load_tile(const void* from, size_t row_bytes) {
+  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(row_bytes), "i"(Tile) : "memory");
+}
+
+template <int Tile>
+LOCKSTEP_INLINE void store_tile(void* to, size_t row_bytes) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(row_bytes), "i"(Tile) : "memory");
+}
+
+template <int Sums, int Rows, int Weights>
+LOCKSTEP_INLINE void multiply_tiles() {
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Rows), "i"(Weights));
+}
 
 }  // namespace
 }  // namespace lockstep

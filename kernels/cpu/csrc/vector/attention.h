@@ -2,8 +2,10 @@
 // softmax of its own and segments are merged in order, so any thread may take any segment.
 #pragma once
 
+#include "cache.h"
 #include "chains.h"
-#include "rowwise.h"
+#include "softmax_1.h"
+#include "softmax_2.h"
 
 namespace lockstep {
 namespace {
@@ -22,14 +24,15 @@ struct Bundle {
 
 class Attender {
  public:
-  explicit Attender(const Attention& op)
-      : op_(op), size_(op.cache.head_dim), padded_(round_up(size_, kPanel)) {}
+  Attender(const Context& context, const Attention& op)
+      : context_(context), op_(op), size_(op.cache.head_dim), padded_(round_up(size_, kPanel)) {}
 
   // A query's result for one segment is its value chains, then its maximum and its denominator.
   size_t part_size() const { return padded_ + kPanel; }
 
   size_t workspace_bytes(int queries) const {
-    return size_t(queries) * (kStride * sizeof(float) + padded_ * sizeof(Input));
+    const size_t floats = kStride + kSegment / kBlock;
+    return with_padding(queries) * (floats * sizeof(float) + padded_ * sizeof(Input));
   }
 
   template <class Visit>
@@ -53,7 +56,10 @@ class Attender {
               float* parts) const {
     const int queries = bundle.queries(), base = (bundle.first_segment + nth_segment) * kSegment;
     float* scores = static_cast<float*>(workspace);
-    Input* inputs = reinterpret_cast<Input*>(scores + queries * kStride);
+    Input* inputs = reinterpret_cast<Input*>(scores + with_padding(queries) * kStride);
+    float* fades = reinterpret_cast<float*>(inputs + with_padding(queries) * padded_);
+    const bool second = context_.version == 2;
+    if (const Multiplier* m = multiplier_for(queries); m && m->open) m->open();
     for (int q = 0; q < queries; ++q)
       copy_inputs(op_.queries + offset(bundle, q), size_, inputs + q * padded_);
 
@@ -64,32 +70,37 @@ class Attender {
                                                : list_blocks(next, 0, listed);
     for (int s = 0; s < kStreams; ++s) listed[s] = listed[-1];
     const uint32_t* const* block = blocks;
-    const size_t bytes = half_block(op_.cache) * sizeof(bf16);
 
     // From here on, positions count from the start of the segment.
     const auto [begin, end] = span(bundle, base);
-    for (int at = begin; at < end; at += kBlock, ++block)
-      run_piece({inputs, size_t(padded_), queries, *block, size_t(size_ / 2 * kPanel),
-                 ceil_div(min(kBlock, end - at), kPanel), size_ / 2, scores + at, kStride, false},
-                block + 1, bytes);
+    for (int at = begin; at < end; at += kBlock, ++block) {
+      if (second) prefetch(units_after(*block), kBlock);
+      multiply({inputs, size_t(padded_), queries, *block, size_t(size_ / 2 * kPanel),
+                ceil_div(min(kBlock, end - at), kPanel), size_ / 2, scores + at, kStride, false},
+               block + 1);
+    }
 
     float* part = parts + nth_segment * queries * part_size();
-    float* stats = part + padded_;
-    const int filled = round_up(end, kPanel);
-    for (int q = 0; q < queries; ++q) {
-      const int position = bundle.position + q / bundle.heads;
-      stats[q * part_size()] = finish_scores(scores + q * kStride, begin, filled,
-                                             first_visible(position) - base, position - base);
-    }
-    for (int q = 0; q < queries; ++q, stats += part_size())
-      stats[1] = exponentiate(scores + q * kStride, begin, filled, stats[0]);
+    if (second)
+      second_softmax(bundle, base, blocks, scores, part + padded_, fades);
+    else
+      first_softmax(bundle, base, scores, part + padded_);
 
     const Input* probabilities = reinterpret_cast<Input*>(scores);
-    for (int at = begin; at < end; at += kBlock, ++block)
-      run_piece({probabilities + at, kStride * sizeof(float) / sizeof(Input), queries, *block,
-                 kBlock / 2 * kPanel, padded_ / kPanel, ceil_div(min(kBlock, end - at), 2), part,
-                 part_size(), at != begin},
-                block + 1, bytes);
+    for (int at = begin; at < end; at += kBlock, ++block, fades += queries) {
+      Chains c{probabilities + at,
+               kStride * sizeof(float) / sizeof(Input),
+               queries,
+               *block,
+               kBlock / 2 * kPanel,
+               padded_ / kPanel,
+               ceil_div(min(kBlock, end - at), 2),
+               part,
+               part_size(),
+               !second && at != begin};
+      if (second && at != begin) c.fades = fades;
+      multiply(c, block + 1);
+    }
   }
 
   void merge(const Bundle& bundle, float* parts) const {
@@ -98,27 +109,18 @@ class Attender {
       const int position = bundle.position + q / bundle.heads;
       const int first = first_visible(position) / kSegment, count = position / kSegment - first + 1;
       float* own = parts + (first - bundle.first_segment) * step + q * part_size();
-      float top = -kInfinity;
-      for (int s = 0; s < count; ++s)
-        top = own[s * step + padded_] > top ? own[s * step + padded_] : top;
-      Floats denominator = {};
-      for (int s = 0; s < count; ++s) {
-        float* stats = own + s * step + padded_;
-        const Floats factor = exp(splat(stats[0] - top));
-        denominator = fma(factor, splat(stats[1]), denominator);
-        stats[0] = factor[0];
-      }
-      for (int i = 0; i < size_; i += kLanes) {
-        Floats sum = {};
-        for (int s = 0; s < count; ++s)
-          sum = fma(splat(own[s * step + padded_]), load<Floats>(own + s * step + i), sum);
-        store(op_.out + offset(bundle, q) + i, narrow(round_to_bf16(sum / denominator)), size_ - i);
-      }
+      (context_.version == 1 ? softmax_1::merge : softmax_2::merge)(
+          own, step, count, size_, padded_, op_.out + offset(bundle, q));
     }
   }
 
  private:
   static constexpr size_t kStride = kSegment + 2 * kPanel;
+
+  // A multiplier reads whole tiles of rows.
+  size_t with_padding(int queries) const {
+    return round_up(queries, context_.multiplier ? context_.multiplier->rows : 1);
+  }
 
   struct Span {
     int begin, end;
@@ -151,57 +153,63 @@ class Attender {
     return (row * op_.heads + bundle.head + q % bundle.heads) * size_;
   }
 
-  // Scales and caps the scores in place, and returns the largest. Positions outside [first, last]
-  // may hold anything, so they are replaced.
-  float finish_scores(float* scores, int begin, int end, int first, int last) const {
-    const float scale = op_.scale, softcap = op_.softcap;
-    Floats tops[2] = {splat(-kInfinity), splat(-kInfinity)};
-    for (int i = begin; i < end;) {
-      if (!softcap && i >= first)
-        for (const int whole = min(end, last + 1) - 2 * kLanes; i <= whole;)
-          LOCKSTEP_UNROLL for (Floats& top : tops) {
-            const Floats v = load<Floats>(scores + i) * scale;
-            store(scores + i, v);
-            top = larger(v, top), i += kLanes;
-          }
-      if (i == end) break;
-      Floats v = load<Floats>(scores + i) * scale;
-      if (softcap) v = soft_cap(v, softcap);
-      const Ints position = lane_numbers() + i;
-      v = ((position >= first) & (position <= last)) ? v : splat(-kInfinity);
-      store(scores + i, v);
-      tops[0] = larger(v, tops[0]), i += kLanes;
+  // The two softmaxes turn scores into probabilities in place, and fill in each query's `stats`.
+  void first_softmax(const Bundle& bundle, int base, float* scores, float* stats) const {
+    const auto [begin, end] = span(bundle, base);
+    const int queries = bundle.queries(), filled = round_up(end, kPanel);
+    for (int q = 0; q < queries; ++q) {
+      const int position = bundle.position + q / bundle.heads;
+      stats[q * part_size()] = softmax_1::finish_scores(scores + q * kStride, begin, filled,
+                                                        first_visible(position) - base,
+                                                        position - base, op_.scale, op_.softcap);
     }
-    return largest_lane(larger(tops[0], tops[1]));
+    for (int q = 0; q < queries; ++q, stats += part_size())
+      stats[1] = softmax_1::exponentiate(scores + q * kStride, begin, filled, stats[0]);
   }
 
-  // Turns scores into probabilities in place, and returns their sum.
-  static float exponentiate(float* scores, int begin, int end, float largest) {
-    Input* probabilities = reinterpret_cast<Input*>(scores);
-    // With nothing visible the maximum is -inf; every probability must still come out as zero.
-    const float top = largest == -kInfinity ? 0 : largest;
-    RowSum sum;
-    const auto take = [&]<int N>(int at, Floats(&p)[N]) __attribute__((always_inline)) {
-      LOCKSTEP_EACH(i) p[i] = load<Floats>(scores + at + i * kLanes) - top;
-      to_probabilities(p);
-      LOCKSTEP_EACH(i) {
-        sum.parts[i % kPerPanel] += p[i];
-        store(probabilities + at + i * kLanes, to_input(p[i]));
-      }
-    };
-    Floats many[kAbreast], few[kPerPanel];
-    int at = begin;
-    for (; at + kAbreast * kLanes <= end; at += kAbreast * kLanes) take(at, many);
-    for (; at < end; at += kPanel) take(at, few);
-    return sum.total();
+  // `keys` lists the blocks, and `fades` gets [block][query].
+  void second_softmax(const Bundle& bundle, int base, const uint32_t* const* keys, float* scores,
+                      float* stats, float* fades) const {
+    const auto [begin, end] = span(bundle, base);
+    alignas(64) float units[kSegment];
+    for (int at = begin; at < end; at += kBlock, ++keys)
+      for (int i = 0; i < kBlock; i += kLanes)
+        store(units + at + i,
+              lane_numbers() < end - at - i ? load<Floats>(units_after(*keys) + i) : Floats{});
+    for (int q = 0; q < bundle.queries(); ++q) {
+      const int position = bundle.position + q / bundle.heads;
+      softmax_2::probabilities(scores + q * kStride, begin, end, first_visible(position) - base,
+                               position - base, op_.softcap, units, fades + q, bundle.queries(),
+                               stats + q * part_size());
+    }
   }
 
+  const uint32_t* units_after(const uint32_t* keys) const {
+    return keys + half_block(op_.cache) / 2;
+  }
+
+  // Only a multiplier that takes bf16 as it is: a block is too little work to pay for integers.
+  const Multiplier* multiplier_for(int queries) const {
+    const Multiplier* multiplier = context_.multiplier_for(queries);
+    return multiplier && !multiplier->to_integers ? multiplier : nullptr;
+  }
+
+  void multiply(const Chains& c, const uint32_t* const* next) const {
+    const Multiplier* multiplier = multiplier_for(c.rows);
+    if (!multiplier || c.pairs % multiplier->pairs)
+      return run_piece(c, next, half_block(op_.cache) * sizeof(bf16));
+    multiplier->multiply({reinterpret_cast<const bf16*>(c.x), c.x_stride, nullptr, c.rows, c.w,
+                          c.panel_stride, c.panels, c.pairs, c.out, c.out_stride, c.fades, *next});
+  }
+
+  const Context& context_;
   const Attention& op_;
   const int size_, padded_;
 };
 
-void attention(Pool& pool, const Attention& op) {
-  const Attender attender(op);
+void attention(const Context& context, const Attention& op) {
+  Pool& pool = context.pool;
+  const Attender attender(context, op);
   int count = 0, most_queries = 0, most_segments = 0;
   size_t all_parts = 0, most_parts = 0;
   const auto parts_of = [&](const Bundle& bundle) {

@@ -20,6 +20,7 @@ struct Column {
       c.rows = height + (t < taller);
       run(c, ahead);
       c.x += c.rows * c.x_stride, c.out += c.rows * c.out_stride;
+      if (c.fades) c.fades += c.rows;
       ahead.at += c.pairs * ahead.pair;
     }
   }
@@ -34,6 +35,7 @@ inline void run_widened(const Chains& all, const Column& column, Paced& ahead) {
   Chains c = all;
   for (int left = all.pairs; left; left -= c.pairs) {
     c.pairs = min(left, kPairs);
+    c.fades = c.pairs == left ? all.fades : nullptr;
     float* to = piece;
     for (int pair = 0; pair < c.pairs; ++pair, packed.skip(1))
       LOCKSTEP_UNROLL for (int i = 0; i < 2 * kTilePanels; ++i, to += kLanes) {

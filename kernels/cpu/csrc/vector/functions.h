@@ -40,18 +40,6 @@ LOCKSTEP_INLINE Floats exp(Floats x) {
   return one[0];
 }
 
-// round_to_bf16(exp(x)) for x <= 0, without the checks that such an x cannot fail. A NaN here has
-// no low bits set, so it stays one.
-template <int N>
-LOCKSTEP_INLINE void to_probabilities(Floats (&x)[N]) {
-  LOCKSTEP_EACH(i) x[i] = larger(splat(-80.0f), x[i]);
-  exp_in_range(x);
-  LOCKSTEP_EACH(i) {
-    const Bits bits = (Bits)x[i], rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000;
-    x[i] = (Floats)(rounded & ~(Bits)(x[i] < 0x1p-50f));
-  }
-}
-
 LOCKSTEP_INLINE Floats soft_cap(Floats x, float cap) {
   const Floats y = x / cap;
   return cap * (1.0f - 2.0f / (exp(y + y) + 1.0f));
@@ -68,8 +56,7 @@ LOCKSTEP_INLINE void activate(Floats (&x)[N], Activation activation) {
   LOCKSTEP_EACH(i) x[i] /= 1.0f + z[i];
 }
 
-// 1 / sqrt(mean(x^2) + eps)
-inline float inverse_rms(const float* x, int width, float eps) {
+inline float sum16_of_squares(const float* x, int width) {
   RowSum squares;
   for (int i = 0; i < width; i += kPanel)
     for (int part = 0; part < kPerPanel; ++part) {
@@ -77,11 +64,25 @@ inline float inverse_rms(const float* x, int width, float eps) {
       const Floats v = load<Floats>(x + at, width - at);
       squares.parts[part] = fma(v, v, squares.parts[part]);
     }
-  return 1.0f / __builtin_sqrtf(squares.total() / float(width) + eps);
+  return squares.total();
 }
 
-inline void normalise(const float* x, int width, const float* weight, float eps, float* out) {
-  const float scale = inverse_rms(x, width, eps);
+// The halving tree over the squares of the vectors at `at`, `at + step`, and so on. Its last
+// addition joins the even ones among them with the odd ones.
+inline Floats tree_of_squares(const float* x, int width, int at = 0, int step = kLanes) {
+  if (at + 4 * step < width)
+    return tree_of_squares(x, width, at, 2 * step) + tree_of_squares(x, width, at + step, 2 * step);
+  Floats v[4];
+  LOCKSTEP_UNROLL for (int i = 0; i < 4; ++i, at += step) v[i] = load<Floats>(x + at, width - at);
+  return (v[0] * v[0] + v[2] * v[2]) + (v[1] * v[1] + v[3] * v[3]);
+}
+
+inline void normalise(int version, const float* x, int width, const float* weight, float eps,
+                      float* out) {
+  const float squares = version == 1
+                            ? sum16_of_squares(x, width)
+                            : fold(tree_of_squares(x, width), [](auto a, auto b) { return a + b; });
+  const float scale = 1.0f / __builtin_sqrtf(squares / float(width) + eps);
   for (int i = 0; i < width; i += kLanes) {
     const int left = width - i;
     store(out + i, load<Floats>(x + i, left) * scale * load<Floats>(weight + i, left), left);

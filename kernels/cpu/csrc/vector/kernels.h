@@ -18,9 +18,9 @@
 namespace lockstep {
 namespace {
 
-constexpr Kernels kAllKernels = {matmul,           gated_matmul, exact_matmul, add_norm,
-                                 rotate_and_cache, attention,    extremes,     shares,
-                                 total_weight,     first_above};
+constexpr Kernels kAllKernels = {matmul,           gated_matmul, exact_matmul,    add_norm,
+                                 rotate_and_cache, attention,    to_listed_grids, extremes,
+                                 shares,           total_weight, first_above};
 
 }  // namespace
 }  // namespace lockstep

@@ -76,11 +76,11 @@ LOCKSTEP_INLINE Floats larger(Floats candidate, Floats best) {
 
 // Combines lane i with lane i + half, for half = kLanes / 2, ..., 2, 1.
 template <class V, class Combine>
-LOCKSTEP_INLINE float fold(V v, Combine combine) {
+LOCKSTEP_INLINE auto fold(V v, Combine combine) {
   if constexpr (sizeof v == 4 * sizeof(float)) {
     return combine(combine(v[0], v[2]), combine(v[1], v[3]));
   } else {
-    typename VectorOf<float, sizeof v / sizeof(float) / 2>::type halves[2];
+    typename VectorOf<decltype(+v[0]), sizeof v / sizeof(float) / 2>::type halves[2];
     __builtin_memcpy(halves, &v, sizeof v);
     return fold(combine(halves[0], halves[1]), combine);
   }
@@ -105,12 +105,20 @@ LOCKSTEP_INLINE Halves narrow(Floats rounded) {
 
 LOCKSTEP_INLINE Floats widen(Halves v) { return (Floats)(__builtin_convertvector(v, Bits) << 16); }
 
-// A double of this size has a last place of 2^-24. So adding it rounds a value to a multiple of
-// 2^-24, ties to even, and the sum's bits are its own plus that integer.
-constexpr double kFixedPoint = 0x1.8p+28;
-constexpr uint64_t kFixedPointBits = __builtin_bit_cast(uint64_t, kFixedPoint);
+// The integers that ranks add. A double the size of `magic` has `unit` as its last place. So adding
+// it rounds a value to whole units, ties to even, and the sum's bits are its own plus that integer.
+struct FixedPoint {
+  float unit;
+  double magic;
+  uint64_t bits;
 
-// A sum across a row: element i goes to partial sum i mod 16, then one halving tree.
+  explicit FixedPoint(int version)
+      : unit(version == 1 ? 0x1p-24f : 0x1p-20f),
+        magic(0x1.8p+52 * unit),
+        bits(__builtin_bit_cast(uint64_t, magic)) {}
+};
+
+// Arithmetic 1's sum across a row: element i goes to partial sum i mod 16, then one halving tree.
 struct RowSum {
   Floats parts[kPerPanel] = {};
 

@@ -1,107 +1,35 @@
-// The three matmuls. They share the work out alike, and differ in what becomes of a chain's result.
+// The three matmuls. They share the work out alike, and differ in what becomes of a dot product.
 #pragma once
 
-#include "chains.h"
 #include "functions.h"
+#include "patches.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kNear = 32;  // How many lines a few rows prefetch ahead, over all of a tile's panels.
-constexpr int kPatchRows = 32 * kTileRows;
-constexpr int kPatchWidth = kTilePanels * kPanel;
-
-// One task of a matmul: some rows by a few panels.
-struct Patch {
-  int row;
-  int column;
-  int width;
-  Chains chains;  // Over all the inputs, into a buffer of the thread's own.
-  int turn;       // From this pair on, the prefetching is in the next task's panels.
-
-  // Runs the chains over some of the pairs.
-  void run(int begin, int end) const {
-    Chains part = chains;
-    for (int from = begin; from < end; from += part.pairs, part.resume = true) {
-      part.pairs = (from < turn ? min(turn, end) : end) - from;
-      part.x = chains.x + 2 * from;
-      part.w = chains.w + from * kPanel;
-      part.ahead = from < turn
-                       ? chains.ahead + from * kPanel
-                       : chains.w + chains.panels * chains.panel_stride + (from - turn) * kPanel;
-      run_chains(part);
-    }
+// Takes the dot products of each `span` inputs and adds them up, and then the bias if there is one.
+inline void run_biased(const Patch& patch, int span, const float* bias) {
+  const int inputs = 2 * patch.chains.pairs;
+  float *results = patch.chains.out, *later = patch.spare + patch.size();
+  for (int at = 0, group = 0; at < inputs; at += span) {
+    patch.dot(at, min(at + span, inputs), group, at ? later : results);
+    for (int i = 0; at && i < patch.size(); i += kLanes)
+      store(results + i, load<Floats>(results + i) + load<Floats>(later + i));
   }
-};
-
-// Rows go in bands whose inputs stay in the second-level cache while the weights stream past.
-inline int band_rows(int rows, int inputs) {
-  const int fit = (256 << 10) / (inputs * int(sizeof(Input))) / kTileRows * kTileRows;
-  const int most = min(max(fit, 8 * kTileRows), kPatchRows);
-  return min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), kTileRows));
-}
-
-template <class Body>
-void for_patches(Pool& pool, const bf16* x, int rows, const Matrix& matrix, int panels,
-                 int panels_together, Body body) {
-  if (rows == 0 || panels == 0) return;
-  const int inputs = matrix.inputs, band = band_rows(rows, inputs);
-  int together = max(panels_for(band), panels_together);
-  // A small product is cut finer, or the threads would end far apart.
-  const int bands = ceil_div(rows, band);
-  const int64_t coarse = int64_t(bands) * ceil_div(panels, together);
-  if (together > 2 && coarse < 8 * pool.threads() && coarse % pool.threads()) together = 2;
-  const int groups = ceil_div(panels, together);
-  const size_t panel_stride = size_t(inputs / 2) * kPanel;
-  // The padding keeps rows of a power-of-two size out of one cache set.
-  const size_t x_stride = round_up(inputs, 32) + 64 / sizeof(Input);
-
-  struct Workspace {
-    alignas(64) int band_held;
-    alignas(64) float results[kPatchRows * kPatchWidth];
-  };
-  pool.reserve(sizeof(Workspace) + band * x_stride * sizeof(Input));
-  for (int thread = 0; thread < pool.threads(); ++thread)
-    static_cast<Workspace*>(pool.scratch(thread))->band_held = -1;
-
-  pool.read_ahead(matrix.panels + panels * panel_stride);  // Matrices lie in order of use.
-  pool.run(int64_t(bands) * groups, [&](int task, int thread) {
-    Workspace* space = static_cast<Workspace*>(pool.scratch(thread));
-    Input* held = reinterpret_cast<Input*>(space + 1);
-    const int row = task / groups * band, height = min(band, rows - row);
-    if (space->band_held != row) {
-      for (int r = 0; r < height; ++r)
-        copy_inputs(x + size_t(row + r) * inputs, inputs, held + r * x_stride);
-      space->band_held = row;
-    }
-    const int panel = task % groups * together, count = min(together, panels - panel);
-    const uint32_t* w = matrix.panels + panel * panel_stride;
-    // A few rows prefetch within their own panels, and more rows prefetch the next ones.
-    const int abreast = min(panels_for(height), count), near = kNear / max(abreast, 2);
-    const bool streaming = height <= kTileRows;
-    body(Patch{row, panel * kPanel, count * kPanel,
-               Chains{held, x_stride, height, w, panel_stride, count, inputs / 2, space->results,
-                      size_t(count * kPanel), false,
-                      streaming ? w + near * kPanel : w + abreast * panel_stride},
-               streaming && abreast == count ? max(inputs / 2 - near, 0) : inputs / 2});
-  });
-}
-
-// Runs the chains over all the inputs, and adds the bias if there is one.
-inline void run_biased(const Patch& patch, const float* bias) {
-  patch.run(0, patch.chains.pairs);
   if (!bias) return;
   for (int r = 0; r < patch.chains.rows; ++r)
     for (int i = 0; i < patch.width; i += kLanes) {
-      float* at = patch.chains.out + r * patch.width + i;
+      float* at = results + r * patch.width + i;
       store(at, load<Floats>(at) + load<Floats>(bias + patch.column + i));
     }
 }
 
-void matmul(Pool& pool, const Matmul& op) {
+void matmul(const Context& context, const Matmul& op) {
   const int outputs = op.matrix.outputs;
-  for_patches(pool, op.x, op.rows, op.matrix, ceil_div(outputs, kPanel), 1, [&](Patch patch) {
-    run_biased(patch, op.matrix.bias);
+  const int span = context.version == 1 ? op.matrix.inputs : kSpan;
+  const Rows rows{op.x, op.rows, true};
+  for_patches(context, rows, op.matrix, ceil_div(outputs, kPanel), 1, [&](const Patch& patch) {
+    run_biased(patch, span, op.matrix.bias);
     const float* results = patch.chains.out;
     const float softcap = op.softcap;
     const int width = patch.width, left = outputs - patch.column;
@@ -125,10 +53,11 @@ LOCKSTEP_INLINE void apply_gates(float* results, Activation activation) {
   LOCKSTEP_EACH(i) store(gate(i), v[i] * load<Floats>(gate(i) + kPanel));
 }
 
-void gated_matmul(Pool& pool, const GatedMatmul& op) {
+void gated_matmul(const Context& context, const GatedMatmul& op) {
   const int outputs = op.matrix.outputs;
-  for_patches(pool, op.x, op.rows, op.matrix, 2 * ceil_div(outputs, kPanel), 2, [&](Patch patch) {
-    run_biased(patch, op.matrix.bias);
+  const Rows rows{op.x, op.rows, true};
+  for_patches(context, rows, op.matrix, 2 * ceil_div(outputs, kPanel), 2, [&](const Patch& patch) {
+    run_biased(patch, op.matrix.inputs, op.matrix.bias);
     float* results = patch.chains.out;
     const int width = patch.width, count = patch.chains.rows * width;
     int at = 0;
@@ -149,14 +78,12 @@ using Words = VectorOf<uint64_t, kLanes / 2>::type;
 
 LOCKSTEP_INLINE Ints out_of_range(Floats v) { return magnitude(v) >= ((127 + 27) << 23); }
 
-LOCKSTEP_INLINE Words to_fixed_point(const float* results) {
-  return (Words)(load_doubles(results) + kFixedPoint);
-}
-
 // Adds a slice's results to `totals`. One that the integers cannot hold is rare, so it is added
 // with the rest, and then taken out again and flagged.
-inline void add_slice(const Patch& patch, Words* totals, int64_t* flags, size_t flag_stride) {
+inline void add_slice(const Patch& patch, double magic, Words* totals, int64_t* flags,
+                      size_t flag_stride) {
   constexpr int kHalf = kLanes / 2;
+  const auto to_fixed_point = [=](const float* at) { return (Words)(load_doubles(at) + magic); };
   float* results = patch.chains.out;
   const int count = patch.chains.rows * patch.width;
   Ints largest = {};
@@ -181,7 +108,7 @@ inline void add_slice(const Patch& patch, Words* totals, int64_t* flags, size_t 
   }
 }
 
-void exact_matmul(Pool& pool, const ExactMatmul& op) {
+void exact_matmul(const Context& context, const ExactMatmul& op) {
   const int outputs = op.matrix.outputs;
   const size_t stride = outputs + kTail;
   for (int r = 0; r < op.rows; ++r) {
@@ -189,20 +116,22 @@ void exact_matmul(Pool& pool, const ExactMatmul& op) {
     __builtin_memset(tail, 0, kTail * sizeof(int64_t));
     tail[0] = op.flags[r] != 0;
   }
-  for_patches(pool, op.x, op.rows, op.matrix, ceil_div(outputs, kPanel), 1, [&](Patch patch) {
+  const FixedPoint point(context.version);
+  const Rows rows{op.x, op.rows, false};
+  for_patches(context, rows, op.matrix, ceil_div(outputs, kPanel), 1, [&](const Patch& patch) {
     constexpr int kHalf = kLanes / 2;
     const int vectors = patch.chains.rows * patch.width / kHalf;
     int64_t* sums = op.sums + patch.row * stride;
     Words totals[kPatchRows * kPatchWidth / kHalf];
-    const Words start = Words{} - op.slices * kFixedPointBits;
+    const Words start = Words{} - op.slices * point.bits;
     for (int i = 0; i < vectors; ++i) totals[i] = start;
-    for (int s = 0; s < op.slices; ++s) {
+    for (int s = 0, group = 0; s < op.slices; ++s) {
       // The sums' rows lie far apart, so nothing else would fetch them before they are written.
       for (int r = s; r < patch.chains.rows; r += op.slices)
         for (int i = 0; i < patch.width; i += kLine / sizeof(int64_t))
           __builtin_prefetch(sums + r * stride + patch.column + i, 1);
-      patch.run(op.borders[s] / 2, op.borders[s + 1] / 2);
-      add_slice(patch, totals, sums + outputs, stride);
+      patch.dot(op.borders[s], op.borders[s + 1], group, patch.chains.out);
+      add_slice(patch, point.magic, totals, sums + outputs, stride);
     }
     const Words* total = totals;
     const int width = patch.width, left = outputs - patch.column;

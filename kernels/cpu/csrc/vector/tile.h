@@ -48,6 +48,10 @@ struct Chains {
       nullptr;  // The weights that are needed next, laid out as `w`. Never read.
   bool ahead_is_whole =
       false;  // They have no gaps, so they are fetched as one stream, which is faster.
+  // If set, the results do not go to `out`. Each is added to the total that lies `onto` floats from
+  // there, as `fma(total, fades[row], result)`.
+  const float* fades = nullptr;
+  ptrdiff_t onto = 0;
 };
 
 // Prefetches a line for each of a tile's panels at every turn.
@@ -170,8 +174,18 @@ __attribute__((noinline)) void tile(const Chains& c, Weights w, const Ahead& wan
     at += 2 * Stride, w.skip(Stride);
     asm("" : "+r"(at));  // One index for all rows, not a pointer for each.
   } while (at);
-  float* const out = c.out;
+  float* out = c.out;
   const size_t out_stride = c.out_stride;
+  if (const float* fades = c.fades) {
+    out += c.onto;
+    LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r, out += out_stride) {
+      const Floats fade = splat(fades[r]);
+      LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        store(out + v * kLanes, fma(load<Floats>(out + v * kLanes), fade, acc[r][v]));
+      }
+    }
+    return;
+  }
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
     LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) {
       store(out + r * out_stride + v * kLanes, acc[r][v]);

@@ -1,0 +1,24 @@
+// What the Arm builds share.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "prelude.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kLanes = 4, kAccumulators = 24;
+
+LOCKSTEP_INLINE float32x4_t fma(float32x4_t a, float32x4_t b, float32x4_t c) {
+  return vfmaq_f32(c, a, b);
+}
+
+LOCKSTEP_INLINE float32x4_t exact_fma(float32x4_t a, float32x4_t b, float32x4_t c) {
+  return fma(a, b, c);
+}
+
+LOCKSTEP_INLINE float64x2_t load_doubles(const float* p) { return vcvt_f64_f32(vld1_f32(p)); }
+
+}  // namespace
+}  // namespace lockstep

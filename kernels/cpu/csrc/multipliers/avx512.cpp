@@ -1,0 +1,5 @@
+#include "../isa/avx512.h"
+
+#include "integers.h"
+
+const lockstep::Multiplier lockstep::kAvx512Integers = kIntegers;

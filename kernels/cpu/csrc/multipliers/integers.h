@@ -1,0 +1,132 @@
+// Multiplies a group as 16-bit integers, which takes half the instructions or the registers of
+// float32. The file that includes this must first define, beside what vector/kernels.h needs:
+//
+//   add_products(a, b, c)   c plus the two products of a pair of 16-bit integers, in each lane
+//
+// A group's unit is not stored. It is at least 2^-11 of the largest element's leading bit, so that
+// serves as well: the integers are then at most 4,080, and 128 products still fit 32 bits.
+#pragma once
+
+#include "../vector/grids.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kRows = 6, kVectors = kAccumulators / kRows, kPanels = kVectors / kPerPanel;
+constexpr int kLine = kPanel * sizeof(uint32_t);
+
+// From the size of a group's largest element. NaN for a group of NaN.
+template <class Sizes>
+LOCKSTEP_INLINE Floats unit_of(Sizes sizes) {
+  const Ints top = (Ints)sizes & 0x7F800000;
+  return (Floats)(top == 0x7F800000 ? top | 0x400000 : top) * 0x1p-11f;
+}
+
+// Adding 1.5 * 2^23 units leaves a multiple of the unit in the low bits.
+LOCKSTEP_INLINE Bits as_integers(Bits pairs, Floats unit) {
+  const Floats magic = unit * 0x1.8p+23f;
+  return ((Bits)(even_of(pairs) + magic) & 0xFFFF) | (Bits)(odd_of(pairs) + magic) << 16;
+}
+
+float to_integers(bf16* x, int count) {
+  const Floats unit = unit_of(Ints{} + largest_size(x, count));
+  for (int i = 0; i < count; i += 2 * kLanes)
+    store(x + i, as_integers(load<Bits>(x + i, count - i), unit), count - i);
+  return unit[0];
+}
+
+// A tile's weights for one group, which stay in the first-level cache while all rows pass.
+template <int Vectors>
+struct Piece {
+  Bits integers[kGroup / 2][Vectors];
+  Floats units[Vectors];
+
+  LOCKSTEP_INLINE Piece(const uint32_t* w, size_t panel_stride, int pairs) {
+    const auto both = [&](int pair, int v) {
+      return load<Bits>(w + pair * kPanel + v / kPerPanel * panel_stride + v % kPerPanel * kLanes);
+    };
+    Sizes tops[Vectors] = {};
+    for (int pair = 0; pair < pairs; ++pair) LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+        tops[v] = with_sizes(tops[v], both(pair, v));
+      }
+    Floats own[Vectors];
+    LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+      units[v] = own[v] = unit_of(larger_of_pairs(tops[v]));
+    }
+    for (int pair = 0; pair < pairs; ++pair) LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+        integers[pair][v] = as_integers(both(pair, v), own[v]);
+      }
+  }
+};
+
+// Each pair of inputs moves the prefetching on by `share` bytes.
+template <int Rows, int Vectors>
+__attribute__((noinline)) void tile(const Product& p, const Piece<Vectors>& piece, int share) {
+  Ints sums[Rows][Vectors] = {};
+  const bf16* x[Rows];
+  LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) x[r] = p.x + r * p.x_stride + 2 * p.pairs;
+  const char* ahead = reinterpret_cast<const char*>(p.ahead);
+  const size_t panel_bytes = p.panel_stride * sizeof(uint32_t);
+  const Bits* w = piece.integers[0];
+  ptrdiff_t at = -2 * p.pairs;
+  do {
+    LOCKSTEP_UNROLL for (int panel = 0; panel < Vectors / kPerPanel; ++panel) {
+      __builtin_prefetch(ahead + panel * panel_bytes, 0, 2);
+    }
+    Bits held[Vectors];
+    LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = w[v];
+    LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Bits both = Bits{} + load<uint32_t>(x[r] + at);
+      LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = add_products(both, held[v], sums[r][v]);
+      }
+    }
+    at += 2, w += Vectors, ahead += share;
+    asm("" : "+r"(at));  // One index for all rows, not a pointer for each.
+  } while (at);
+  float* out = p.out;
+  const size_t out_stride = p.out_stride;
+  const float *fades = p.fades, *units = p.units;
+  LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r, out += out_stride) {
+    const Floats unit = splat(units[r]), fade = splat(fades ? fades[r] : 0);
+    LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+      const Floats sum = __builtin_convertvector(sums[r][v], Floats) * (piece.units[v] * unit);
+      store(out + v * kLanes, fades ? fma(load<Floats>(out + v * kLanes), fade, sum) : sum);
+    }
+  }
+}
+
+template <int Rows = kRows, int Vectors>
+LOCKSTEP_INLINE void any_tile(const Product& p, const Piece<Vectors>& piece, int share) {
+  if constexpr (Rows > 1) {
+    if (p.rows < Rows) return any_tile<Rows - 1>(p, piece, share);
+  }
+  tile<Rows>(p, piece, share);
+}
+
+template <int Panels>
+void multiply_panels(const Product& all, int first) {
+  const int tiles = ceil_div(all.rows, kRows), share = ceil_div(kLine, tiles);
+  const int height = all.rows / tiles, taller = all.rows % tiles;
+  for (; first + Panels <= all.panels; first += Panels) {
+    const Piece<Panels * kPerPanel> piece(all.w + first * all.panel_stride, all.panel_stride,
+                                          all.pairs);
+    Product p = all;
+    p.out += first * kPanel, p.ahead += first * all.panel_stride;
+    for (int t = 0; t < tiles; ++t) {
+      p.rows = height + (t < taller);
+      any_tile(p, piece, share);
+      p.x += p.rows * p.x_stride, p.units += p.rows, p.out += p.rows * p.out_stride;
+      p.ahead += p.pairs * share / sizeof(uint32_t);
+      if (p.fades) p.fades += p.rows;
+    }
+  }
+  if constexpr (Panels > 1) multiply_panels<Panels / 2>(all, first);
+}
+
+void multiply(const Product& all) { multiply_panels<kPanels>(all, 0); }
+
+constexpr Multiplier kIntegers = {kRows, 1, to_integers, nullptr, multiply};
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,41 @@
+// Instructions that multiply many rows faster than a vector tile, in an order of their own. Only
+// arithmetic 2 may use them: its groups' sums are exact in any order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace lockstep {
+
+// One group of inputs, for some rows by some panels.
+struct Product {
+  const uint16_t* x;  // Readable up to a whole number of the multiplier's `rows`.
+  size_t x_stride;
+  const float* units;  // Of each row, if `x` is integers.
+  int rows;
+  const uint32_t* w;
+  size_t panel_stride;
+  int panels;
+  int pairs;
+  float* out;
+  size_t out_stride;
+  const float* fades;     // If set, `out = fma(out, fades[row], sum)`. If not, `out = sum`.
+  const uint32_t* ahead;  // The weights that are needed next, laid out as `w`. Never read.
+};
+
+struct Multiplier {
+  int rows;   // Of its tile.
+  int pairs;  // It takes only groups of a multiple of this many.
+  // If set, turns a group on its grid into integers in place, and returns their unit.
+  float (*to_integers)(uint16_t* x, int count);
+  void (*open)();  // If set, a thread calls it before each run of products.
+  void (*multiply)(const Product&);
+};
+
+#if defined(__x86_64__)
+extern const Multiplier kAmx, kVnni, kAvx512Integers, kAvx2Integers;
+#else
+extern const Multiplier kBfmmla;
+#endif
+
+}  // namespace lockstep

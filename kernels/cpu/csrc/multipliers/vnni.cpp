@@ -1,0 +1,4 @@
+#include "../isa/avx512.h"
+#include "integers.h"
+
+const lockstep::Multiplier lockstep::kVnni = kIntegers;

@@ -1,0 +1,47 @@
+"""Arguments for the kernels, and the comparison of their results."""
+
+import numpy as np
+import pytest
+
+from lockstep.kernels import bf16
+from lockstep.kernels.interface import Layout, Stream
+from tests.kernels import reference as ref
+
+seeded = pytest.mark.parametrize("rng", range(12), indirect=True)
+
+
+def fenced(values):
+    """The same array with NaN on both sides, so a stray read shows."""
+    room = np.full(values.nbytes + 512, 0xFF, np.uint8)
+    inside = room[256:-256].view(values.dtype).reshape(values.shape)
+    inside[...] = values
+    return inside
+
+
+def floats(rng, *shape):
+    """Of many sizes, so that the order of a sum matters."""
+    return fenced(np.float32(rng.normal(size=shape) * 2.0 ** rng.integers(-6, 2, shape)))
+
+
+def halves(values):
+    return fenced((ref.bf16(values).view(np.uint32) >> 16).astype(np.uint16))
+
+
+def same(actual, expected):
+    actual = bf16.widen(actual) if actual.dtype == np.uint16 else actual
+    assert actual.shape == expected.shape
+    assert (np.isnan(actual) == np.isnan(expected)).all()
+    differ = (actual.view(np.uint32) != expected.view(np.uint32)) & ~np.isnan(expected)
+    assert not differ.any(), f"{actual[differ][:4]} != {expected[differ][:4]}"
+
+
+def stream(rows, width=2, residual=None):
+    residual = np.zeros((rows, width), np.float32) if residual is None else fenced(residual)
+    return Stream(residual, np.zeros(rows, np.int32), np.zeros(rows, np.uint32))
+
+
+def layout_of(spans, tables):
+    positions = [np.arange(*span) for span in spans]
+    slots = [table[p // 64] * 64 + p % 64 for table, p in zip(tables, positions, strict=True)]
+    starts = np.cumsum([0, *map(len, positions)])
+    return Layout(*map(np.int32, (starts, np.hstack(positions), np.hstack(slots), tables)))
