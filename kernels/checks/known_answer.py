@@ -80,7 +80,7 @@ def answer(backend: Backend) -> str:
     out = backend.projection(made_up("out", hidden, heads * _HEAD_DIM), borders)
     gated = backend.gated_matrix(made_up("gate", _INNER, hidden), made_up("up", _INNER, hidden))
     norm, head_norm = up(made_up("norm", hidden) + 1), up(made_up("head", _HEAD_DIM) + 1)
-    gains = up(made_up("gains", heads + 1, _HEAD_DIM // 2) + 1)
+    gains = up(made_up("gains", heads + 1, _HEAD_DIM // 2) + 1) if backend.arithmetic == 2 else None
     shape = AttentionShape(up(np.zeros(heads, np.int32)), _HEAD_DIM, 0.25, 20.0, 300, gains)
     blocks = np.arange(-(-length // size), dtype=np.int32)
     skipped = slice(layer.chunks[0].stop // size, layer.chunks[1].start // size)
