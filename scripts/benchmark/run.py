@@ -26,7 +26,7 @@ from lockstep.workers.model.sharding import Shard
 NO_DRAFTS = {"speculative_config": {"num_speculative_tokens": 0}}
 SAMPLING = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1}
 PASSAGE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split()[500:620])
-PARTS = ("peers", "drift", "ranks", "sampling", "drafts", "long", "memory", "start")
+PARTS = ("peers", "drift", "ranks", "sampling", "drafts", "arithmetic", "long", "memory", "start")
 TWO_RANKS = {"tensor_parallel_size": 2}
 NO_BF16 = ("avx2", "avx512")
 ROUND_SECONDS = 5
@@ -43,6 +43,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--gguf", type=Path, help="The model in bf16, for llama.cpp.")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--arithmetic", type=int, choices=(1, 2), default=1, help="Lockstep's.")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="Replace this model's rows in docs/.")
     args = parser.parse_args()
@@ -54,7 +55,7 @@ def arguments() -> argparse.Namespace:
 class Bench:
     def __init__(self, args: argparse.Namespace, log: IO[str], stack: ExitStack) -> None:
         self.args, self.log, self.stack = args, log, stack
-        self.costs, self.machine = Costs(args.model), Machine(host.cores())
+        self.costs, self.machine = Costs(args.model, args.arithmetic), Machine(host.cores())
         self.rng, self.rows = random.Random(0), dict[str, Any]()
         self.variants: dict[str, Engine] = {}
         self.versions: dict[str, str] = {}
@@ -65,12 +66,14 @@ class Bench:
 
     def lockstep(self, **options: Any) -> PythonEngine:
         options = {"device": "cpu", "kv_cache_memory_bytes": 2 << 30} | options
+        options.setdefault("arithmetic", self.args.arithmetic)
         return PythonEngine("Lockstep", self.args.model, options, self.log)
 
     def warm_lockstep(self, **options: Any) -> PythonEngine:
         """With a KV cache that W2 nearly fills, so that later jobs touch no fresh memory."""
         ranks = options.get("tensor_parallel_size", 1)
-        size = POOL_TOKENS * Shard(self.costs.spec, ranks - 1, ranks).kv_bytes_per_token(2)
+        shard = Shard(self.costs.spec, ranks - 1, ranks)
+        size = POOL_TOKENS * shard.kv_bytes_per_token(2)  # Arithmetic 1 takes a little less.
         return self.lockstep(kv_cache_memory_bytes=size, **options)
 
     def vllm(self, **options: Any) -> PythonEngine:
@@ -97,6 +100,10 @@ class Bench:
             self.variants["TP 2"] = kept(self.warm_lockstep(**TWO_RANKS, **NO_DRAFTS))
         if "drafts" in args.parts:
             self.variants["with drafts"] = kept(self.warm_lockstep())
+        if "arithmetic" in args.parts:
+            other = 3 - args.arithmetic
+            engine = self.warm_lockstep(arithmetic=other, **NO_DRAFTS)
+            self.variants[f"arithmetic {other}"] = kept(engine)
         for engine in started:
             engine.first_token()
         if not {"peers", "drift"} & set(args.parts):
@@ -134,7 +141,7 @@ class Bench:
             self.rate(engine, workload)
             peak = engine.rank_peak_bytes()
         tokens = workload.requests * (workload.prompt + workload.generated)
-        held = shard.weight_bytes + tokens * shard.kv_bytes_per_token(2)
+        held = shard.weight_bytes + tokens * shard.kv_bytes_per_token(self.args.arithmetic)
         self.record("a rank's peak MB in W2, TP 2", ours=peak / 1e6, held=held / 1e6)
 
     def rate(self, engine: Engine, workload: Workload, sampling: Any = None) -> float:
@@ -166,7 +173,11 @@ class Bench:
     def workload(self, workload: Workload) -> None:
         parts, ours = self.args.parts, self.ours
         peers = [self.best(choices, workload) for choices in self.peers if "peers" in parts]
-        variants = {name: e for name, e in self.variants.items() if workload.generated > 1}
+        variants = {
+            name: engine
+            for name, engine in self.variants.items()
+            if workload.generated > 1 or name.startswith("arithmetic")
+        }
         jobs = {
             name: partial(self.rate, self.best([engine], workload), workload)
             for name, engine in (variants | {"Lockstep": ours}).items()
@@ -238,12 +249,14 @@ def main() -> None:
     machine, ceilings = bench.machine, bench.machine.ceilings()
     flags = ["--parts", *args.parts] if args.parts != PARTS else []
     flags += ["--workloads", *args.workloads] if args.workloads != list(WORKLOADS) else []
+    flags += ["--arithmetic", "2"] * (args.arithmetic == 2)
     flags += ["--transformers"] * args.transformers + ["--vllm", "PYTHON"] * bool(args.vllm)
     flags += ["--llama-cpp", "FOLDER", "--gguf", "FILE"] * bool(args.gguf)
     model = "FOLDER" if Path(args.model).is_dir() else args.model
+    isa = cpu.chosen_instruction_set(args.arithmetic)
     result = {
         "rows": bench.rows,
-        "machine": f"{machine.cores} cores of {machine.processor}, {cpu.chosen_instruction_set()}, "
+        "machine": f"{machine.cores} cores of {machine.processor}, {isa}, "
         f"{ceilings.flops / 1e9:.0f} GFLOP/s, {ceilings.read_rate / 1e9:.1f} GB/s",
         "versions": ", ".join(map(" ".join, bench.versions.items())),
         "command": shlex.join(

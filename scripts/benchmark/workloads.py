@@ -68,10 +68,10 @@ class Machine:
 class Costs:
     """What a model must read and compute."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, arithmetic: int) -> None:
         self.spec = spec = find_model(EngineArgs(model)).spec
         shard, table = Shard(spec), 2 * spec.vocab_size * spec.hidden_size
-        self.weight_bytes, self.kv_bytes = shard.weight_bytes, shard.kv_bytes_per_token(1)
+        self.weight_bytes, self.kv_bytes = shard.weight_bytes, shard.kv_bytes_per_token(arithmetic)
         self.read_bytes = shard.weight_bytes - (0 if spec.tied_embeddings else table)
         # A weight has two bytes, and takes two operations.
         self._head_flops, self._layer_flops = table, self.read_bytes - table
