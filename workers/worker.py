@@ -124,7 +124,8 @@ class Worker:
         of_model = model_result(self.decoder, setup.max_length) if setup.arithmetic == 2 else ""
         results = known_answer.ANSWERS[setup.arithmetic], of_model
         identity = Identity(backend.arithmetic, backend.device_class, *digests, *results)
-        self.readiness = Readiness(identity, blocks, size, checkpoint.rounded_types)
+        faster_in_2 = setup.arithmetic == 1 and backend.faster_in_arithmetic_2()
+        self.readiness = Readiness(identity, blocks, size, checkpoint.rounded_types, faster_in_2)
 
     def allocate(self, blocks: int) -> None:
         """On GPUs, all ranks must call this at the same time."""

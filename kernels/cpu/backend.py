@@ -50,11 +50,6 @@ def chosen_instruction_set(arithmetic: int = 1) -> str:
     return next(other for other in every[every.index(name) :] if other in available)
 
 
-def faster_in_arithmetic_2(isa: str) -> bool:
-    """Whether a rank that runs arithmetic 1 on `isa` would prefill and batch faster in 2."""
-    return isa == "avx2" or (isa != "portable" and chosen_instruction_set(2) != isa)
-
-
 def _whole_panels(outputs: int) -> int:
     return -(-outputs // _PANEL) * _PANEL
 
@@ -100,6 +95,10 @@ class CpuBackend:
         self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._kept: dict[str, NDArray[np.uint8]] = {}
         self._reusing = False
+
+    def faster_in_arithmetic_2(self) -> bool:
+        """Whether it has instructions there that prefill and batch faster than those of 1."""
+        return self.isa == "avx2" or chosen_instruction_set(2) != self.isa
 
     @contextmanager
     def reusing_memory(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from lockstep import LLM, EngineArgs, SettingError
 from lockstep.api.cli.main import main
 from lockstep.cluster.arithmetic import choose_arithmetic
 from lockstep.cluster.model import find_model
+from lockstep.kernels.cpu import backend as cpu
 from tests import models
 
 
@@ -125,3 +126,15 @@ def test_the_log_and_the_results_name_the_version(tiny, caplog, arithmetic, star
     assert caplog.messages[0].endswith(result.fingerprint)
     assert result.fingerprint.startswith(start) and receipt["fingerprint"] == result.fingerprint
     assert receipt["model"]["arithmetic"] == version
+
+
+@pytest.mark.parametrize("isa", cpu.instruction_sets())
+def test_the_log_says_when_2_would_be_faster(tiny, caplog, monkeypatch, isa):
+    """An AVX2 processor gains by 16-bit integers, and the portable kernels by nothing."""
+    if isa not in ("avx2", "portable"):
+        monkeypatch.setattr(cpu, "instruction_sets", lambda version=1: ["amx", isa][2 - version :])
+    else:
+        monkeypatch.setenv("LOCKSTEP_ISA", isa)
+    caplog.set_level("INFO", "lockstep")
+    with LLM(tiny, device="cpu"):
+        assert ("arithmetic=2 would be faster" in caplog.text) == (isa != "portable")

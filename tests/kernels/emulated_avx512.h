@@ -1,6 +1,8 @@
-// Stands in for isa/avx512.h on a processor without AVX-512: the same vector width, tiles and pair
-// layout, with each instruction written out as its manual defines it.
+// Stands in for isa/avx512.h on a processor without AVX-512 or AMX: the same vector width, tiles
+// and pair layout, with each instruction written out as its manual defines it.
 #pragma once
+
+#include <cstdlib>
 
 #include "prelude.h"
 
@@ -28,6 +30,70 @@ LOCKSTEP_INLINE __m512d load_doubles(const float* p) {
                                                                    __m512bh b) {
   c = fma((__m512)(a & 0xFFFF0000), (__m512)(b & 0xFFFF0000), c);
   return fma((__m512)(a << 16), (__m512)(b << 16), c);
+}
+
+template <class Pairs, class Sums>
+__attribute__((noinline)) Sums add_products(Pairs a, Pairs b, Sums c) {
+  for (int i = 0; i < kLanes; ++i)
+    c[i] += int16_t(a[i]) * int16_t(b[i]) + int16_t(a[i] >> 16) * int16_t(b[i] >> 16);
+  return c;
+}
+
+struct Tile {
+  int rows, bytes;  // Zero until shapes are set. The processor would then fault.
+  __m512bh data[16];
+};
+
+[[maybe_unused]] Tile& tile_register(int number, bool shaped = true) {
+  static thread_local Tile tiles[8];
+  if (shaped && !tiles[number].rows) abort();
+  return tiles[number];
+}
+
+[[maybe_unused]] void set_tile_shapes(const void* shapes) {
+  const uint8_t* at = static_cast<const uint8_t*>(shapes);
+  if (at[0] != 1 || at[1]) abort();
+  for (int i = 0; i < 8; ++i) {
+    const Tile shaped{at[48 + i], at[16 + 2 * i] | at[17 + 2 * i] << 8, {}};
+    if (shaped.rows > 16 || shaped.bytes > 64) abort();
+    tile_register(i, false) = shaped;
+  }
+}
+
+template <int Number>
+void zero_tile() {
+  for (__m512bh& row : tile_register(Number).data) row = __m512bh{};
+}
+
+template <int Number>
+void load_tile(const void* from, size_t row_bytes) {
+  zero_tile<Number>();
+  Tile& tile = tile_register(Number);
+  for (int r = 0; r < tile.rows; ++r)
+    __builtin_memcpy(tile.data + r, static_cast<const char*>(from) + r * row_bytes, tile.bytes);
+}
+
+template <int Number>
+void store_tile(void* to, size_t row_bytes) {
+  const Tile& tile = tile_register(Number);
+  for (int r = 0; r < tile.rows; ++r)
+    __builtin_memcpy(static_cast<char*>(to) + r * row_bytes, tile.data + r, tile.bytes);
+}
+
+// Even and odd elements have a chain each, which meet only at the end.
+template <int Sums, int Rows, int Weights>
+void multiply_tiles() {
+  Tile &c = tile_register(Sums), &a = tile_register(Rows), &b = tile_register(Weights);
+  if (a.rows != c.rows || b.bytes != c.bytes || 4 * b.rows != a.bytes) abort();
+  for (int r = 0; r < c.rows; ++r) {
+    __m512 even = {}, odd = {};
+    for (int k = 0; k < b.rows; ++k) {
+      const __m512bh pair = __m512bh{} + a.data[r][k];
+      even = fma((__m512)(pair << 16), (__m512)(b.data[k] << 16), even);
+      odd = fma((__m512)(pair & 0xFFFF0000), (__m512)(b.data[k] & 0xFFFF0000), odd);
+    }
+    c.data[r] = (__m512bh)((__m512)c.data[r] + (even + odd));
+  }
 }
 
 }  // namespace

@@ -1,36 +1,21 @@
 """Determinism costs no accuracy."""
 
-from pathlib import Path
+import pytest
 
-import numpy as np
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-from lockstep.scheduler.messages import Sampling
+from tests import accuracy
 from tests.models import SMOL
-from tests.threaded import ThreadedRanks
 
 
-def test_kl_from_float32_is_at_most_a_third_of_bf16_transformers():
-    text = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split()[500:900])
-    prompt = AutoTokenizer.from_pretrained(SMOL).encode(text)[:192]
+def test_both_arithmetics_are_closer_to_float32_than_bf16_transformers_is():
+    first, second, bf16 = accuracy.mean_kls(SMOL, accuracy.prompt_of(SMOL))
+    assert 0 < first <= bf16 / 3
+    assert 0 < second <= 0.4 * bf16
 
-    def theirs(dtype):
-        with torch.no_grad():
-            return AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype)(
-                torch.tensor([prompt])
-            ).logits[0]
 
-    group, pieces = ThreadedRanks(SMOL, threads=2), []
-    decoder = group.workers[0].decoder
-    logits = decoder.logits
-    decoder.logits = lambda hidden: pieces.append(logits(hidden).copy()) or pieces[-1]
-    group.updates([(prompt, Sampling(0, 1, 49152, prompt_logprobs=0))])
-
-    exact = theirs(torch.float32).double().log_softmax(-1)
-    ours, bf16 = (
-        (exact.exp() * (exact - other.double().log_softmax(-1))).sum(-1).mean().item()
-        for other in (torch.tensor(np.vstack(pieces)), theirs(torch.bfloat16))
-    )
-    print(f"mean KL: {ours:.2e}, and {bf16:.2e} for bf16 transformers")
-    assert 0 < ours <= bf16 / 3
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "share"), [(accuracy.with_unequal_pair, 0.4), (accuracy.with_biased_keys, 1)]
+)
+def test_outliers_in_keys_do_not_spoil_a_heads_grid(tmp_path, change, share):
+    _, second, bf16 = accuracy.mean_kls(change(SMOL, tmp_path), accuracy.prompt_of(SMOL))
+    assert 0 < second <= share * bf16

@@ -29,9 +29,9 @@ def theirs(folder, kind=transformers.AutoModelForCausalLM):
     return logprobs[range(len(PROMPT) - 1), PROMPT[1:]].numpy()
 
 
-def error(folder, expected, spec=None):
+def error(folder, expected, spec=None, arithmetic=1):
     job = PROMPT, Sampling(0, 1, models.VOCABULARY, prompt_logprobs=0)
-    [updates] = ThreadedRanks(folder, spec=spec).updates([job])
+    [updates] = ThreadedRanks(folder, spec=spec, arithmetic=arithmetic).updates([job])
     ours = [score.logprob for update in updates for score in update.prompt_scores]
     return np.abs(ours - expected).mean()
 
@@ -69,6 +69,7 @@ def test_logprobs_agree_and_every_feature_matters(family_model, family, monkeypa
     folder = family_model(family)
     expected, spec = theirs(folder), spec_of(folder)
     assert error(folder, expected) < TOLERANCE
+    assert error(folder, expected, arithmetic=2) < TOLERANCE
     for name, variant in without_each_feature(spec).items():
         assert error(folder, expected, variant) > TOLERANCE, name
 

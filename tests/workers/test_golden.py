@@ -6,7 +6,7 @@ import pytest
 
 from lockstep.kernels.cpu.backend import instruction_sets
 from lockstep.scheduler.drafts import Speculation
-from tests.golden import GOLDEN, smol_jobs
+from tests.golden import GOLDEN, golden, smol_jobs
 from tests.models import SMOL
 from tests.threaded import ThreadedRanks
 
@@ -42,10 +42,20 @@ def test_any_ranks_and_threads(ranks, threads):
     assert fingerprints == {GOLDEN["smol_fingerprint"]}
 
 
-@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize(("ranks", "budget"), [(1, 7), (5, 512)])
+def test_arithmetic_2(ranks, budget):
+    group = ThreadedRanks(SMOL, ranks, arithmetic=2)
+    assert group.digests(smol_jobs(), budget=budget) == golden("smol", 2)
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "isa"),
+    [(version, isa) for version in (1, 2) for isa in instruction_sets(version)],
+)
 @pytest.mark.slow
-def test_any_instruction_set(monkeypatch, isa):
+def test_any_instruction_set(monkeypatch, arithmetic, isa):
     monkeypatch.setenv("LOCKSTEP_ISA", isa)
-    group = ThreadedRanks(SMOL, threads=2)
+    group = ThreadedRanks(SMOL, threads=2, arithmetic=arithmetic)
     assert group.workers[0].decoder.backend.isa == isa
-    assert group.digests(smol_jobs()) == GOLDEN["smol"]
+    every = 7 if isa == "portable" else 1  # It is many times slower.
+    assert group.digests(smol_jobs()[::every]) == golden("smol", arithmetic)[::every]

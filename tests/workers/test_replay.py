@@ -12,14 +12,15 @@ from lockstep.scheduler.messages import Sampling
 from tests.threaded import ThreadedRanks
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_replays_give_the_eager_bits_through_more_shapes_than_are_kept(tiny, ranks):
+@pytest.mark.parametrize(("arithmetic", "ranks"), [(1, 1), (1, 2), (2, 1), (2, 2)])
+def test_replays_give_the_eager_bits_through_more_shapes_than_are_kept(tiny, arithmetic, ranks):
     jobs = [(range(3, 5 + 7 * i), Sampling(i, 90 - 4 * i, 261, ignore_eos=True)) for i in range(20)]
-    group, recorded = ThreadedRanks(tiny, ranks), []
+    group, recorded = ThreadedRanks(tiny, ranks, arithmetic=arithmetic), []
     decoder = group.workers[0].decoder
     layers = decoder.layers
     decoder.layers = lambda *arguments: recorded.append(1) or layers(*arguments)
-    assert group.digests(jobs, budget=40) == ThreadedRanks(tiny, eager=True).digests(jobs)
+    eager = ThreadedRanks(tiny, eager=True, arithmetic=arithmetic)
+    assert group.digests(jobs, budget=40) == eager.digests(jobs)
     assert 20 < len(recorded) < 0.7 * len(group.steps)
 
 

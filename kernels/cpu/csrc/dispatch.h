@@ -40,12 +40,15 @@ inline std::vector<InstructionSet> instruction_sets(int version) {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     const bool vnni = __builtin_cpu_supports("avx512vnni");
-    if (__builtin_cpu_supports("avx512bf16")) {
-      if (version == 2 && may_use_amx()) sets.push_back({"amx", &kAvx512Bf16, &kAmx});
-      sets.push_back({"avx512_bf16", &kAvx512Bf16, vnni ? &kVnni : nullptr});
-    }
+    const bool bf16 = __builtin_cpu_supports("avx512bf16");
+    if (version == 2 && bf16 && may_use_amx()) sets.push_back({"amx", &kAvx512Bf16, &kAmx});
+    const size_t first = sets.size();
     if (version == 2 && vnni) sets.push_back({"avx512_vnni", &kAvx512, &kVnni});
     sets.push_back({"avx512", &kAvx512, &kAvx512Integers});
+    // vdpbf16ps has twice the rate of a fused multiply-add on AMD, and under half of it on Intel.
+    if (bf16)
+      sets.insert(__builtin_cpu_is("intel") ? sets.end() : sets.begin() + first,
+                  {"avx512_bf16", &kAvx512Bf16, vnni ? &kVnni : nullptr});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     sets.push_back({"avx2", &kAvx2, &kAvx2Integers});

@@ -1,0 +1,28 @@
+"""Prints the table of mean KL divergences in docs/arithmetic.md."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from tests import accuracy
+
+MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+CASES = {
+    "as published": (accuracy.SCORED, None),
+    "at 4,096 tokens of context": (4096, None),
+    "one pair's keys times 64, queries over 64": (accuracy.SCORED, accuracy.with_unequal_pair),
+    "100 added to two key channels": (accuracy.SCORED, accuracy.with_biased_keys),
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("models", nargs="*", default=MODELS, help="Of the Llama family.")
+for model in parser.parse_args().models:
+    for case, (length, change) in CASES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            changed = change(model, folder) if change else model
+            kls = accuracy.mean_kls(changed, accuracy.prompt_of(model, length))
+        cells = [Path(model).name, case, *(f"{kl:.1e}" for kl in kls), f"{kls[1] / kls[2]:.2f}"]
+        print("|", " | ".join(cells), "|", flush=True)
