@@ -23,6 +23,7 @@ from lockstep.api.text.tokenizer_files import load_tokenizer
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.fleet.status import Status
 from lockstep.cluster.interface import Deployment
+from lockstep.cluster.kinds import requests_per_step
 from lockstep.cluster.model import find_model
 from lockstep.cluster.replica.blueprint import Profile
 from lockstep.cluster.start import deploy
@@ -100,7 +101,7 @@ class LLMEngine:
         self._router = self._deployment.router
         self._seeds, self._ids = Seeds(args.seed, PromptUses().count), itertools.count()
         self._positions = profile.limits.positions
-        self._backlog = Backlog(args.max_num_seqs * args.data_parallel_size)
+        self._backlog = Backlog(requests_per_step(args))
         self._answers: dict[str, Answer] = {}
         self._samples: dict[int, tuple[Answer, Sample]] = {}
 

@@ -26,8 +26,10 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
-def setting(default: Any, help: str, *flags: str) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help, "flags": flags})
+def setting(default: Any, help: str, *flags: str, expected: str = "") -> Any:
+    """`expected` describes a right value, where its type would say too little."""
+    metadata = {"help": help, "short_flags": flags, "expected": expected}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,8 @@ class Declared:
     type: Any
     default: Any
     help: str
-    short_flags: tuple[str, ...]
+    short_flags: tuple[str, ...] = ()
+    expected: str = ""
 
     @property
     def choices(self) -> list[str]:
@@ -89,6 +92,8 @@ class Declared:
                 wanted = f"expected a whole number or {', '.join(self._words)}"
             if self.choices:
                 wanted = f"expected {', '.join(self.choices)}{nearest(str(value), self.choices)}"
+            if self.expected:
+                wanted = f"expected {self.expected}"
             raise SettingError(f"{self.name} cannot be {value!r}: {wanted}") from None
 
 
@@ -96,7 +101,7 @@ class Declared:
 def declared(settings: type) -> Mapping[str, Declared]:
     types = typing.get_type_hints(settings, include_extras=True)
     return {
-        f.name: Declared(f.name, types[f.name], f.default, f.metadata["help"], f.metadata["flags"])
+        f.name: Declared(f.name, types[f.name], f.default, **f.metadata)
         for f in dataclasses.fields(settings)
     }
 

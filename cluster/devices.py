@@ -5,6 +5,7 @@ import sys
 from typing import Literal, TypeAlias
 
 from lockstep.cluster.declaration import SettingError
+from lockstep.cluster.kinds import asks_for_gpus, kinds_of, ranks_of
 from lockstep.cluster.settings import Settings
 
 Device: TypeAlias = Literal["cpu", "cuda"]
@@ -22,15 +23,16 @@ def _surely_no_gpu() -> bool:
 
 
 def local_device(settings: Settings) -> Device:
-    if settings.device == "cpu" or (settings.device == "auto" and _surely_no_gpu()):
+    """It is "cuda" if any replica is on a GPU, and so is then every replica that says "auto"."""
+    kinds = [kind for kind in kinds_of(settings) if kind.device != "cpu"]
+    optional = not asks_for_gpus(settings)
+    if not kinds or (optional and _surely_no_gpu()):
         return "cpu"
     import torch
 
-    gpus, ranks = (
-        torch.cuda.device_count(),
-        settings.tensor_parallel_size * settings.data_parallel_size,
-    )
-    if settings.device == "auto" and not gpus:
+    gpus = torch.cuda.device_count()
+    ranks = sum(map(ranks_of, kinds))
+    if optional and not gpus:
         return "cpu"
     if gpus < ranks:
         raise SettingError(

@@ -28,9 +28,8 @@ class InProcess(Deployment):
         cores, own = host.cores(), version("lockstep-serve")
         self._host = Host("", socket.gethostname(), "in process", os.getpid(), cores, own)
         self._load, self._woken = Load(), threading.Event()
-        seat = Seat(
-            math.ceil(settings.cpus_per_rank or cores), gpu=own_gpu() if device == "cuda" else None
-        )
+        threads = math.ceil(self.blueprint.settings.cpus_per_rank or cores)
+        seat = Seat(threads, gpu=own_gpu() if device == "cuda" else None)
         loader = ThreadPoolExecutor(1)
         self._worker = loader.submit(Worker, self.blueprint.setup, Alone(), seat)
         loader.shutdown(wait=False)
@@ -39,7 +38,7 @@ class InProcess(Deployment):
         worker = self._worker.result()
         self.profile = profile_of([worker.readiness], self.blueprint)
         worker.allocate(self.profile.limits.blocks)
-        self.router = Router(1, self.profile.limits)
+        self.router = Router(1)
         self._start_driver()
         return self.profile
 
@@ -48,7 +47,7 @@ class InProcess(Deployment):
         worker.forget_requests()
         self._driver = Driver(self.profile.limits, lambda s: [worker.run(s)], [str(self._host)])
         self.router.reclaim(0)
-        self.router.open(0)
+        self.router.open(0, self.profile.limits)
 
     def _poll(self, timeout: float | None) -> list[Update]:
         try:
@@ -83,6 +82,8 @@ class InProcess(Deployment):
             load.running,
             load.blocks_used / self.profile.limits.blocks,
             0,
+            self.blueprint.setup.device,
+            tensor_parallel_size=1,
         )
         return Status(
             self.blueprint.settings.model, 1, [replica], self.router.queued, load.preemptions, 0

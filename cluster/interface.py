@@ -8,6 +8,7 @@ from lockstep.cluster.devices import Device
 from lockstep.cluster.errors import ClusterError
 from lockstep.cluster.fleet.router import Router
 from lockstep.cluster.fleet.status import Status
+from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.model import Model
 from lockstep.cluster.replica.blueprint import Blueprint, Profile
 from lockstep.cluster.settings import Settings
@@ -17,6 +18,23 @@ from lockstep.workers.worker import WorkerSetup
 logger = logging.getLogger("lockstep")
 
 
+def _setup(kind: Settings, model: Model, arithmetic: int) -> WorkerSetup:
+    return WorkerSetup(
+        model.source,
+        model.spec,
+        model.max_length,
+        kind.kv_cache_memory_bytes,
+        device="cuda" if kind.device == "cuda" else "cpu",
+        # Without chunking, one whole prompt may join a full step.
+        token_budget=kind.max_num_batched_tokens
+        + (0 if kind.enable_chunked_prefill else model.max_length),
+        max_requests=kind.max_num_seqs,
+        gpu_memory_utilization=kind.gpu_memory_utilization,
+        enforce_eager=kind.enforce_eager,
+        arithmetic=arithmetic,
+    )
+
+
 class Deployment(ABC):
     """It starts in the background. One thread uses it at a time, though any may call `wake`."""
 
@@ -24,23 +42,24 @@ class Deployment(ABC):
     router: Router
 
     def __init__(self, settings: Settings, model: Model, device: Device) -> None:
-        setup = WorkerSetup(
-            model.source,
-            model.spec,
-            model.max_length,
-            settings.kv_cache_memory_bytes,
-            device=device,
-            # Without chunking, one whole prompt may join a full step.
-            token_budget=settings.max_num_batched_tokens
-            + (0 if settings.enable_chunked_prefill else model.max_length),
-            max_requests=settings.max_num_seqs,
-            gpu_memory_utilization=settings.gpu_memory_utilization,
-            enforce_eager=settings.enforce_eager,
-            arithmetic=choose_arithmetic(settings, model, gpus=device == "cuda"),
-        )
-        self.blueprint = Blueprint(settings, setup)
+        """`device` is "cuda" if any replica is on a GPU, and is what "auto" stands for."""
+        kinds = kinds_of(settings)
+        for kind in kinds:
+            kind.device = device if kind.device == "auto" else kind.device
+        arithmetic = choose_arithmetic(settings, model, gpus=device == "cuda")
+        self.blueprints = [
+            Blueprint(kinds, at, _setup(kind, model, arithmetic))
+            for at, kind in enumerate(kinds)
+            for _ in range(kind.data_parallel_size)
+        ]
+        """Each replica's."""
         self.error: Exception | None = None
         """Why it can no longer serve."""
+
+    @property
+    def blueprint(self) -> Blueprint:
+        """The first replica's, for what cannot differ."""
+        return self.blueprints[0]
 
     def wait_until_ready(self) -> None:
         self.profile = profile = self._first_profile()
@@ -83,7 +102,7 @@ class Deployment(ABC):
 
     @abstractmethod
     def _first_profile(self) -> Profile:
-        """Wait for the replicas, and set up the router."""
+        """Wait for the replicas, and set up the router. The smallest cache's profile counts."""
 
     @abstractmethod
     def _poll(self, timeout: float | None) -> list[Update]: ...

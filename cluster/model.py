@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lockstep.cluster.declaration import SettingError
+from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.settings import Settings
 from lockstep.workers.loading.identity import Identity, grammar_engine
 from lockstep.workers.loading.source import ModelSource, read_bytes, read_json
@@ -53,7 +54,8 @@ def find_model(settings: Settings) -> Model:
         spec, longest = read_config(config)
     except ModelError as error:
         raise ModelError(f"cannot run {settings.model!r}: {error}") from None
-    check_ranks(spec, settings.tensor_parallel_size)
+    for kind in kinds_of(settings):
+        check_ranks(spec, kind.tensor_parallel_size)
     asked = settings.max_model_len if isinstance(settings.max_model_len, int) else longest
     if asked > longest:
         raise SettingError(

@@ -137,3 +137,16 @@ class Settings:
         "The version of the arithmetic. 2 has the same bits on every CPU and GPU, and 1 runs on "
         "CPUs only. By default 2 if any rank is on a GPU, and otherwise 1.",
     )
+    accelerator_type: Annotated[str, Meta(pattern=r"^[\w.-]+\Z")] | None = setting(
+        None,
+        "The model of GPU that the ranks must have, as Ray names it. By default, any.",
+        expected="Ray's name for a model of GPU, such as A100, H100 or L4",
+    )
+    replicas: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = setting(
+        None,
+        "Replicas that differ, in place of data_parallel_size: a list whose entries each give a "
+        'count and settings of their own, as in [{"device": "cuda", "count": 2}, '
+        '{"device": "cpu"}]. They inherit the rest.',
+        expected='a list of entries such as {"device": "cuda", "count": 2}; '
+        "for a number of equal replicas, set data_parallel_size",
+    )

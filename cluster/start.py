@@ -8,6 +8,7 @@ from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.devices import local_device
 from lockstep.cluster.in_process import InProcess
 from lockstep.cluster.interface import Deployment
+from lockstep.cluster.kinds import asks_for_gpus, kinds_of, ranks_of
 from lockstep.cluster.model import Model
 from lockstep.cluster.settings import Settings
 from lockstep.workers.loading.checkpoint import Checkpoint
@@ -27,9 +28,9 @@ def _holds_own_device(settings: Settings) -> bool:
 
 def deploy(settings: Settings, model: Model) -> Deployment:
     # Refuse what can be told without looking for a GPU.
-    choose_arithmetic(settings, model, gpus=settings.device == "cuda")
-    backend = settings.distributed_executor_backend
-    single = settings.tensor_parallel_size == settings.data_parallel_size == 1 and backend != "ray"
+    choose_arithmetic(settings, model, gpus=asks_for_gpus(settings))
+    backend, kinds = settings.distributed_executor_backend, kinds_of(settings)
+    single = sum(map(ranks_of, kinds)) == 1 and backend != "ray"
     at_hand = settings.ray_address or os.environ.get("RAY_ADDRESS") or _has_joined_ray()
     if at_hand and backend not in ("mp", "uni") and not (single and _holds_own_device(settings)):
         from lockstep.cluster.on_ray.joined import cluster_device, join
@@ -43,11 +44,12 @@ def deploy(settings: Settings, model: Model) -> Deployment:
         return OnRay(settings, model, device, RayLauncher(StatusBoard()))
 
     # The ranks are on this host: download here, with progress, and refuse early what they would.
-    if settings.resources_per_rank:
-        raise SettingError("resources_per_rank needs a cluster: set ray_address")
+    for name in ("resources_per_rank", "accelerator_type"):
+        if any(getattr(kind, name) for kind in kinds):
+            raise SettingError(f"{name} needs a cluster: set ray_address")
     device = local_device(settings)
     choose_arithmetic(settings, model, gpus=device == "cuda")
-    if device == "cpu":
+    if device == "cpu" or any(kind.device == "cpu" for kind in kinds):
         from lockstep.kernels.cpu.backend import chosen_instruction_set
 
         chosen_instruction_set()

@@ -15,6 +15,7 @@ from lockstep.api.openai import ApiError, Call
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.request.inputs import CacheTooSmallError
 from lockstep.cluster.errors import ClusterError
+from lockstep.cluster.kinds import requests_per_step
 
 logger = logging.getLogger("lockstep")
 
@@ -54,7 +55,7 @@ class Runner:
     def run(self, rows: Iterable[Row], meter: JobMeter) -> None:
         # A step's worth runs, one waits at the drivers, and up to two for whichever is first free.
         # Rows are read and written in bursts, which costs less than a few between any two steps.
-        burst = self._engine.args.max_num_seqs * self._engine.args.data_parallel_size
+        burst = requests_per_step(self._engine.args)
         try:
             with _less_collecting():
                 for row in rows:

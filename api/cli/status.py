@@ -27,9 +27,11 @@ def run(args: argparse.Namespace) -> int:
     if not deployments:
         print("no deployments")
     for name, status in deployments.items():
-        print(f"{name}: {status.model}, TP {status.tensor_parallel_size}, {status.queued} queued")
+        sizes = {r.tensor_parallel_size or status.tensor_parallel_size for r in status.replicas}
+        listed = " and ".join(map(str, sorted(sizes)))
+        print(f"{name}: {status.model}, TP {listed}, {status.queued} queued")
         rows: list[tuple[object, ...]] = [
-            ("replica", "state", "requests", "KV", "restarts", "process", "host", "pid")
+            ("replica", "state", "requests", "KV", "restarts", "device", "process", "host", "pid")
         ]
         for index, replica in enumerate(status.replicas):
             state = (
@@ -38,13 +40,19 @@ def run(args: argparse.Namespace) -> int:
                 replica.requests,
                 f"{replica.kv_usage:.0%}",
                 replica.restarts,
+                f"{replica.device} {replica.accelerator_type or ''}".strip(),
             )
             driver = replica.driver
             rows.append((*state, "driver", driver or "", driver.pid if driver else ""))
             rows += [
-                (*[""] * 5, f"rank {r}", host, host.pid) for r, host in enumerate(replica.ranks)
+                (*[""] * len(state), f"rank {r}", host, host.pid)
+                for r, host in enumerate(replica.ranks)
             ]
         print_table(rows)
         for avoided in status.avoided:
-            print(f"avoids {avoided.host}, {avoided.code}: {avoided.reason}")
+            others = {replica.device for replica in status.replicas} - {avoided.device}
+            only = (
+                f" for {avoided.device}" if others and avoided.code in ("unfit", "failing") else ""
+            )
+            print(f"avoids {avoided.host}{only}, {avoided.code}: {avoided.reason}")
     return 0

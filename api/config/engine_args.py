@@ -9,6 +9,7 @@ from lockstep.api.config import vllm_arguments
 from lockstep.api.config.config_file import read_config_file
 from lockstep.api.config.flags import add_config_flag, add_flags, add_hidden_flags
 from lockstep.cluster.declaration import UnknownSettingError, declared, nearest
+from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.settings import Settings
 from lockstep.scheduler import plain
 
@@ -34,6 +35,7 @@ class EngineArgs(Settings):
                 hint = nearest(name, [*settings, *vllm_arguments.NAMES])
                 raise UnknownSettingError(f"there is no engine argument {name!r}{hint}")
             vllm_arguments.check(name, value, self.tensor_parallel_size)
+        kinds_of(self)  # Refuse a wrong entry of replicas now.
 
     @staticmethod
     def add_cli_args(parser: _Parser) -> _Parser:

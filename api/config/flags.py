@@ -43,7 +43,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type, title: str) -> No
         else:
             options["type"] = partial(_parse, setting)
             options["metavar"] = "|".join(setting.choices) or (
-                "JSON" if setting.takes(dict) else "X"
+                "JSON" if setting.takes(dict) or setting.name == "replicas" else "X"
             )
         group.add_argument(_flag(setting.name), *setting.short_flags, **options)
 

@@ -12,6 +12,7 @@ from lockstep.api.verify import replay
 from lockstep.api.verify.answers import Answer
 from lockstep.api.verify.response import Shown
 from lockstep.api.verify.verdict import Finding, Verdict
+from lockstep.cluster.kinds import requests_per_step
 
 
 class _Check:
@@ -68,7 +69,7 @@ def check(engine: LLMEngine | Finding, answers: Iterator[Answer]) -> Iterator[tu
             own = answer.receipt
             yield answer.place, answer.verdict(own if isinstance(own, Finding) else engine)
         return
-    window = 2 * engine.args.max_num_seqs * engine.args.data_parallel_size
+    window = 2 * requests_per_step(engine.args)
     checks: deque[_Check] = deque()
     running: dict[str, _Check] = {}
     try:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lockstep.cluster.fleet.hosts import Hosts
+from lockstep.cluster.settings import Settings
 
 _BRIEF_SECONDS = 3.0
 _ROOM_SECONDS = 8.0  # Ray takes 5 s to end a frozen rank and free its place.
@@ -16,14 +17,14 @@ class Attempt(NamedTuple):
 
 
 def attempts(
-    wanted: int, least: int, hosts: Hosts, doubted: Sequence[str], last_resorts: bool
+    kind: Settings, least: int, hosts: Hosts, doubted: Sequence[str], last_resorts: bool
 ) -> list[Attempt]:
     """No attempt uses an avoided host, but for the `last_resorts` at the end.
 
     The full size comes first: without all of the `doubted` hosts, without each, and with them.
     Smaller groups follow in the same order.
     """
-    sizes, avoided = list(range(wanted, least - 1, -1)), hosts.nodes()
+    sizes, avoided = list(range(kind.tensor_parallel_size, least - 1, -1)), hosts.nodes(kind.device)
     found = []
     if doubted:
         without = dict.fromkeys([avoided.union(doubted), *(avoided | {node} for node in doubted)])
@@ -32,9 +33,9 @@ def attempts(
             found.append(Attempt(sizes[:1], avoided))
             found += [Attempt(smaller, avoid, _BRIEF_SECONDS) for avoid in without]
     found.append(Attempt(sizes, avoided))
-    if last_resorts and hosts.nodes("failing"):
-        found.append(Attempt(sizes, hosts.nodes("wrong", "unfit")))
+    if last_resorts and hosts.nodes(kind.device, "failing"):
+        found.append(Attempt(sizes, hosts.nodes(kind.device, "wrong", "unfit")))
     # A host that was wrong may serve only where the rank check would catch it again.
-    if last_resorts and hosts.nodes("wrong") and (checked := [size for size in sizes if size > 1]):
-        found.append(Attempt(checked, hosts.nodes("unfit")))
+    if last_resorts and hosts.wrong and (checked := [size for size in sizes if size > 1]):
+        found.append(Attempt(checked, hosts.nodes(kind.device, "unfit")))
     return found

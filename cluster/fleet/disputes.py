@@ -3,10 +3,12 @@
 When ranks disagree, the next groups compute the disputed chunk again before they serve. Sound
 hosts all give the same bits and two faulty ones do not err alike, so what two hosts agree on is
 the truth. Whoever answered otherwise was wrong.
+
+Each backend digests its rows in its own way, so a case is heard only on the device where it arose.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -15,6 +17,7 @@ from lockstep.cluster.fleet.hosts import Hosts
 from lockstep.cluster.fleet.status import AvoidedHost
 from lockstep.cluster.replica.blueprint import Host
 from lockstep.cluster.replica.wire import Check
+from lockstep.cluster.settings import Settings
 
 _MOST_REMEMBERED = 16  # disagreements in a case, and sets of suspects
 
@@ -41,6 +44,7 @@ def _nodes(votes: Sequence[Vote]) -> set[str]:
 class Case:
     check: Check
     subject: str  # for messages
+    device: str
     truth: str | None = None
     disagreements: list[Votes] = field(default_factory=list)  # that await the truth
     lone: dict[str, Vote] = field(default_factory=dict)  # what groups on one host agreed on
@@ -49,12 +53,17 @@ class Case:
     def parties(self) -> set[str]:
         return {vote.node for votes in self.disagreements for vote in votes}
 
+    def is_for(self, kind: Settings) -> bool:
+        """Whether such a replica's digest would compare, and its step can hold the chunk whole."""
+        fits = self.check.chunk.count <= kind.max_num_batched_tokens
+        return kind.device == self.device and (fits or not kind.enable_chunked_prefill)
+
 
 class Disputes:
-    def __init__(self, hosts: Hosts, standard: Check) -> None:
+    def __init__(self, hosts: Hosts, standard: Check, devices: Iterable[str]) -> None:
         self._hosts = hosts
-        self._standard = Case(standard, "the check at start")
-        self._cases = [self._standard]
+        self._standards = [Case(standard, "the check at start", d) for d in dict.fromkeys(devices)]
+        self._cases = list(self._standards)
         self._lost_cases: dict[str, Case] = {}  # the one that showed each wrong host up
         # An error in the residual reaches every rank through the next all-reduce. Then none has the
         # truth, and all that is known is a set of hosts with a faulty one among them.
@@ -62,10 +71,10 @@ class Disputes:
         self.findings: list[str] = []
         """For the log. The caller empties it."""
 
-    def cases(self, avoid: frozenset[str]) -> list[Case]:
+    def cases(self, kind: Settings, avoid: frozenset[str]) -> list[Case]:
         """What a new group must compute. A host that was wrong must get that chunk right."""
         exams = [case for node, case in self._lost_cases.items() if node not in avoid]
-        return list(dict.fromkeys([*self._cases, *exams]))
+        return [case for case in dict.fromkeys([*self._cases, *exams]) if case.is_for(kind)]
 
     @property
     def parties(self) -> set[str]:
@@ -87,8 +96,8 @@ class Disputes:
                 found.setdefault(vote.node, AvoidedHost(vote.node, vote.host, "suspected", reason))
         return list(found.values())
 
-    def open(self, check: Check, subject: str, votes: Votes) -> None:
-        self.hear(Case(check, subject), votes)
+    def open(self, check: Check, subject: str, device: str, votes: Votes) -> None:
+        self.hear(Case(check, subject, device), votes)
 
     def hear(self, case: Case, votes: Votes) -> Votes | None:
         """Take a group's answers. If they conflict with anything, return the conflict."""
@@ -103,12 +112,13 @@ class Disputes:
             case.lone = {node: vote for node, vote in case.lone.items() if vote.digest == truth}
             for disagreement in disagreements:
                 self._judge(case, disagreement, truth)
-        self._drop(self._hosts.nodes("wrong"))
+        self._drop(self._hosts.wrong)
         return conflict
 
     def readmit(self, node: str) -> None:
         self._lost_cases.pop(node, None)
-        self._standard.lone.pop(node, None)
+        for case in self._standards:
+            case.lone.pop(node, None)
         self._drop(frozenset([node]))
 
     def _conflict(self, case: Case, votes: Votes) -> Votes | None:
@@ -124,7 +134,7 @@ class Disputes:
         if case.truth:
             return None if vote.digest == case.truth else votes
         case.lone.setdefault(vote.node, vote)
-        discredited = self._hosts.nodes("wrong") - nodes
+        discredited = self._hosts.wrong - nodes
         others = [
             v for v in case.lone.values() if v.digest != vote.digest and v.node not in discredited
         ]
@@ -134,7 +144,7 @@ class Disputes:
         """One host's word is enough if it is no party, or if it is the only one and has ranks that
         check each other."""
         node, parties = votes[0].node, case.parties
-        impartial = node not in parties and node not in self._hosts.nodes("wrong")
+        impartial = node not in parties and node not in self._hosts.wrong
         return votes[0].digest if impartial or (parties == {node} and len(votes) > 1) else None
 
     def _judge(self, case: Case, votes: Votes, truth: str) -> None:
@@ -143,20 +153,20 @@ class Disputes:
             wrong = self._source(votes)
         for node in dict.fromkeys(vote.node for vote in wrong):
             own = [vote for vote in wrong if vote.node == node]
-            if node not in self._hosts.nodes("wrong", "unfit"):
+            if node not in self._hosts.nodes(case.device, "wrong", "unfit"):
                 ranks = " and ".join(dict.fromkeys(f"rank {vote.rank}" for vote in own))
                 reason = (
                     f"{ranks} computed {case.subject} wrongly: its digest was {own[0].digest}, "
                     f"and computing it again gave {truth}"
                 )
-                self._hosts.ban(AvoidedHost(node, own[0].host, "wrong", reason))
+                self._hosts.ban(AvoidedHost(node, own[0].host, "wrong", reason, case.device))
                 self._lost_cases[node] = case
                 self.findings.append(f"the host {own[0].host} is faulty: {reason}")
 
     def _source(self, votes: Votes) -> list[Vote]:
         """Where an error that reached every rank began, if that can be told."""
         nodes = _nodes(votes)
-        if nodes & self._hosts.nodes("wrong"):
+        if nodes & self._hosts.wrong:
             return []
         for digest in dict.fromkeys(vote.digest for vote in votes):
             odd = [vote for vote in votes if vote.digest != digest]
@@ -176,4 +186,4 @@ class Disputes:
         self._unexplained = [votes for votes in self._unexplained if not nodes & _nodes(votes)]
         for case in self._cases:
             case.disagreements = [each for each in case.disagreements if not nodes & _nodes(each)]
-        self._cases = [c for c in self._cases if c.disagreements or c is self._standard]
+        self._cases = [c for c in self._cases if c.disagreements or c in self._standards]

@@ -1,5 +1,7 @@
 """Gets each replica a group of ranks on sound hosts, at its full size where there is room."""
 
+from collections.abc import Sequence
+
 from lockstep.cluster.errors import RankAnswer, RankMismatchError
 from lockstep.cluster.fleet.attempts import Attempt, attempts
 from lockstep.cluster.fleet.disputes import Case, Disputes, Votes, votes_of
@@ -9,7 +11,8 @@ from lockstep.cluster.fleet.replica_state import ReplicaState, Search
 from lockstep.cluster.fleet.router import Router
 from lockstep.cluster.fleet.status import AvoidedHost
 from lockstep.cluster.replica.launch import Launched, Order, StartFailure
-from lockstep.cluster.replica.wire import Fault, Load
+from lockstep.cluster.replica.wire import Check, Fault, Load
+from lockstep.cluster.settings import Settings
 
 _RETRY_SECONDS, _LONGEST_RETRY = 1.0, 30.0
 _REGROW_SECONDS, _LONGEST_REGROW = 10.0, 600.0
@@ -26,24 +29,32 @@ def _mismatch(case: Case, conflict: Votes, answers: list[RankAnswer]) -> RankMis
     return error
 
 
+def first_order(kind: Settings, standard: Check) -> Order:
+    return Order([kind.tensor_parallel_size], kind.placement_timeout, checks=[standard])
+
+
 class Groups:
     """It appends what it wants done to `actions`."""
 
     def __init__(
         self,
-        first: Order,
-        replicas: int,
+        kinds: Sequence[Settings],
+        standard: Check,
         router: Router,
-        stage_seconds: float,
+        start_seconds: float,
         hosts_can_join: bool,
         actions: list[Action],
     ) -> None:
-        self._size, self._router, self._actions = first.sizes[0], router, actions
-        self._stage_seconds, self._hosts_can_join = stage_seconds, hosts_can_join
+        self._router, self._actions = router, actions
+        self._start_seconds, self._hosts_can_join = start_seconds, hosts_can_join
         self.hosts = Hosts()
-        self.disputes = Disputes(self.hosts, first.checks[0])
-        cases = self.disputes.cases(first.avoid)
-        self.replicas = [ReplicaState(index, first, cases) for index in range(replicas)]
+        self.disputes = Disputes(self.hosts, standard, (kind.device for kind in kinds))
+        self.replicas = [
+            ReplicaState(
+                index, kind, first_order(kind, standard), self.disputes.cases(kind, frozenset())
+            )
+            for index, kind in enumerate(kinds)
+        ]
         self.setback = ""  # why the latest start came to nothing
         self.past_preemptions = 0
 
@@ -59,29 +70,29 @@ class Groups:
             choices = self._attempts(replica)
             at = replica.search.attempt = min(replica.search.attempt, len(choices) - 1)
             self._start(replica, choices[at], patient=at == len(choices) - 1)
-        elif self._hosts_can_join and (missing := self._missing(replica.group)):
+        elif self._hosts_can_join and (missing := self._missing(replica)):
             replica.scouting = True
-            self._actions.append(Scout(replica.index, missing, self.hosts.nodes()))
+            self._actions.append(Scout(replica.index, missing, self._avoided(replica)))
 
     def scouted(self, replica: ReplicaState, has_room: bool, now: float) -> None:
         """Try the new hosts beside the group that serves: in a whole group, or else alone."""
         replica.scouting = False
-        if replica.group and has_room and (missing := self._missing(replica.group)):
+        if replica.group and has_room and (missing := self._missing(replica)):
             replica.regrowths += 1
-            sizes = list(dict.fromkeys([self._size, missing]))
-            self._start(replica, Attempt(sizes, self.hosts.nodes(), 1.0), patient=False)
+            sizes = list(dict.fromkeys([replica.size, missing]))
+            self._start(replica, Attempt(sizes, self._avoided(replica), 1.0), patient=False)
         elif replica.group:
             replica.not_before = now + _RETRY_SECONDS
 
     def started(self, replica: ReplicaState, group: Launched, now: float) -> Exception | None:
         """Returns the disagreement, if the group's answers to its checks showed one."""
         replica.starting, last_resort = None, bool(group.nodes & replica.allowed)
-        avoided, error = self.hosts.nodes(), None
+        avoided, error = self._avoided(replica), None
         for case, answers in zip(replica.cases, group.answers, strict=True):
             if conflict := self.disputes.hear(case, votes_of(group.ranks, answers)):
                 error = error or _mismatch(case, conflict, answers)
         self.review()
-        rehearsal = replica.group is not None and len(group.ranks) < self._size
+        rehearsal = replica.group is not None and len(group.ranks) < replica.size
         if error:
             objection: str | None = "; ".join([str(error), *getattr(error, "__notes__", ())])
         else:
@@ -89,7 +100,7 @@ class Groups:
         if objection or rehearsal:
             self._stop(replica, group.id)
         if objection:
-            self._set_back(replica, objection, now, start_over=avoided != self.hosts.nodes())
+            self._set_back(replica, objection, now, start_over=avoided != self._avoided(replica))
         elif rehearsal:
             self._make_way(replica)
         else:
@@ -99,8 +110,8 @@ class Groups:
         return error
 
     def start_failed(self, replica: ReplicaState, failure: StartFailure, now: float) -> None:
-        replica.starting, search = None, replica.search
-        if failure.code == "too_small" and failure.ranks < self._size:
+        replica.starting, search, device = None, replica.search, replica.kind.device
+        if failure.code == "too_small" and failure.ranks < replica.size:
             if replica.group:  # The new hosts passed every test that comes before the load.
                 self._make_way(replica)
             else:
@@ -111,11 +122,12 @@ class Groups:
         new = {node: name for node, name in failure.hosts.items() if node not in replica.last_nodes}
         for node, name in (hosts := new or failure.hosts).items():
             if failure.code == "unfit" and len(hosts) == 1:
-                self.hosts.ban(AvoidedHost(node, name, "unfit", failure.message))
+                self.hosts.ban(AvoidedHost(node, name, "unfit", failure.message, device))
                 self._actions.append(Log(f"the host {name} is faulty: {failure.message}"))
             else:
                 certain = failure.code in _LASTING or (search.growing and bool(new))
-                self.hosts.failed(AvoidedHost(node, name, "failing", failure.message), now, certain)
+                host = AvoidedHost(node, name, "failing", failure.message, device)
+                self.hosts.failed(host, now, certain)
         search.timeouts += failure.code == "late"
         self._set_back(replica, failure.message, now, failure.code != "no_room", failure.traceback)
 
@@ -146,19 +158,23 @@ class Groups:
         for replica in self.replicas:
             replica.not_before, replica.regrowths, replica.search.attempt = 0.0, 0, 0
 
-    def _missing(self, group: Launched) -> int:
-        """How many more ranks on sound hosts it should have."""
+    def _avoided(self, replica: ReplicaState) -> frozenset[str]:
+        return self.hosts.nodes(replica.kind.device)
+
+    def _missing(self, replica: ReplicaState) -> int:
+        """How many more ranks on sound hosts its group should have."""
+        assert replica.group
         if not self.hosts.avoided:
-            return self._size - len(group.ranks)
-        wrong = self.hosts.nodes("wrong")
-        return self._size - sum(host.node not in wrong for host in group.ranks)
+            return replica.size - len(replica.group.ranks)
+        wrong = self.hosts.wrong
+        return replica.size - sum(host.node not in wrong for host in replica.group.ranks)
 
     def _sound_group_serves(self) -> bool:
-        wrong = self.hosts.nodes("wrong")
+        wrong = self.hosts.wrong
         return any(each.group and not each.group.nodes & wrong for each in self.replicas)
 
     def _reason_to_stop(self, group: Launched, last_resort: bool) -> str | None:
-        wrong = self.hosts.nodes("wrong")
+        wrong = self.hosts.wrong
         if len(group.ranks) == 1 and group.nodes & (wrong | self.disputes.doubted):
             return f"{group.ranks[0]} may compute wrongly, and one rank has nothing to check it"
         unavoidable = not self._hosts_can_join or (last_resort and not self._sound_group_serves())
@@ -167,7 +183,7 @@ class Groups:
         return None
 
     def _objection(self, group: Launched, last_resort: bool, rehearsal: bool) -> str | None:
-        if rehearsal and not group.nodes & self.hosts.nodes("wrong"):
+        if rehearsal and not group.nodes & self.hosts.wrong:
             return None
         if len(group.nodes) == 1 and group.nodes <= self.disputes.parties:
             return (
@@ -178,13 +194,14 @@ class Groups:
     def _attempts(self, replica: ReplicaState) -> list[Attempt]:
         doubted = [*(host.node for host in self.disputes.suspected()), *replica.search.doubted]
         last_resorts = not (self._hosts_can_join and self._sound_group_serves())
-        return attempts(self._size, replica.search.least, self.hosts, doubted, last_resorts)
+        return attempts(replica.kind, replica.search.least, self.hosts, doubted, last_resorts)
 
     def _start(self, replica: ReplicaState, attempt: Attempt, patient: bool) -> None:
-        replica.cases = self.disputes.cases(attempt.avoid)
-        replica.allowed = self.hosts.nodes("wrong") - attempt.avoid
+        replica.cases = self.disputes.cases(replica.kind, attempt.avoid)
+        replica.allowed = self.hosts.wrong - attempt.avoid
         checks = [case.check for case in replica.cases]
-        seconds = doubling(self._stage_seconds, replica.search.timeouts, _LONGEST_STAGE)
+        seconds = replica.kind.rendezvous_timeout + 4 * self._start_seconds
+        seconds = doubling(seconds, replica.search.timeouts, _LONGEST_STAGE)
         order = Order(attempt.sizes, attempt.wait, attempt.avoid, patient, checks, seconds)
         replica.starting = order
         self._actions.append(Start(replica.index, order))
@@ -198,16 +215,16 @@ class Groups:
         if replica.last_nodes or replica.search.told:
             hosts = ", ".join(dict.fromkeys(map(str, group.ranks)))
             text = f"replica {replica.index} is back with {len(group.ranks)} ranks on {hosts}"
-            faulty = group.nodes & self.hosts.nodes("wrong")
+            faulty = group.nodes & self.hosts.wrong
             self._actions.append(Log(text + ", as it finds no room on sound hosts" * bool(faulty)))
         replica.group, replica.reports = group, 0
         replica.last_nodes = [host.node for host in group.ranks]
         replica.search, self.setback = Search(), ""
-        replica.regrowths *= bool(self._missing(group))
+        replica.regrowths *= bool(self._missing(replica))
         self._wait_to_regrow(replica, now)
-        self.hosts.served(group.nodes)
+        self.hosts.served(group.nodes, replica.kind.device)
         self._actions.append(Serve(replica.index, group))
-        self._router.open(replica.index)
+        self._router.open(replica.index, group.profile.limits, group.pace)
         self.review()
 
     def _stop(self, replica: ReplicaState, group: str, fault: Fault | None = None) -> None:

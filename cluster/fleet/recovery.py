@@ -4,6 +4,8 @@ It does no I/O and reads no clock, so a simulator can put it through any order o
 deals with groups that serve and break; groups.py finds them successors.
 """
 
+from collections.abc import Sequence
+
 from lockstep.cluster.errors import (
     HostRefusedError,
     NoCapacityError,
@@ -17,35 +19,27 @@ from lockstep.cluster.fleet.groups import Groups
 from lockstep.cluster.fleet.replica_state import ReplicaState
 from lockstep.cluster.fleet.router import Router
 from lockstep.cluster.fleet.status import AvoidedHost, Status
-from lockstep.cluster.replica.launch import Diagnosis, Launched, Order, StartFailure
+from lockstep.cluster.replica.launch import Diagnosis, Launched, StartFailure
 from lockstep.cluster.replica.wire import Check, Fault, Report
 from lockstep.cluster.settings import Settings
 from lockstep.scheduler.messages import Update
 
 
-def first_order(settings: Settings, standard: Check) -> Order:
-    return Order([settings.tensor_parallel_size], settings.placement_timeout, checks=[standard])
-
-
 class Recovery:
     def __init__(
         self,
-        settings: Settings,
+        kinds: Sequence[Settings],
         router: Router,
-        first: Order,
+        standard: Check,
         start_seconds: float,
         hosts_can_join: bool,
     ) -> None:
-        """Every replica has been given the `first` order, which took `start_seconds`."""
-        self._settings, self._router, self._hosts_can_join = settings, router, hosts_can_join
+        """`kinds` has each replica's. Their first orders took `start_seconds`."""
+        self._settings = kinds[0]  # for those that cannot differ
+        self._router, self._hosts_can_join = router, hosts_can_join
         self._actions: list[Action] = []
-        stage_seconds = settings.rendezvous_timeout + 4 * start_seconds
-        self._groups = Groups(
-            first, settings.data_parallel_size, router, stage_seconds, hosts_can_join, self._actions
-        )
+        self._groups = Groups(kinds, standard, router, start_seconds, hosts_can_join, self._actions)
         self._replicas = self._groups.replicas
-        # A driver gives a small step twice step_timeout at most, and then reports that it is late.
-        self._silence = 2 * settings.step_timeout + settings.heartbeat_timeout
         self._down_since: float | None = None
         self._mismatches = 0
         self._error: Exception | None = None
@@ -66,7 +60,7 @@ class Recovery:
         settings, router = self._settings, self._router
         return Status(
             settings.model,
-            settings.tensor_parallel_size,
+            max(each.size for each in self._replicas),
             [each.status(router.requests_on(each.index), stopped) for each in self._replicas],
             router.queued,
             self._groups.past_preemptions + sum(each.load.preemptions for each in self._replicas),
@@ -75,8 +69,9 @@ class Recovery:
         )
 
     def _avoided(self) -> list[AvoidedHost]:
-        suspected = {host.node: host for host in self._groups.disputes.suspected()}
-        return list((suspected | self._groups.hosts.avoided).values())
+        avoided = list(self._groups.hosts.avoided.values())
+        known = {host.node for host in avoided}
+        return [h for h in self._groups.disputes.suspected() if h.node not in known] + avoided
 
     def _take(self, event: Event, now: float) -> None:
         match event:
@@ -93,10 +88,9 @@ class Recovery:
             case events.Scouted(index, has_room):
                 self._groups.scouted(self._replicas[index], has_room, now)
             case events.Readmitted(node):
-                for host in self._avoided():
-                    if host.node == node:
-                        self._actions.append(Log(f"the host {host.host} is readmitted"))
-                        self._groups.readmit(node)
+                if names := [host.host for host in self._avoided() if host.node == node]:
+                    self._actions.append(Log(f"the host {names[0]} is readmitted"))
+                    self._groups.readmit(node)
 
     def _proceed(self, now: float) -> None:
         self._groups.hosts.end_rests(now)
@@ -107,7 +101,7 @@ class Recovery:
             if not (replica.group and self._router.requests_on(replica.index)):
                 replica.due = None
             elif replica.due is None:
-                replica.due = now + self._silence
+                replica.due = now + replica.silence
         if self._serving:
             self._down_since = None
         elif self._down_since is None:
@@ -137,7 +131,7 @@ class Recovery:
             return
         whole = report.number <= replica.reports
         replica.reports = max(replica.reports, report.number + 1)
-        replica.load, replica.due = report.load, now + self._silence + report.allowance
+        replica.load, replica.due = report.load, now + replica.silence + report.allowance
         updates, in_order = self._router.deliver(report.updates)
         self._deliver(updates)
         if not (whole and in_order):
@@ -162,7 +156,7 @@ class Recovery:
             error = RankMismatchError(mismatch.step, name, mismatch.answers)
             votes = votes_of(replica.group.ranks, mismatch.answers)
             subject = f"step {mismatch.step} of replica {replica.index}"
-            self._groups.disputes.open(mismatch.check, subject, votes)
+            self._groups.disputes.open(mismatch.check, subject, replica.kind.device, votes)
         replica.faults_in_a_row += self._router.requests_on(replica.index) > 0
         # A crash that narrows the suspects down is let off, which only the diagnosis can tell.
         deferred = self._router.is_trying(replica.index) and not mismatch
@@ -209,9 +203,10 @@ class Recovery:
 
     def _start_failed(self, replica: ReplicaState, failure: StartFailure, now: float) -> None:
         self._groups.start_failed(replica, failure, now)
-        unfit = [host.reason for host in self._avoided() if host.code == "unfit"]
-        if unfit and not self._hosts_can_join and not self._serving:
-            self._error = HostRefusedError(f"the only host is faulty: {unfit[0]}")
+        unfit = {host.device: host.reason for host in self._avoided() if host.code == "unfit"}
+        hopeless = all(each.kind.device in unfit for each in self._replicas)
+        if hopeless and not self._hosts_can_join and not self._serving:
+            self._error = HostRefusedError(f"the only host is faulty: {unfit[replica.kind.device]}")
         elif failure.code == "ray_ended":
             self._error = failure.error()
 

@@ -6,6 +6,7 @@ from lockstep.cluster.fleet.disputes import Case
 from lockstep.cluster.fleet.status import ReplicaStatus, State
 from lockstep.cluster.replica.launch import Launched, Order
 from lockstep.cluster.replica.wire import Fault, Load
+from lockstep.cluster.settings import Settings
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Search:
 @dataclass
 class ReplicaState:
     index: int
+    kind: Settings
     # What is under way. At most one group starts at a time, also beside one that serves.
     starting: Order | None
     cases: list[Case]  # of the order's checks
@@ -45,12 +47,23 @@ class ReplicaState:
     restarts: int = 0
     faults_in_a_row: int = 0  # with no token from any replica between them
 
+    @property
+    def size(self) -> int:
+        """The ranks that it should have."""
+        return self.kind.tensor_parallel_size
+
+    @property
+    def silence(self) -> float:
+        """A driver gives a small step twice step_timeout at most, and then says that it is late."""
+        return 2 * self.kind.step_timeout + self.kind.heartbeat_timeout
+
     def status(self, requests: int, stopped: bool) -> ReplicaStatus:
         group = None if stopped else self.group
         state: State = "stopped" if stopped else "serving" if group else "recovering"
+        declared = self.kind.device, self.kind.accelerator_type, self.size
         if group is None:
-            return ReplicaStatus(state, None, [], requests, 0, 0.0, self.restarts)
+            return ReplicaStatus(state, None, [], requests, 0, 0.0, self.restarts, *declared)
         running, usage = self.load.running, self.load.blocks_used / group.profile.limits.blocks
         return ReplicaStatus(
-            state, group.driver, group.ranks, requests, running, usage, self.restarts
+            state, group.driver, group.ranks, requests, running, usage, self.restarts, *declared
         )

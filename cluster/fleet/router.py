@@ -7,6 +7,9 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from lockstep.cluster.fleet.lanes import Lane, Shares, prefixes_of
 from lockstep.cluster.fleet.suspects import Suspects, Ticket
 from lockstep.cluster.grammar import Lexicon
 from lockstep.cluster.replica.wire import Command
@@ -14,8 +17,6 @@ from lockstep.scheduler.messages import Request, Update
 from lockstep.scheduler.scheduler import Limits
 
 _CRASHED = "this request brought down a group of ranks while running alone; the log has the cause"
-_REMEMBERED_PREFIXES = 1 << 16
-_REQUEST_WEIGHT = 64  # A request on a replica weighs as much as this many prompt tokens.
 
 
 @dataclass
@@ -29,24 +30,13 @@ class Verdict:
     failures: list[Update] = field(default_factory=list)  # of the culprit's samples
 
 
-@dataclass
-class _Lane:
-    open: bool = False
-    has_lexicon: bool = False
-    stalled: frozenset[int] = frozenset()  # as its driver was last told
-    tickets: dict[int, Ticket] = field(default_factory=dict)
-    prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
-    command: Command = field(default_factory=Command)
-
-
 class Router:
-    def __init__(self, replicas: int, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, replicas: int) -> None:
         self.lexicon: Lexicon | None = None
         """To be set before a request with a grammar is submitted."""
         self.stalled: frozenset[int] = frozenset()
         """The groups whose clients have stopped reading."""
-        self._lanes = [_Lane() for _ in range(replicas)]
+        self._lanes = [Lane(index) for index in range(replicas)]
         self._tickets: dict[int, Ticket] = {}
         self._queue: OrderedDict[int, Ticket] = OrderedDict()
         self._suspects = Suspects()
@@ -71,8 +61,7 @@ class Router:
 
     def abort(self, request: int) -> None:
         if ticket := self._tickets.get(request):
-            if ticket.replica is not None:
-                self._lanes[ticket.replica].command.abort.append(request)
+            self._withdraw(ticket)
             self._forget(ticket)
 
     def reset_prefix_cache(self) -> None:
@@ -84,8 +73,10 @@ class Router:
         """Hand out what has waited longest, and say what each replica must be told."""
         if self._suspects or self._court is not None:
             self._try_suspects()
-        while self._queue and self._route(next(iter(self._queue.values()))):
-            self._queue.popitem(last=False)
+        if self._queue or len(self._lanes) > 1:
+            lanes = [lane for lane in self._lanes if lane.open and lane.index != self._court]
+            if lanes:
+                self._hand_out(Shares(lanes))
         for index, lane in enumerate(self._lanes):
             command = lane.command
             if lane.stalled != self.stalled:
@@ -99,24 +90,32 @@ class Router:
         """Record a replica's updates. Returns those that are new and wanted, and whether none was
         missing before them. If one was, the replica's requests must be reclaimed."""
         wanted, in_order = [], True
-        for update in updates:
-            if (ticket := self._tickets.get(update.request)) is None:
+        for sent in updates:
+            if (ticket := self._tickets.get(sent.request)) is None:
                 continue
             request = ticket.request
-            if update.offset != (expected := request.prompt_scored + len(request.output)):
-                in_order &= update.offset < expected  # A repeat does no harm.
+            # A repeat does no harm. A request that has moved gets some from both of its replicas.
+            repeated = request.prompt_scored + len(request.output) - sent.offset
+            in_order &= repeated >= 0
+            update = _without_first(repeated, sent) if repeated > 0 else sent
+            if update is None or repeated < 0:
                 continue
             wanted.append(update)
             request.output += [score.token for score in update.scores]
             request.prompt_scored += len(update.prompt_scores)
-            if update.finish_reason:
+            if update.finish_reason and ticket.moves:
+                self.abort(request.id)  # It may have ended on the replica that it left.
+            elif update.finish_reason:
                 self._forget(ticket)
             elif ticket.strikes:
                 self._suspects.clear(ticket)
         return wanted, in_order
 
-    def open(self, replica: int) -> None:
-        self._lanes[replica].open = True
+    def open(self, replica: int, limits: Limits, pace: float = 1.0) -> None:
+        """`pace` is the time that the replica takes for a step that all have been timed on."""
+        lane = self._lanes[replica]
+        lane.open, lane.places, lane.pace = True, limits.max_requests, pace
+        lane.caches_prefixes = limits.prefix_caching
 
     def close(self, replica: int) -> None:
         """Route nothing more there. Its requests wait for `reclaim`."""
@@ -135,7 +134,7 @@ class Router:
 
         `blamed` are those that may have crashed it, or `None` if any of them may have.
         """
-        lane, self._lanes[replica] = self._lanes[replica], _Lane()
+        lane, self._lanes[replica] = self._lanes[replica], Lane(replica)
         tickets = [ticket for _, ticket in sorted(lane.tickets.items())]
         among = lane.tickets.keys() if blamed is None else set(blamed)
         step = [ticket for ticket in tickets if ticket.request.id in among]
@@ -148,8 +147,7 @@ class Router:
         for ticket in reversed(tickets):
             ticket.replica = None
             if not ticket.suspect:
-                self._queue[ticket.request.id] = ticket
-                self._queue.move_to_end(ticket.request.id, last=False)
+                self._queue_first(ticket)
         if verdict.culprit is not None:
             for request in [t.request for t in self._tickets.values() if t.name == verdict.culprit]:
                 self.abort(request.id)
@@ -180,28 +178,29 @@ class Router:
                 if ticket.replica is None:
                     self._assign(ticket, self._court)
 
-    def _route(self, ticket: Ticket) -> bool:
-        # Enough to refill a step at once. The rest wait here, where any replica can get them.
-        most = 2 * self._limits.max_requests
-        indices = [
-            index
-            for index, lane in enumerate(self._lanes)
-            if lane.open and len(lane.tickets) < most and index != self._court
-        ]
-        if not indices:
-            return False
-        index = indices[0]
-        if len(self._lanes) > 1:
-            prefixes = self._prefixes(ticket.request)
-            index = min(indices, key=lambda i: self._cost(self._lanes[i], prefixes))
-            known = self._lanes[index].prefixes
-            for prefix in prefixes:
-                known[prefix] = None
-                known.move_to_end(prefix)
-            while len(known) > _REMEMBERED_PREFIXES:
-                known.popitem(last=False)
-        self._assign(ticket, index)
-        return True
+    def _hand_out(self, shares: Shares) -> None:
+        for ticket in reversed(list(shares.to_move(len(self._queue)))):
+            self._withdraw(ticket)
+            ticket.moves += 1
+            self._queue_first(ticket)
+        while self._queue and (lanes := shares.with_room()):
+            ticket, lane = self._queue.popitem(last=False)[1], lanes[0]
+            if len(self._lanes) > 1:
+                caching = any(each.caches_prefixes for each in lanes)
+                prefixes = prefixes_of(ticket.request) if caching else []
+                lane = shares.cheapest(lanes, prefixes)
+                lane.remember(prefixes)
+            self._assign(ticket, lane.index)
+
+    def _queue_first(self, ticket: Ticket) -> None:
+        self._queue[ticket.request.id] = ticket
+        self._queue.move_to_end(ticket.request.id, last=False)
+
+    def _withdraw(self, ticket: Ticket) -> None:
+        if ticket.replica is not None:
+            lane, ticket.replica = self._lanes[ticket.replica], None
+            lane.command.abort.append(ticket.request.id)
+            del lane.tickets[ticket.request.id]
 
     def _assign(self, ticket: Ticket, replica: int) -> None:
         lane, ticket.replica = self._lanes[replica], replica
@@ -210,13 +209,16 @@ class Router:
         if ticket.request.sampling.grammar and not lane.has_lexicon:
             lane.command.lexicon, lane.has_lexicon = self.lexicon, True
 
-    def _prefixes(self, request: Request) -> list[int]:
-        """A guess at what a replica caches. It only steers, so a weak hash will do."""
-        size, prefixes, prefix = self._limits.block_size, [], hash(request.cache_salt)
-        for end in range(size, len(request.prompt) if self._limits.prefix_caching else 0, size):
-            prefixes.append(prefix := hash((prefix, *request.prompt[end - size : end])))
-        return prefixes
 
-    def _cost(self, lane: _Lane, prefixes: list[int]) -> int:
-        cached = sum(prefix in lane.prefixes for prefix in prefixes)
-        return _REQUEST_WEIGHT * len(lane.tickets) - cached * self._limits.block_size
+def _without_first(count: int, update: Update) -> Update | None:
+    """What is left of an update whose first `count` scores have been delivered."""
+    answered = max(0, count - len(update.prompt_scores))
+    rest = replace(
+        update,
+        offset=update.offset + count,
+        prompt_scores=update.prompt_scores[count:],
+        scores=update.scores[answered:],
+        complete=update.complete[answered:],
+    )
+    ends_here = update.finish_reason and answered == len(update.scores)
+    return rest if rest.prompt_scores or rest.scores or ends_here else None

@@ -20,6 +20,7 @@ class AvoidedHost(Struct, frozen=True):
     host: str
     code: HostCode
     reason: str
+    device: str = ""  # on which it was found to be wrong, unfit or failing
 
 
 class ReplicaStatus(Struct):
@@ -30,11 +31,15 @@ class ReplicaStatus(Struct):
     running: int
     kv_usage: float  # from 0 to 1
     restarts: int
+    # As declared. After a loss it may have fewer ranks.
+    device: str = ""
+    accelerator_type: str | None = None
+    tensor_parallel_size: int = 0
 
 
 class Status(Struct):
     model: str
-    tensor_parallel_size: int
+    tensor_parallel_size: int  # the largest, if replicas differ
     replicas: list[ReplicaStatus]
     queued: int  # not yet routed
     # Counted since the deployment started.

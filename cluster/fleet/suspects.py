@@ -22,6 +22,7 @@ class Ticket(Struct, gc=False):
     request: Request
     name: str  # the same for all the samples of one request
     replica: int | None = None
+    moves: int = 0  # from a slow replica to a quicker one
     # Since it last advanced:
     strikes: int = 0  # crashes of a step that it was in
     lone_crashes: int = 0  # those in which no other request was

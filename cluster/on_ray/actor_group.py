@@ -15,7 +15,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from lockstep.cluster.errors import HostRefusedError
 from lockstep.cluster.on_ray.actors import WorkerActor
 from lockstep.cluster.on_ray.joined import KEEP_GPUS_VISIBLE
-from lockstep.cluster.on_ray.placement import Node, reachable
+from lockstep.cluster.on_ray.neighbours import Node
+from lockstep.cluster.on_ray.placement import reachable
 from lockstep.cluster.replica.launch import StartCode, StartError, StartFailure
 from lockstep.workers.model.spec import ModelError, UnfitError
 from lockstep.workers.startup.sizing import DoesNotFitError

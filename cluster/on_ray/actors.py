@@ -3,9 +3,11 @@
 import os
 import socket
 import time
+import timeit
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 
 import msgspec
@@ -37,6 +39,7 @@ from lockstep.workers.collectives import (
 )
 from lockstep.workers.worker import Readiness, Seat, Worker
 
+TIMED_RUNS = 3
 _decode = msgspec.msgpack.Decoder(Command).decode
 
 
@@ -136,6 +139,11 @@ class WorkerActor(_Actor):
         outcome = recompute(check, self.worker.run, limits)
         runner.with_digests = usually
         return outcome
+
+    def pace(self, check: Check, limits: Limits) -> float:
+        """The seconds that the step takes at best: the first run may have to compile or page in."""
+        run = partial(recompute, check, self.worker.run, limits)
+        return min(timeit.repeat(run, number=1, repeat=TIMED_RUNS))
 
     def serve(self) -> None:
         with _exit_on_failure():

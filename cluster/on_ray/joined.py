@@ -8,6 +8,7 @@ import ray
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.devices import Device
 from lockstep.cluster.errors import ClusterError
+from lockstep.cluster.kinds import asks_for_gpus, kinds_of
 from lockstep.cluster.settings import Settings
 
 logger = logging.getLogger("lockstep")
@@ -32,10 +33,10 @@ def join(address: str | None) -> None:
 
 
 def cluster_device(settings: Settings) -> Device:
-    """Asks Ray, since the program that submits may well be on a head without a GPU."""
-    if settings.device != "auto":
-        return settings.device
-    if ray.cluster_resources().get("GPU"):
+    """As `local_device`, but asks Ray: the program may well be on a head without a GPU."""
+    if all(kind.device == "cpu" for kind in kinds_of(settings)):
+        return "cpu"
+    if asks_for_gpus(settings) or ray.cluster_resources().get("GPU"):
         return "cuda"
     logger.warning(
         "the cluster has no GPUs at the moment, so the ranks run on its CPUs; "

@@ -17,12 +17,14 @@ from ray.util.placement_group import placement_group_table, remove_placement_gro
 
 from lockstep.cluster.errors import HostRefusedError, RankAnswer
 from lockstep.cluster.on_ray.actor_group import ActorGroup
-from lockstep.cluster.on_ray.actors import DriverActor, WorkerActor
-from lockstep.cluster.on_ray.placement import Node, Placer
+from lockstep.cluster.on_ray.actors import TIMED_RUNS, DriverActor, WorkerActor
+from lockstep.cluster.on_ray.neighbours import Neighbours
+from lockstep.cluster.on_ray.placement import Placer
 from lockstep.cluster.on_ray.status_board import StatusBoard
 from lockstep.cluster.replica.blueprint import Allowance, Blueprint, Host, profile_of
 from lockstep.cluster.replica.launch import Diagnosis, Launched, Order, StartError, StartFailure
 from lockstep.cluster.replica.rank_check import answer_of, check_identities
+from lockstep.cluster.replica.recompute import standard_check
 from lockstep.cluster.replica.wire import Check
 from lockstep.scheduler.messages import Chunk
 from lockstep.scheduler.scheduler import Limits
@@ -31,21 +33,7 @@ from lockstep.workers.worker import Seat
 _PASSED_ON = ("HF_", "NCCL_", "LOCKSTEP_ISA")
 _DEATH_NOTICE_SECONDS = 1.5
 _SCOUT_SECONDS = 3
-
-
-def _seats(
-    blueprint: Blueprint, hosts: Sequence[Host], nodes: Sequence[Node], usable: int
-) -> list[Seat]:
-    here = Counter(host.node for host in hosts)
-    replicas_here = math.ceil(
-        blueprint.settings.data_parallel_size * len(here) / max(usable, len(here))
-    )
-    seats = []
-    for host, node in zip(hosts, nodes, strict=True):
-        ranks = here[host.node] * replicas_here
-        share = max(1, int(min(host.cores, node["Resources"]["CPU"])) // ranks)
-        seats.append(Seat(math.ceil(blueprint.settings.cpus_per_rank or share), ranks))
-    return seats
+_TIMED_TOKENS = 32  # They fit the one block that the smallest cache has.
 
 
 class _Start:
@@ -56,7 +44,7 @@ class _Start:
         self._workers = [group.actor(WorkerActor, rank) for rank in range(len(group.nodes))]
         self._driver = group.actor(DriverActor, 0)
 
-    def run(self, name: str, usable: int, output: str | None) -> Launched:
+    def run(self, name: str, neighbours: Neighbours, output: str | None) -> Launched:
         group, blueprint, workers, driver = (
             self._group,
             self._blueprint,
@@ -74,7 +62,7 @@ class _Start:
         self._stage("fetch the weights", calls, blueprint.settings.capacity_timeout)
 
         one_host = len({host.node for host in hosts}) == 1
-        self._join(_seats(blueprint, hosts, group.nodes, usable), one_host)
+        self._join(neighbours.seats(hosts, group.nodes), one_host)
         ranks = self._stage("load", [worker.load.remote() for worker in workers])
         try:
             check_identities([rank.identity for rank in ranks], hosts, blueprint.pinned)
@@ -89,8 +77,9 @@ class _Start:
         here = ray.get_runtime_context().get_node_id() == driver_host.node
         [endpoint] = connect([driver.connect.remote(replies, hosts, profile, here)])
         answers = [self._answers(check, profile.limits, hosts) for check in self._order.checks]
+        pace = self._pace(profile.limits) if blueprint.speeds_may_differ else 1.0
         group.serving = [actor.serve.remote() for actor in group.actors]
-        return Launched(name, endpoint, profile, driver_host, hosts, answers)
+        return Launched(name, endpoint, profile, driver_host, hosts, answers, pace)
 
     def _stage(self, task: str, calls: Sequence[Any], extra: float = 0) -> list[Any]:
         seconds = (self._order.stage_seconds or math.inf) + extra
@@ -115,13 +104,22 @@ class _Start:
         )
 
     def _answers(self, check: Check, limits: Limits, hosts: Sequence[Host]) -> list[RankAnswer]:
-        settings, whole = self._blueprint.settings, check.chunk.start + check.chunk.count
-        seconds = settings.step_timeout + settings.rendezvous_timeout
-        seconds += Allowance(self._blueprint.setup, len(hosts))([Chunk(0, 0, whole, 0, [])])
-        calls = [worker.recompute.remote(check, limits) for worker in self._workers]
-        late = f"did not finish a trial step within {seconds:.0f} s"
-        outcomes = self._group.results(calls, seconds, late)
+        outcomes = self._trial([w.recompute.remote(check, limits) for w in self._workers], check)
         return [answer_of(rank, str(hosts[rank]), each) for rank, each in enumerate(outcomes)]
+
+    def _pace(self, limits: Limits) -> float:
+        """Every replica is timed on the same step, so that the router can compare them."""
+        setup, kinds = self._blueprint.setup, self._blueprint.kinds
+        check = standard_check(setup.spec.vocab_size, setup.max_length, kinds, _TIMED_TOKENS)
+        calls = [worker.pace.remote(check, limits) for worker in self._workers]
+        return float(max(self._trial(calls, check, TIMED_RUNS)))
+
+    def _trial(self, calls: Sequence[Any], check: Check, runs: int = 1) -> list[Any]:
+        settings, whole = self._blueprint.settings, check.chunk.start + check.chunk.count
+        allowance = Allowance(self._blueprint.setup, len(calls))([Chunk(0, 0, whole, 0, [])])
+        seconds = settings.rendezvous_timeout + runs * (settings.step_timeout + allowance)
+        late = f"did not finish a trial step within {seconds:.0f} s"
+        return self._group.results(calls, seconds, late)
 
 
 class RayLauncher:
@@ -131,7 +129,8 @@ class RayLauncher:
         """`output` is a file for what the actors print, if Ray does not forward that."""
         self._board, self._output = board, output
         self._groups: dict[str, ActorGroup] = {}
-        self._lock, self._closed = threading.Lock(), False
+        self._placed: Counter[int] = Counter()  # groups, by kind
+        self._lock, self._closed = threading.Condition(), False
 
     def start(self, blueprint: Blueprint, order: Order) -> Launched | StartFailure:
         name = uuid.uuid4().hex
@@ -139,20 +138,30 @@ class RayLauncher:
             if not ray.is_initialized():
                 return StartFailure("ray_ended", "this program has left its Ray cluster")
             placer = Placer(blueprint, order.avoid)
+            if not blueprint.pinned:
+                self._await_turn(blueprint, placer.neighbours.placed_first())
             group = ActorGroup(placer.place(order, lambda: self._closed))
             with self._lock:
                 self._groups[name] = group
+                self._placed[blueprint.kind] += 1
+                self._lock.notify_all()
                 if self._closed:
                     raise group.error("ray_ended", "the engine was shut down", {})
             nodes = {node["NodeID"]: node for node in ray.nodes()}
             placed = placement_group_table(group.places)["bundles_to_node_id"]
             group.nodes = [nodes[placed[rank]] for rank in range(group.places.bundle_count)]
-            return _Start(group, blueprint, order).run(name, placer.hosts_with_room, self._output)
+            return _Start(group, blueprint, order).run(name, placer.neighbours, self._output)
         except BaseException as error:
             self.stop(name, False)
             if isinstance(error, StartError):
                 return error.failure
             raise
+
+    def _await_turn(self, blueprint: Blueprint, first: list[int]) -> None:
+        """At start, so that no replica takes the only room of another. If one fails, all close."""
+        counts = Counter({kind: blueprint.kinds[kind].data_parallel_size for kind in first})
+        with self._lock:
+            self._lock.wait_for(lambda: self._closed or counts <= self._placed)
 
     def stop(self, group: str, diagnose: bool) -> Diagnosis:
         with self._lock:
@@ -179,6 +188,7 @@ class RayLauncher:
     def close(self) -> None:
         with self._lock:
             self._closed = True
+            self._lock.notify_all()
         if ray.is_initialized():  # If not, the job has ended, and its actors with it.
             with suppress(RayError):
                 for name in list(self._groups):

@@ -24,6 +24,7 @@ import psutil
 from msgspec import Struct
 
 from lockstep.cluster.errors import ClusterError, RayEndedError
+from lockstep.cluster.kinds import kinds_of, ranks_of
 from lockstep.cluster.on_ray.output import Follower
 from lockstep.cluster.replica.blueprint import Blueprint
 from lockstep.cluster.replica.launch import Diagnosis, Launched, Order, StartFailure
@@ -121,9 +122,9 @@ class PrivateRay:
     hosts_can_join = False
 
     def __init__(self, settings: Settings) -> None:
-        ranks = settings.tensor_parallel_size * settings.data_parallel_size
+        cpus = sum(ranks_of(k) * math.ceil(k.cpus_per_rank or 1) for k in kinds_of(settings))
         # Twice over, so that a new group need not wait for a frozen one to be ended.
-        self._cpus = max(host.cores(), 2 * ranks * math.ceil(settings.cpus_per_rank or 1))
+        self._cpus = max(host.cores(), 2 * cpus)
         self._keeper = _Keeper(self._cpus)
         self._lock, self._closed = threading.RLock(), False
 

@@ -22,14 +22,15 @@ from msgspec.structs import replace
 from lockstep.cluster.devices import Device
 from lockstep.cluster.fleet import events
 from lockstep.cluster.fleet.events import Action, Event
-from lockstep.cluster.fleet.recovery import Recovery, first_order
+from lockstep.cluster.fleet.groups import first_order
+from lockstep.cluster.fleet.recovery import Recovery
 from lockstep.cluster.fleet.router import Router
 from lockstep.cluster.fleet.status import Status
 from lockstep.cluster.interface import Deployment
 from lockstep.cluster.model import Model
-from lockstep.cluster.replica.blueprint import Blueprint, Profile
+from lockstep.cluster.on_ray.first_groups import pin, start_error
+from lockstep.cluster.replica.blueprint import Profile
 from lockstep.cluster.replica.launch import Diagnosis, Launched, Launcher, Order, StartFailure
-from lockstep.cluster.replica.rank_check import check_identities
 from lockstep.cluster.replica.recompute import standard_check
 from lockstep.cluster.replica.sockets import Connection
 from lockstep.cluster.replica.wire import Command, Fault, Report
@@ -63,7 +64,7 @@ class OnRay(Deployment):
         self, settings: Settings, model: Model, device: Device, launcher: Launcher
     ) -> None:
         super().__init__(settings, model, device)
-        self._settings, self._launcher = settings, launcher
+        self._launcher = launcher
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._actions: deque[Action] = deque()
         self._updates: list[Update] = []
@@ -78,12 +79,10 @@ class OnRay(Deployment):
         self._threads: list[threading.Thread] = []
         self._clock, self._ticked, self._published = _Clock(), 0.0, 0.0
         self._began = time.monotonic()
-        check = standard_check(
-            model.spec.vocab_size, model.max_length, settings.max_num_batched_tokens
-        )
-        self._first = first_order(settings, check)
-        for index in range(settings.data_parallel_size):
-            self._carry_out(events.Start(index, self._first))
+        self._kinds = [blueprint.settings for blueprint in self.blueprints]  # each replica's
+        self._standard = standard_check(model.spec.vocab_size, model.max_length, self._kinds)
+        for index, kind in enumerate(self._kinds):
+            self._carry_out(events.Start(index, first_order(kind, self._standard)))
 
     def wake(self) -> None:
         with self._bell_lock, suppress(ValueError):
@@ -91,23 +90,17 @@ class OnRay(Deployment):
 
     def _first_profile(self) -> Profile:
         started: list[events.Started] = []
-        while len(started) < self._settings.data_parallel_size:
+        while len(started) < len(self.blueprints):
             match self._events.get():
-                case events.StartFailed(_, failure):
-                    raise failure.error()
+                case events.StartFailed(index, failure):
+                    raise start_error(self.blueprints[index], failure)
                 case events.Started() as event:
                     started.append(event)
-        profiles = [event.group.profile for event in started]
-        hosts = [event.group.ranks[0] for event in started]
-        check_identities([profile.identity for profile in profiles], hosts, None)
-        profile = min(profiles, key=lambda profile: profile.limits.blocks)
-        # Every later group must give these bits, and hold any request that is accepted now.
-        longest = -(-self.blueprint.setup.max_length // profile.limits.block_size)
-        setup = replace(self.blueprint.setup, least_blocks=min(profile.limits.blocks, longest))
-        self.blueprint = replace(self.blueprint, setup=setup, pinned=profile.identity)
-        self.router = Router(len(started), profile.limits)
+        groups = [event.group for event in sorted(started, key=lambda event: event.replica)]
+        profile, self.blueprints = pin(self.blueprints, groups)
+        self.router = Router(len(started))
         took, can_join = time.monotonic() - self._began, self._launcher.hosts_can_join
-        self._recovery = Recovery(self._settings, self.router, self._first, took, can_join)
+        self._recovery = Recovery(self._kinds, self.router, self._standard, took, can_join)
         for event in started:
             self._handle(event)
         while self.error or not self.status().healthy:  # The ranks disagreed in their check.
@@ -165,7 +158,6 @@ class OnRay(Deployment):
                 self._carry_out(self._actions.popleft())
 
     def _carry_out(self, action: Action) -> None:
-        blueprint = self.blueprint
         match action:
             case events.Deliver(updates):
                 self._updates += updates
@@ -174,7 +166,7 @@ class OnRay(Deployment):
                 with suppress(zmq.Again):  # Its driver is gone, which the poll will show.
                     self._serving[index][1].socket.send(message, zmq.NOBLOCK)
             case events.Start(index, order):
-                self._in_background(lambda: self._start(index, blueprint, order))
+                self._in_background(lambda: self._start(index, order))
             case events.Serve(index, group):
                 connection = self._connections[group.id]
                 self._serving[index] = group, connection
@@ -190,7 +182,7 @@ class OnRay(Deployment):
                 self._published = 0.0
                 self._in_background(lambda: self._stop(index, group_id, diagnose))
             case events.Scout(index, ranks, avoid):
-                self._in_background(lambda: self._scout(index, blueprint, ranks, avoid))
+                self._in_background(lambda: self._scout(index, ranks, avoid))
             case events.Log(text):
                 logger.warning("%s", text)
             case events.GiveUp(error):
@@ -206,9 +198,9 @@ class OnRay(Deployment):
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         thread.start()
 
-    def _start(self, index: int, blueprint: Blueprint, order: Order) -> Event:
+    def _start(self, index: int, order: Order) -> Event:
         try:
-            group = self._launcher.start(blueprint, order)
+            group = self._launcher.start(self.blueprints[index], order)
             outcome = group if isinstance(group, StartFailure) else self._connect(index, group)
         except Exception as error:
             outcome = StartFailure.unforeseen(error)
@@ -217,8 +209,9 @@ class OnRay(Deployment):
         return events.Started(index, outcome)
 
     def _connect(self, index: int, group: Launched) -> Launched | StartFailure:
+        silence = self._kinds[index].heartbeat_timeout
         try:
-            connection = Connection(zmq.DEALER, group.endpoint, self._settings.heartbeat_timeout)
+            connection = Connection(zmq.DEALER, group.endpoint, silence)
         except (ConnectionError, zmq.ZMQError) as error:
             self._stop(index, group.id, False)
             message = f"cannot reach the driver on {group.driver}: {error}"
@@ -236,10 +229,10 @@ class OnRay(Deployment):
             diagnosis = self._launcher.stop(group, diagnose)
         return events.Stopped(index, group, diagnosis)
 
-    def _scout(self, index: int, blueprint: Blueprint, ranks: int, avoid: frozenset[str]) -> Event:
+    def _scout(self, index: int, ranks: int, avoid: frozenset[str]) -> Event:
         has_room = False
         with suppress(Exception):  # The group that serves has no need of Ray.
-            has_room = self._launcher.has_room(blueprint, ranks, avoid)
+            has_room = self._launcher.has_room(self.blueprints[index], ranks, avoid)
         return events.Scouted(index, has_room)
 
     def _publish(self) -> None:

@@ -1,4 +1,4 @@
-"""What every group of a deployment is built from, and what is known of one that has loaded."""
+"""What the groups of a kind of replica are built from, and what is known of one that has loaded."""
 
 from collections.abc import Sequence
 
@@ -32,9 +32,20 @@ class Host(Struct, frozen=True):
 
 
 class Blueprint(Struct, frozen=True):
-    settings: Settings
+    kinds: list[Settings]  # all of the deployment's, with no device left to "auto"
+    kind: int  # which of them it is for
     setup: WorkerSetup
     pinned: Identity | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return self.kinds[self.kind]
+
+    @property
+    def speeds_may_differ(self) -> bool:
+        """Replicas of one kind may yet be on different models of GPU."""
+        several_gpus = self.settings.device == "cuda" and self.settings.data_parallel_size > 1
+        return len(self.kinds) > 1 or several_gpus
 
 
 class Profile(Struct, frozen=True):

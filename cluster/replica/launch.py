@@ -28,6 +28,7 @@ class Launched(Struct, frozen=True, tag=True):
     driver: Host
     ranks: list[Host]
     answers: list[list[RankAnswer]] = []  # for each check, every rank's
+    pace: float = 1.0  # the seconds that its trial step took, where speeds may differ
 
     @property
     def nodes(self) -> set[str]:

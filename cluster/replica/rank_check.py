@@ -14,16 +14,24 @@ from lockstep.workers.loading.identity import Identity
 
 
 def check_identities(
-    identities: Sequence[Identity], hosts: Sequence[Host], pinned: Identity | None
+    identities: Sequence[Identity],
+    hosts: Sequence[Host],
+    pinned: Identity | None,
+    names: Sequence[str] = (),
 ) -> None:
-    """Name the first host that differs from the pinned identity, or else from most ranks."""
+    """Name the first host that differs from the pinned identity, or else from most.
+
+    `names` says whose each identity is, if they are not those of one group's ranks.
+    """
+    places = [f"{name} on {host}" for name, host in zip(names, hosts, strict=False)]
+    places = places or [f"rank {rank} on {host}" for rank, host in enumerate(hosts)]
     expected = pinned or Counter(identities).most_common(1)[0][0]
-    others = "the deployment has" if pinned else f"{hosts[identities.index(expected)]} has"
-    for rank, (identity, host) in enumerate(zip(identities, hosts, strict=True)):
+    others = "the deployment has" if pinned else f"{places[identities.index(expected)]} has"
+    for place, identity, host in zip(places, identities, hosts, strict=True):
         for field in Identity.__struct_fields__:
             if (own := getattr(identity, field)) != (wanted := getattr(expected, field)):
                 raise HostRefusedError(
-                    f"rank {rank} on {host} would give other bits: its {field.replace('_', ' ')} "
+                    f"{place} would give other bits: its {field.replace('_', ' ')} "
                     f"is {own!s:.16}, and {others} {wanted!s:.16}",
                     host.node,
                 )

@@ -1,17 +1,22 @@
 """Computes a `Check` on a rank that does not serve yet. Every sound group gives the same bits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from lockstep.cluster.replica.wire import Check
+from lockstep.cluster.settings import Settings
 from lockstep.scheduler.messages import Admission, Chunk, Outcome, Reply, Sampling, Step
 from lockstep.scheduler.scheduler import Limits
 
 
-def standard_check(vocabulary: int, max_length: int, token_budget: int) -> Check:
-    """A few tokens that every group computes before it serves."""
-    tokens = [token % vocabulary for token in range(max(1, min(4, max_length - 1, token_budget)))]
+def standard_check(
+    vocabulary: int, max_length: int, kinds: Sequence[Settings], length: int = 4
+) -> Check:
+    """A few tokens that every group computes before it serves, and that fit a step of each."""
+    token_budget = min(kind.max_num_batched_tokens for kind in kinds)
+    length = max(1, min(length, max_length - 1, token_budget))
+    tokens = [token % vocabulary for token in range(length)]
     admission = Admission(0, tokens, len(tokens), Sampling(0, 1, vocabulary, temperature=0))
     return Check(admission, Chunk(0, 0, len(tokens), 1, []))
 

@@ -1,0 +1,122 @@
+"""The kinds of replica in a deployment: one for each entry of `replicas`, or else one in all."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lockstep.cluster.declaration import Declared, SettingError, declared, nearest
+from lockstep.cluster.settings import Count, Settings
+from lockstep.scheduler import plain
+
+MAY_DIFFER = (
+    "device",
+    "accelerator_type",
+    "tensor_parallel_size",
+    "placement",
+    "cpus_per_rank",
+    "resources_per_rank",
+    "network_interface",
+    "kv_cache_memory_bytes",
+    "gpu_memory_utilization",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "max_step_share",
+    "enable_prefix_caching",
+    "enable_chunked_prefill",
+    "enforce_eager",
+    "speculative_config",
+    "placement_timeout",
+    "rendezvous_timeout",
+    "heartbeat_timeout",
+    "step_timeout",
+)
+"""None of these reaches an answer, so any replica can go on with any other's."""
+
+_COUNT = Declared("count", Count, 1, "How many replicas the entry stands for.")
+
+
+def entry_setting(key: str) -> Declared:
+    """What a key of an entry sets."""
+    name, settings = key.replace("-", "_"), declared(Settings)
+    if name in MAY_DIFFER:
+        return settings[name]
+    if name == "count":
+        return _COUNT
+    if name in ("data_parallel_size", "replicas"):
+        raise SettingError(f"an entry of replicas cannot set {name}; it has a count")
+    if name in settings:
+        raise SettingError(f"{name} cannot differ between replicas; set it outside the list")
+    keys = ("count", *MAY_DIFFER)
+    hint = nearest(name, keys) or f"; it may set {', '.join(keys)}"
+    raise SettingError(f"an entry of replicas has no setting {key!r}{hint}")
+
+
+def _checked(entry: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in entry.items():
+        setting = entry_setting(key)
+        if setting.name in values:
+            raise SettingError(f"{setting.name} is set twice")
+        values[setting.name] = setting.check(plain.unboxed(value))
+    return values
+
+
+def _kind(settings: Settings, entry: Mapping[str, Any]) -> Settings:
+    own = _checked(entry)
+    if own.get("device") == "cpu":
+        own.setdefault("accelerator_type", None)
+    own["data_parallel_size"] = own.pop("count", 1)
+    return _changed(settings, replicas=None, **own)
+
+
+def _changed(settings: Settings, **changes: Any) -> Settings:
+    kind = Settings(**{name: getattr(settings, name) for name in declared(Settings)} | changes)
+    if kind.accelerator_type and kind.device == "cpu":
+        raise SettingError(f'accelerator_type is {kind.accelerator_type!r}, but device is "cpu"')
+    return replace(kind, device="cuda") if kind.accelerator_type else kind
+
+
+def kinds_of(settings: Settings) -> list[Settings]:
+    """Each kind's settings, as if its replicas, `data_parallel_size` of them, were the only ones.
+
+    A wrong entry is a `SettingError`.
+    """
+    if not settings.replicas:
+        return [_changed(settings)]
+    kinds = []
+    for at, entry in enumerate(settings.replicas):
+        try:
+            kinds.append(_kind(settings, entry))
+        except SettingError as error:
+            raise SettingError(f"in replicas[{at}], {error}") from None
+    if settings.data_parallel_size != 1:  # That is its default.
+        check_total(settings.data_parallel_size, kinds)
+    return kinds
+
+
+def check_total(data_parallel_size: int, kinds: list[Settings]) -> None:
+    if data_parallel_size != (total := sum(kind.data_parallel_size for kind in kinds)):
+        raise SettingError(
+            f"data_parallel_size is {data_parallel_size}, but the counts in replicas add up to "
+            f"{total}; leave data_parallel_size out"
+        )
+
+
+def asks_for_gpus(settings: Settings) -> bool:
+    """Whether any replica is to be on a GPU, whatever hardware there is."""
+    return any(kind.device == "cuda" for kind in kinds_of(settings))
+
+
+def ranks_of(kind: Settings) -> int:
+    """In all of its replicas."""
+    return kind.tensor_parallel_size * kind.data_parallel_size
+
+
+def requests_per_step(settings: Settings) -> int:
+    """The most that all replicas together run at one time."""
+    return sum(kind.max_num_seqs * kind.data_parallel_size for kind in kinds_of(settings))
+
+
+def hardware(kind: Settings) -> str:
+    """For messages and tables."""
+    return f"{kind.device} {kind.accelerator_type}" if kind.accelerator_type else kind.device
