@@ -1,6 +1,7 @@
 """Chooses the version of the arithmetic that a deployment runs."""
 
 from lockstep.cluster.declaration import SettingError
+from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.model import Model
 from lockstep.cluster.settings import Settings
 from lockstep.kernels.grid import LARGEST_HEAD
@@ -22,14 +23,23 @@ def _default_on_cpus(model: Model) -> int:
     return 1 if config.get("model_type") in _TYPES_OF_VERSION_1 and not quantised else 2
 
 
+def refuse_version_1_on_gpus(settings: Settings, gpus: bool) -> None:
+    if settings.arithmetic != 1 or not gpus:
+        return
+    where, remedy = "ranks", 'set device="cpu" to have it'
+    if settings.replicas:
+        at = next(at for at, kind in enumerate(kinds_of(settings)) if kind.device != "cpu")
+        where, remedy = f"replicas[{at}]", 'give every entry device="cpu" to have it'
+    raise NoSuchKernelsError(
+        f"arithmetic 1 runs on CPUs only, and {where} would be on GPUs; {remedy}. "
+        "GPUs run arithmetic 2"
+    )
+
+
 def choose_arithmetic(settings: Settings, model: Model, gpus: bool) -> int:
     """One version for every replica. `gpus` is whether any of them computes on a GPU."""
+    refuse_version_1_on_gpus(settings, gpus)
     version = settings.arithmetic or (2 if gpus else _default_on_cpus(model))
-    if version == 1 and gpus:
-        raise NoSuchKernelsError(
-            'arithmetic 1 runs on CPUs only, and ranks would be on GPUs; set device="cpu" to have '
-            "it. GPUs run arithmetic 2"
-        )
     if version == 2 and model.spec.head_dim > LARGEST_HEAD:
         raise NoSuchKernelsError(
             f"arithmetic 2 takes heads of at most {LARGEST_HEAD} elements, and {settings.model!r} "

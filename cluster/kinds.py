@@ -63,7 +63,7 @@ def _checked(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 def _kind(settings: Settings, entry: Mapping[str, Any]) -> Settings:
     own = _checked(entry)
-    if own.get("device") == "cpu":
+    if own.get("device") == "cpu":  # The file's model of GPU is for the other entries.
         own.setdefault("accelerator_type", None)
     own["data_parallel_size"] = own.pop("count", 1)
     return _changed(settings, replicas=None, **own)
@@ -89,17 +89,19 @@ def kinds_of(settings: Settings) -> list[Settings]:
             kinds.append(_kind(settings, entry))
         except SettingError as error:
             raise SettingError(f"in replicas[{at}], {error}") from None
-    if settings.data_parallel_size != 1:  # That is its default.
-        check_total(settings.data_parallel_size, kinds)
+    total = sum(kind.data_parallel_size for kind in kinds)
+    if settings.data_parallel_size not in (1, total):  # 1 is its default.
+        raise SettingError(
+            f"data_parallel_size is {settings.data_parallel_size}, but the counts in replicas add "
+            f"up to {total}; leave data_parallel_size out"
+        )
     return kinds
 
 
-def check_total(data_parallel_size: int, kinds: list[Settings]) -> None:
-    if data_parallel_size != (total := sum(kind.data_parallel_size for kind in kinds)):
-        raise SettingError(
-            f"data_parallel_size is {data_parallel_size}, but the counts in replicas add up to "
-            f"{total}; leave data_parallel_size out"
-        )
+def one_replica(settings: Settings) -> Settings:
+    """For a second engine beside the deployment: a replica on CPUs if it has any."""
+    kind = min(kinds_of(settings), key=lambda kind: kind.device != "cpu")
+    return replace(kind, data_parallel_size=1)
 
 
 def asks_for_gpus(settings: Settings) -> bool:

@@ -54,8 +54,13 @@ def find_model(settings: Settings) -> Model:
         spec, longest = read_config(config)
     except ModelError as error:
         raise ModelError(f"cannot run {settings.model!r}: {error}") from None
-    for kind in kinds_of(settings):
-        check_ranks(spec, kind.tensor_parallel_size)
+    for at, kind in enumerate(kinds_of(settings)):
+        try:
+            check_ranks(spec, kind.tensor_parallel_size)
+        except ModelError as error:
+            raise ModelError(
+                f"in replicas[{at}], " * bool(settings.replicas) + str(error)
+            ) from None
     asked = settings.max_model_len if isinstance(settings.max_model_len, int) else longest
     if asked > longest:
         raise SettingError(

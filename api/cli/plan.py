@@ -11,7 +11,9 @@ from lockstep.api.cli.common import (
 )
 from lockstep.cluster.arithmetic import choose_arithmetic
 from lockstep.cluster.devices import local_device
-from lockstep.cluster.model import find_model, in_units
+from lockstep.cluster.kinds import asks_for_gpus, hardware, kinds_of
+from lockstep.cluster.model import Model, find_model, in_units
+from lockstep.cluster.settings import Settings
 
 
 def register(commands: Commands) -> None:
@@ -21,14 +23,35 @@ def register(commands: Commands) -> None:
     add_model_argument(add_command(commands, "plan", run, summary, "MODEL [options]"))
 
 
+def _print_kinds(settings: Settings, model: Model, arithmetic: int, gpus: bool) -> None:
+    sizes = {size.ranks: size for size in model.footprints(arithmetic)}
+    rows: list[tuple[object, ...]] = [
+        ("entry", "replicas", "device", "TP", "CPUs", "weights", "KV cache")
+    ]
+    for at, kind in enumerate(kinds_of(settings)):
+        kind.device = "cuda" if gpus and kind.device == "auto" else kind.device
+        size, cache = sizes[kind.tensor_parallel_size], "from free memory"
+        if asked := kind.kv_cache_memory_bytes:
+            cache = f"{in_units(asked)}, at most {asked // size.kv_bytes_per_token} tokens"
+        cpus = f"{kind.cpus_per_rank:g}" if kind.cpus_per_rank else "shared"
+        weights = in_units(size.weight_bytes)
+        rows.append((at, kind.data_parallel_size, hardware(kind), size.ranks, cpus, weights, cache))
+    print()
+    print_table(rows)
+
+
+def _finds_gpus() -> bool:
+    return local_device(Settings()) == "cuda"
+
+
 def run(args: argparse.Namespace) -> int:
     settings = engine_args(args)
-    settings.tensor_parallel_size = settings.data_parallel_size = 1
+    if not settings.replicas:  # The table has every size, so one that cannot run is no fault.
+        settings.tensor_parallel_size = 1
     model = find_model(settings)
     # A plan may be for GPUs that this host does not have.
-    gpus = settings.device == "cuda" or (
-        not settings.arithmetic and local_device(settings) == "cuda"
-    )
+    open_choice = any(kind.device == "auto" for kind in kinds_of(settings))
+    gpus = asks_for_gpus(settings) or (open_choice and not settings.arithmetic and _finds_gpus())
     arithmetic = choose_arithmetic(settings, model, gpus)
     print(
         f"{settings.model}: {len(model.spec.layers)} layers, {model.max_length} tokens of context, "
@@ -47,4 +70,6 @@ def run(args: argparse.Namespace) -> int:
             for size in model.footprints(arithmetic)
         ]
     )
+    if settings.replicas:
+        _print_kinds(settings, model, arithmetic, gpus)
     return 0

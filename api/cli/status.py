@@ -6,6 +6,7 @@ import msgspec
 
 from lockstep.api.cli.common import Commands, add_command, print_table
 from lockstep.api.config.flags import add_config_flag
+from lockstep.cluster.fleet.status import Status
 
 
 def register(commands: Commands) -> None:
@@ -27,32 +28,27 @@ def run(args: argparse.Namespace) -> int:
     if not deployments:
         print("no deployments")
     for name, status in deployments.items():
-        sizes = {r.tensor_parallel_size or status.tensor_parallel_size for r in status.replicas}
-        listed = " and ".join(map(str, sorted(sizes)))
-        print(f"{name}: {status.model}, TP {listed}, {status.queued} queued")
-        rows: list[tuple[object, ...]] = [
-            ("replica", "state", "requests", "KV", "restarts", "device", "process", "host", "pid")
-        ]
-        for index, replica in enumerate(status.replicas):
-            state = (
-                index,
-                replica.state,
-                replica.requests,
-                f"{replica.kv_usage:.0%}",
-                replica.restarts,
-                f"{replica.device} {replica.accelerator_type or ''}".strip(),
-            )
-            driver = replica.driver
-            rows.append((*state, "driver", driver or "", driver.pid if driver else ""))
-            rows += [
-                (*[""] * len(state), f"rank {r}", host, host.pid)
-                for r, host in enumerate(replica.ranks)
-            ]
-        print_table(rows)
-        for avoided in status.avoided:
-            others = {replica.device for replica in status.replicas} - {avoided.device}
-            only = (
-                f" for {avoided.device}" if others and avoided.code in ("unfit", "failing") else ""
-            )
-            print(f"avoids {avoided.host}{only}, {avoided.code}: {avoided.reason}")
+        print_status(name, status)
     return 0
+
+
+def print_status(name: str, status: Status) -> None:
+    # A deployment of an earlier release does not give each replica's size.
+    sizes = [each.tensor_parallel_size or status.tensor_parallel_size for each in status.replicas]
+    listed = " and ".join(map(str, sorted(set(sizes))))
+    print(f"{name}: {status.model}, TP {listed}, {status.queued} queued")
+    own = ("replica", "state", "requests", "KV", "restarts", "device", "TP")
+    rows: list[tuple[object, ...]] = [(*own, "process", "host", "pid")]
+    for index, (replica, size) in enumerate(zip(status.replicas, sizes, strict=True)):
+        load = replica.requests, f"{replica.kv_usage:.0%}", replica.restarts
+        device, driver = f"{replica.device} {replica.accelerator_type or ''}", replica.driver
+        process = "driver", driver or "", driver.pid if driver else ""
+        rows.append((index, replica.state, *load, device.strip(), size, *process))
+        rows += [
+            (*[""] * len(own), f"rank {r}", host, host.pid) for r, host in enumerate(replica.ranks)
+        ]
+    print_table(rows)
+    mixed = len({replica.device for replica in status.replicas}) > 1
+    for avoided in status.avoided:
+        only = f" for {avoided.device}" * (mixed and avoided.code in ("unfit", "failing"))
+        print(f"avoids {avoided.host}{only}, {avoided.code}: {avoided.reason}")

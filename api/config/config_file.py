@@ -1,4 +1,4 @@
-"""Reads a deployment's YAML: one flat mapping of settings, as vLLM's `--config` files are."""
+"""Reads a deployment's YAML: one mapping of settings, as vLLM's `--config` files are."""
 
 import re
 from os import PathLike
@@ -10,6 +10,7 @@ import yaml
 from lockstep.api.config import vllm_arguments
 from lockstep.api.config.server_settings import ServerSettings
 from lockstep.cluster.declaration import Declared, SettingError, declared, nearest
+from lockstep.cluster.kinds import entry_setting
 from lockstep.cluster.settings import Settings
 
 SECTIONS: tuple[type, ...] = (Settings, ServerSettings)
@@ -34,6 +35,26 @@ def _value(loader: _Loader, node: yaml.Node, setting: Declared | None) -> Any:
     return loader.construct_object(node, deep=True)
 
 
+def _entry(loader: _Loader, node: yaml.MappingNode, path: Path) -> dict[str, Any]:
+    """One of `replicas`. Its values are read as the file's own are, and faults get their line."""
+    values: dict[str, Any] = {}
+    for key, value in node.value:
+        try:
+            setting = entry_setting(str(key.value))
+            if setting.name in values:
+                raise SettingError(f"{setting.name} is set twice")
+            values[setting.name] = setting.check(_value(loader, value, setting))
+        except SettingError as error:
+            raise SettingError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+    return values
+
+
+def _is_list_of_entries(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.SequenceNode) and all(
+        isinstance(entry, yaml.MappingNode) for entry in node.value
+    )
+
+
 def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         content = file.read(_LARGEST + 1)
@@ -56,7 +77,10 @@ def _read(path: Path) -> dict[str, Any]:
         if name not in settings and name not in vllm_arguments.NAMES:
             hint = nearest(name, [*settings, *vllm_arguments.NAMES])
             raise SettingError(f"{where}: there is no setting {key.value!r}{hint}")
-        value = _value(loader, node, settings.get(name))
+        if name == "replicas" and _is_list_of_entries(node):
+            value: Any = [_entry(loader, entry, path) for entry in node.value]
+        else:
+            value = _value(loader, node, settings.get(name))
         values[name] = not value if switched_off and isinstance(value, bool) else value
         others.append((where, name))
     # Declared settings first: what vLLM's arguments are told to use instead depends on them.

@@ -14,6 +14,7 @@ from lockstep.api.verify.run import check
 from lockstep.api.verify.verdict import Finding, Verdict
 from lockstep.cluster.arithmetic import NoSuchKernelsError
 from lockstep.cluster.errors import ClusterError
+from lockstep.cluster.kinds import one_replica
 
 logger = logging.getLogger("lockstep")
 
@@ -33,7 +34,7 @@ class _Engines:
                 "some answers are in arithmetic %d, so a second engine is started to check them",
                 version,
             )
-            settings.data_parallel_size = 1
+            settings = EngineArgs(**vars(one_replica(settings)))
         elif self._settings.arithmetic not in (None, version):
             logger.warning(
                 "arithmetic is set to %d, but some answers are in arithmetic %d, and are checked "

@@ -164,7 +164,7 @@ class Groups:
     def _missing(self, replica: ReplicaState) -> int:
         """How many more ranks on sound hosts its group should have."""
         assert replica.group
-        if not self.hosts.avoided:
+        if not self.hosts.avoided:  # This is asked after every event.
             return replica.size - len(replica.group.ranks)
         wrong = self.hosts.wrong
         return replica.size - sum(host.node not in wrong for host in replica.group.ranks)
@@ -217,7 +217,7 @@ class Groups:
             text = f"replica {replica.index} is back with {len(group.ranks)} ranks on {hosts}"
             faulty = group.nodes & self.hosts.wrong
             self._actions.append(Log(text + ", as it finds no room on sound hosts" * bool(faulty)))
-        replica.group, replica.reports = group, 0
+        replica.group, replica.reports, replica.busy_until = group, 0, 0.0
         replica.last_nodes = [host.node for host in group.ranks]
         replica.search, self.setback = Search(), ""
         replica.regrowths *= bool(self._missing(replica))

@@ -101,7 +101,8 @@ class Recovery:
             if not (replica.group and self._router.requests_on(replica.index)):
                 replica.due = None
             elif replica.due is None:
-                replica.due = now + replica.silence
+                # It may still be in a large step for requests that have left it.
+                replica.due = max(now, replica.busy_until) + replica.silence
         if self._serving:
             self._down_since = None
         elif self._down_since is None:
@@ -131,7 +132,8 @@ class Recovery:
             return
         whole = report.number <= replica.reports
         replica.reports = max(replica.reports, report.number + 1)
-        replica.load, replica.due = report.load, now + replica.silence + report.allowance
+        replica.load, replica.busy_until = report.load, now + report.allowance
+        replica.due = replica.busy_until + replica.silence
         updates, in_order = self._router.deliver(report.updates)
         self._deliver(updates)
         if not (whole and in_order):

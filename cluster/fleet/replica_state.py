@@ -43,6 +43,7 @@ class ReplicaState:
     load: Load = field(default_factory=Load)
     reports: int = 0
     due: float | None = None  # While it has requests, its driver must report by then.
+    busy_until: float = 0.0  # The allowance for the step that its driver last announced ends then.
 
     restarts: int = 0
     faults_in_a_row: int = 0  # with no token from any replica between them

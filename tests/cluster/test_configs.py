@@ -11,6 +11,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config
 
 from lockstep import EngineArgs
+from lockstep.cluster.kinds import kinds_of
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -24,7 +25,7 @@ def each(pattern):
 @each("*.yaml")
 def test_deployments(path):
     args = EngineArgs.from_config(path)
-    assert args.model and args.device == ("cpu" if "SmolLM2" in args.model else "cuda")
+    assert args.model and kinds_of(args)[0].device == ("cpu" if "SmolLM2" in args.model else "cuda")
 
 
 @each("ray/[ao]*.yaml")

@@ -3,10 +3,14 @@ from lockstep.scheduler.messages import Request, Sampling, Score, Update
 from lockstep.scheduler.scheduler import Limits
 
 
+def limits(max_requests=8):
+    return Limits(99, 64, max_requests, 99)
+
+
 def router_with(replicas, prompts, max_requests=8):
-    router = Router(replicas, Limits(99, 64, max_requests, 99))
+    router = Router(replicas)
     for replica in range(replicas):
-        router.open(replica)
+        router.open(replica, limits(max_requests))
     for number, prompt in enumerate(prompts):
         router.submit(Request(number, prompt, Sampling(0, 9, 9)), f"r{number}")
     return router
@@ -19,7 +23,7 @@ def routed(router):
 def crash(router, step=None):
     """By default, any request there may have caused it."""
     verdict = router.reclaim(0, step)
-    router.open(0)
+    router.open(0, limits())
     return [update.request for update in verdict.failures]
 
 
@@ -90,7 +94,7 @@ def test_suspects_wait_for_their_own_replica_unless_it_cannot_come_back():
         routed(router)
         crash(router)
     router.close(0)
-    router.open(1)
+    router.open(1, limits())
     assert routed(router) == {}
     router.stop_waiting_for(0)
     assert routed(router) == {1: [0]}
@@ -105,3 +109,55 @@ def test_lost_hosts_never_count_and_progress_clears_suspicion():
         routed(router)
         router.deliver([token(0, offset)])
         assert crash(router) == []
+
+
+def quick_and_slow(requests):
+    """Replica 0 runs two requests at a time, and is ten times as quick as replica 1."""
+    router = router_with(2, [[1]] * requests)
+    router.open(0, limits(2), pace=1)
+    router.open(1, limits(8), pace=10)
+    return router
+
+
+def test_replicas_of_like_speeds_share_by_speed_up_to_their_own_limits():
+    router = router_with(2, [[1]] * 6)
+    router.open(1, limits(), pace=2)
+    assert routed(router) == {0: [0, 1, 3, 4], 1: [2, 5]}
+    router = router_with(2, [[1]] * 9)
+    router.open(0, limits(1))
+    assert [len(requests) for requests in routed(router).values()] == [2, 7]
+
+
+def test_a_slow_replica_gets_only_a_little_of_what_the_quick_cannot_take():
+    assert routed(quick_and_slow(4)) == {0: [0, 1, 2, 3]}
+    assert routed(router := quick_and_slow(9)) == {0: [0, 1, 2, 3], 1: [4]}
+    assert router.queued == 4
+
+
+def test_a_request_that_has_moved_takes_each_token_from_whichever_replica_is_first():
+    router = quick_and_slow(1)
+    router.close(0)
+    assert routed(router) == {1: [0]}
+    router.open(0, limits(), pace=1)
+    assert [(len(c.add), c.abort) for _, c in router.commands()] == [(1, []), (0, [0])]
+    scores = [Score(token, 0) for token in range(4)]
+    early = Update(0, scores[:1], scores[1:2], complete=[b"1"])
+    assert router.deliver([early]) == ([early], True)
+    overlapping = Update(0, scores[:1], scores[1:3], complete=[b"1", b"2"])
+    rest = Update(0, [], scores[2:3], offset=2, complete=[b"2"])
+    assert router.deliver([overlapping, early]) == ([rest], True)
+    last = Update(0, [], scores[3:], offset=3, finish_reason="length")
+    assert router.deliver([last, last]) == ([last], True)
+    assert [(replica, c.abort) for replica, c in router.commands()] == [(0, [0])]
+
+
+def test_a_request_stops_going_back_to_a_replica_that_it_keeps_crashing():
+    router, visits = quick_and_slow(1), 0
+    for offset in range(9):
+        if routed(router).get(0):
+            visits += 1
+            router.reclaim(0, None)
+            assert routed(router) == {1: [0]}
+            router.open(0, limits(), pace=1)
+        router.deliver([token(0, offset)])
+    assert visits == 3

@@ -267,3 +267,77 @@ def test_with_room_beside_it_a_group_serves_until_its_successor_has_started():
     assert nodes(engine) == ["2", "2"] and engine.now - stopped < 1 < stopped - when
     engine.finish()
     assert engine.finished == 5
+
+
+def mixed(machines, gpu=(), cpu=(), **options):
+    """Replica 0 is on GPUs, and ten times as quick as replica 1."""
+    replicas = [{"device": "cuda", "step_seconds": 0.05, **dict(gpu)}, dict(cpu)]
+    return started(
+        [Machine(str(n), devices=devices) for n, devices in enumerate(machines)],
+        replicas=replicas,
+        **options,
+    )
+
+
+def requests(engine):
+    return [replica.requests for replica in engine.status().replicas]
+
+
+def test_requests_fail_over_to_the_cpu_and_return_when_a_gpu_does():
+    engine = mixed([["cuda"], ["cpu"], ["cpu"]])
+    load(engine, tokens=300)
+    assert requests(engine) == [5, 0]
+    engine.cut_off(engine.machines[0])
+    engine.run_for(30)
+    assert requests(engine) == [0, 5] and nodes(engine) == []  # It takes no CPU host.
+    engine.machines.append(Machine("3", devices=["cuda"]))
+    engine.run_until(lambda: requests(engine) == [5, 0])
+    engine.finish(20)
+    assert (engine.finished, nodes(engine), restarts(engine)) == (5, ["3"], 1)
+
+
+def test_a_large_step_keeps_its_allowance_though_its_requests_have_left():
+    engine = started(1)
+    engine.serving[0].next_fault = "large step"
+    load(engine, 1)
+    engine.run_for(1)
+    engine.abort(*engine.clients)
+    load(engine, 1)
+    engine.finish()
+    assert (engine.finished, restarts(engine)) == (1, 0)
+
+
+def test_a_host_whose_gpu_is_unfit_goes_on_serving_on_its_cpus():
+    engine = mixed([["cuda", "cpu"]], can_join=False)
+    engine.machines[0].start_code, engine.machines[0].failing_devices = "unfit", ["cuda"]
+    load(engine, tokens=100)
+    crash_next_step(engine)
+    engine.run_until(engine.avoided)
+    engine.serving[1].lose_rank(died=False)
+    engine.finish()
+    assert (engine.finished, nodes(engine, 0), nodes(engine, 1)) == (5, [], ["0"])
+
+
+def test_a_dispute_is_heard_on_its_own_device_and_a_wrong_host_is_avoided_on_all():
+    hosts = [["cuda", "cpu"], ["cuda"], ["cuda"], ["cpu"]]
+    engine = mixed(hosts, {"tensor_parallel_size": 2}, {"tensor_parallel_size": 2}, seed=1)
+    assert "0" in nodes(engine, 0)
+    engine.machines[0].error_rate = 1
+    load(engine, tokens=300)
+    engine.finish()
+    assert (engine.finished, engine.avoided()) == (5, {"0": "wrong"})
+    assert (nodes(engine, 0), nodes(engine, 1)) == (["1", "2"], ["3"])
+
+
+def test_a_disputed_chunk_is_not_given_to_a_replica_whose_steps_are_too_small_for_it():
+    replicas = [{"tensor_parallel_size": 2, "least_ranks": 2}, {"limits": Limits(99, 4, 2, 6)}]
+    engine = started(3, replicas=replicas)
+    bad, lone = engine.serving[0].machines[0], engine.serving[1]
+    engine.submit([1] * 20)
+    bad.error_rate = 1
+    engine.run_until(lambda: restarts(engine))
+    for machine in engine.machines:  # So the dispute stays open.
+        machine.fails_in_company = True
+    lone.lose_rank(died=False)
+    engine.finish()
+    assert engine.finished == 1 and engine.serving[1] is not lone

@@ -24,6 +24,7 @@ def test_a_sample_of_runs_meets_every_fault_and_keeps_every_promise():
         met, ended = met + counts, ended + endings
     assert set(met) == {*FAULTS, *CONSEQUENCES}
     assert ended["blamed"] and ended["hosts_named"] and ended["gave_up"] < len(SEEDS) / 3
+    assert ended["changed_device"] and ended["left_a_slow_replica"]
 
 
 def test_a_run_replays_from_its_seed():
@@ -33,8 +34,8 @@ def test_a_run_replays_from_its_seed():
 BUGS = {
     "a repeated update is delivered": (
         Router.deliver,
-        "update.offset != (expected",
-        "update.offset > (expected",
+        "if repeated > 0 else",
+        "if False else",
     ),
     "a lost replica's first request is forgotten": (
         Router.reclaim,

@@ -6,13 +6,15 @@ import socket
 
 import pytest
 import zmq
+from msgspec.structs import replace
 from ray.exceptions import RayTaskError
 
-from lockstep.cluster.errors import RankAnswer
+from lockstep.cluster.errors import ClusterError, HostRefusedError, RankAnswer, RankLostError
 from lockstep.cluster.model import find_model
 from lockstep.cluster.on_ray.actor_group import ActorGroup
+from lockstep.cluster.on_ray.first_groups import pin
 from lockstep.cluster.on_ray.supervisor import OnRay
-from lockstep.cluster.replica.blueprint import Endpoint, Host, Profile
+from lockstep.cluster.replica.blueprint import Blueprint, Endpoint, Host, Profile
 from lockstep.cluster.replica.launch import Diagnosis, Launched, StartFailure
 from lockstep.cluster.replica.sockets import Listener
 from lockstep.cluster.settings import Settings
@@ -20,8 +22,10 @@ from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.loading.identity import Identity
 from lockstep.workers.model.spec import ModelError, UnfitError
 from lockstep.workers.startup.sizing import DoesNotFitError
+from lockstep.workers.worker import WorkerSetup
 
 HOST = Host("node", "here", "127.0.0.1", 1, 1, "0")
+IDENTITY = Identity(1, "cpu", "c", "w")
 
 
 class Launcher:
@@ -35,7 +39,7 @@ class Launcher:
     def start(self, blueprint, order):
         if not self.endpoints:
             return StartFailure("no_room", "no room")
-        profile = Profile(Identity(1, "cpu", "c", "w"), Limits(99, 64, 8, 99), [])
+        profile = Profile(IDENTITY, Limits(99, 64, 8, 99), [])
         answers = [[RankAnswer(0, str(HOST), 1, "digest")]]
         return Launched(
             str(len(self.endpoints)), self.endpoints.pop(0), profile, HOST, [HOST], answers
@@ -66,6 +70,52 @@ def test_polls_return_while_a_new_driver_does_not_answer(tiny):
             caller.recv(4096)  # ZMQ's greeting
             assert not select.select([caller], [], [], 0)[0]  # The engine has not yet hung up.
     deployment.close()
+
+
+def test_without_restarts_a_lost_driver_raises_and_goes_on_raising(tiny):
+    settings, driver = Settings(model=str(tiny), max_restarts=0), Listener(zmq.ROUTER, None)
+    deployment = OnRay(settings, find_model(settings), "cpu", Launcher(driver.endpoint))
+    deployment.wait_until_ready()
+    driver.remove_folder()
+    driver.socket.close()
+    for _ in range(2):
+        with pytest.raises(RankLostError, match="the driver on here"):
+            while True:
+                deployment.poll(0.05)
+    deployment.close()
+
+
+def test_a_mixed_deployment_has_arithmetic_2_and_names_the_entry_that_cannot_start(tiny):
+    settings = Settings(model=str(tiny), replicas=[{"device": "cpu", "count": 2}, {}])
+    deployment = OnRay(settings, find_model(settings), "cuda", Launcher())
+    setups = [(each.setup.device, each.setup.arithmetic) for each in deployment.blueprints]
+    assert setups == [("cpu", 2), ("cpu", 2), ("cuda", 2)]
+    with pytest.raises(ClusterError, match=r"replicas\[(0\] \(cpu|1\] \(cuda)\) cannot start: no"):
+        deployment.wait_until_ready()
+    deployment.close()
+
+
+def pinned(blocks, identities=(IDENTITY, IDENTITY)):
+    kinds = [Settings(device="cuda"), Settings(device="cpu")]
+    blueprints = [Blueprint(kinds, at, WorkerSetup(None, None, 1000)) for at in range(2)]
+    profiles = map(Profile, identities, [Limits(n, 64, 8, 99) for n in blocks], [[], []])
+    return pin(blueprints, [Launched("", None, each, HOST, [HOST]) for each in profiles])
+
+
+@pytest.mark.parametrize(("blocks", "least"), [((99, 5), 5), ((99, 20), 16)])
+def test_the_smallest_cache_limits_requests_and_later_groups_must_hold_them(caplog, blocks, least):
+    profile, blueprints = pinned(blocks)
+    assert profile.limits.blocks == blocks[1]
+    assert [(b.setup.least_blocks, b.pinned) for b in blueprints] == [(least, IDENTITY)] * 2
+    warning = "replica 1 (cpu) has the smallest KV cache, so it limits every request to 320 tokens"
+    assert caplog.messages == [warning] * (least == 5)
+
+
+@pytest.mark.parametrize("field", Identity.__struct_fields__)
+def test_replicas_that_would_give_other_bits_are_refused(field):
+    words = rf"replica 1 \(cpu\) on here .* its {field.replace('_', ' ')} is x, and replica 0"
+    with pytest.raises(HostRefusedError, match=words):
+        pinned((9, 9), [IDENTITY, replace(IDENTITY, **{field: "x"})])
 
 
 def peers_failure():

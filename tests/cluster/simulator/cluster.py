@@ -16,7 +16,9 @@ from lockstep.cluster.replica.rank_check import answer_of
 from lockstep.cluster.replica.recompute import recompute
 from lockstep.cluster.replica.reporter import Reporter
 from lockstep.cluster.replica.wire import Command, Fault, Faulted
+from lockstep.cluster.settings import Settings
 from lockstep.scheduler.messages import Reply
+from lockstep.scheduler.scheduler import Limits
 from lockstep.scheduler.sharing import thinned
 from tests.cluster.simulator import model
 
@@ -27,13 +29,15 @@ _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Com
 @dataclass(eq=False)
 class Machine:
     node: str
-    slots: int = 1
+    slots: int = 1  # for each of its devices
+    devices: tuple = ("cpu",)
     up: bool = True
     error_rate: float = 0.0  # of its steps
     errors_spread: bool = False  # as one in the residual does, to the other ranks' results
     errs_alike: bool = False  # Each of its ranks makes the same error.
     crashes: bool = False  # in every step, though not in the small check at start
     start_code: str | None = None  # how every start fails here
+    failing_devices: tuple = ("cpu", "cuda")  # on which it does
     fails_in_company: bool = False  # Starts fail only beside other hosts, as on a bad network.
     errors: int = 0
     starts: int = 0
@@ -43,12 +47,24 @@ class Machine:
         return Host(self.node, self.node, f"10.0.0.{self.node}", 0, 1, "")
 
 
+@dataclass
+class Kind:
+    """What a replica is declared as, and what comes of that."""
+
+    settings: Settings
+    limits: Limits
+    least_ranks: int = 1
+    step_seconds: float = STEP_SECONDS
+
+
 class Group:
     def __init__(self, cluster, replica, machines):
         self.cluster, self.replica, self.machines = cluster, replica, machines
-        self.id, self.ranks = f"group {next(cluster.numbers)}", model.Ranks(cluster.limits)
+        self.id, self.kind = f"group {next(cluster.numbers)}", cluster.kinds[replica]
+        self.settings, self.limits = self.kind.settings, self.kind.limits
+        self.ranks = model.Ranks(self.limits, self.settings.device)
         names = [str(machine.host) for machine in machines]
-        self.driver = Driver(cluster.limits, self._run, names)
+        self.driver = Driver(self.limits, self._run, names)
         self.reporter = Reporter(self.driver, names[0], self._send)
         self.inbox, self.outbox = deque(), deque()
         self.serving = self.stepping = self.broken = self.died = False
@@ -83,10 +99,10 @@ class Group:
         if self.next_fault in ("raise", "hang", "driver raises"):
             fault, self.next_fault = self.next_fault, None
         elif self.next_fault == "large step":
-            self.next_fault, self._delay = None, 5 * cluster.settings.step_timeout
+            self.next_fault, self._delay = None, 5 * self.settings.step_timeout
             self.reporter.announce(self._delay)
             self.outbox[-1][0] -= self._delay
-            cluster.later(STEP_SECONDS, self._arrive)
+            cluster.later(self.kind.step_seconds, self._arrive)
         rank = next((rank for rank, m in enumerate(self.machines) if m.crashes), 0)
         fault = "die" if self.machines[rank].crashes else fault
         try:
@@ -99,7 +115,7 @@ class Group:
         if fault:
             self.died, self._delay = (
                 fault == "die",
-                cluster.settings.step_timeout * (fault == "hang"),
+                self.settings.step_timeout * (fault == "hang"),
             )
             code = {"die": "lost", "raise": "failed", "hang": "late"}[fault]
             raise Faulted(
@@ -111,7 +127,7 @@ class Group:
         copies = 1
         if self.next_fault in ("lose a report", "repeat a report") and not report.fault:
             copies, self.next_fault = 2 * (self.next_fault == "repeat a report"), None
-        due = self.cluster.now + STEP_SECONDS + self._delay
+        due = self.cluster.now + self.kind.step_seconds + self._delay
         self.outbox += [[due, report] for _ in range(copies)]
 
     def receive(self, command):
@@ -132,7 +148,7 @@ class Group:
         if self.stepping:
             self._delay = 0.0
             self.broken = not self.reporter.turn(self._commands())
-            self.cluster.later(STEP_SECONDS + self._delay, self._turn)
+            self.cluster.later(self.kind.step_seconds + self._delay, self._turn)
 
     def _arrive(self):
         while self.serving and self.outbox and self.outbox[0][0] <= self.cluster.now + 1e-6:
@@ -149,7 +165,7 @@ class Group:
 
         if not self.broken:
             self.broken, self.died = True, died
-            self.cluster.later(0.0 if died else self.cluster.settings.heartbeat_timeout, notice)
+            self.cluster.later(0.0 if died else self.settings.heartbeat_timeout, notice)
 
     def lose_driver(self, died):
         def notice():
@@ -159,7 +175,7 @@ class Group:
 
         self.died = self.died or died
         self.hang_driver()
-        self.cluster.later(0.0 if died else self.cluster.settings.heartbeat_timeout, notice)
+        self.cluster.later(0.0 if died else self.settings.heartbeat_timeout, notice)
 
     def hang_driver(self):
         """Its sockets go on answering heartbeats."""
@@ -170,9 +186,9 @@ class Group:
 class Cluster:
     """A subclass gives it `handle`, `on_step` and `count`."""
 
-    def __init__(self, rng, settings, limits, machines, least_ranks):
-        self.rng, self.settings, self.limits = rng, settings, limits
-        self.machines, self.least_ranks = machines, least_ranks
+    def __init__(self, rng, kinds, machines):
+        """`kinds` has each replica's."""
+        self.rng, self.kinds, self.machines = rng, kinds, machines
         self.now, self.numbers, self._agenda = 0.0, itertools.count(), []
         self.groups, self.serving = {}, {}
 
@@ -183,21 +199,26 @@ class Cluster:
         self.now, _, call, arguments = heapq.heappop(self._agenda)
         call(*arguments)
 
-    def free(self, avoid=()):
-        """A machine for each free slot."""
-        taken = [machine for group in self.groups.values() for machine in group.machines]
-        usable = [m for m in self.machines if m.up and m.node not in avoid]
-        return [m for m in usable for _ in range(m.slots - taken.count(m))]
+    def usable(self, replica, avoid=()):
+        device = self.kinds[replica].settings.device
+        return [m for m in self.machines if m.up and m.node not in avoid and device in m.devices]
+
+    def free(self, replica, avoid):
+        """A machine for each slot that is free for the replica's device."""
+        device = self.kinds[replica].settings.device
+        taken = [m for g in self.groups.values() if g.settings.device == device for m in g.machines]
+        return [m for m in self.usable(replica, avoid) for _ in range(m.slots - taken.count(m))]
 
     def start(self, replica, order, waited=False):
-        free = self.free(order.avoid)
-        total = sum(m.slots for m in self.machines if m.up and m.node not in order.avoid)
+        settings, free = self.kinds[replica].settings, self.free(replica, order.avoid)
+        assert order.sizes[0] <= settings.tensor_parallel_size, "a replica has changed its kind"
+        total = sum(m.slots for m in self.usable(replica, order.avoid))
         sizes = [size for size in order.sizes if size <= total] or order.sizes[:1] * order.patient
         if sizes and sizes[0] > len(free) and not waited:
             self.later(order.wait, self.start, replica, order, True)
         elif size := next((size for size in sizes if size <= len(free)), None):
             places = {machine: self.rng.random() for machine in free}
-            if self.settings.placement == "spread":
+            if settings.placement == "spread":
                 free.sort(key=lambda _: self.rng.random())
             else:
                 free.sort(key=places.get)
@@ -213,12 +234,13 @@ class Cluster:
         for machine in hosts:
             machine.starts += 1
         for machine in hosts:
-            code = "lost" if not machine.up else machine.start_code or group.start_failure
+            own = group.settings.device in machine.failing_devices and machine.start_code
+            code = "lost" if not machine.up else own or group.start_failure
             if code:
                 return StartFailure(code, f"{code} on {machine.host}", _names([machine]), size)
             if machine.fails_in_company and len(hosts) > 1:
                 return StartFailure("late", "the ranks did not connect", _names(hosts), size)
-        if size < self.least_ranks:
+        if size < group.kind.least_ranks:
             return StartFailure("too_small", "the model does not fit", _names(hosts), size)
         return None
 
@@ -230,13 +252,14 @@ class Cluster:
             return
         hosts, answers = [machine.host for machine in group.machines], []
         for check in order.checks:
-            right = Reply(0, [recompute(check, group.ranks.run, self.limits)])
+            right = Reply(0, [recompute(check, group.ranks.run, group.limits)])
             each = enumerate(zip(hosts, group.replies(right), strict=True))
             answers.append(
                 [answer_of(r, str(host), reply.outcomes[0]) for r, (host, reply) in each]
             )
-        profile = Profile(None, self.limits, [])
-        launched = Launched(group.id, Endpoint(""), profile, hosts[0], hosts, answers)
+        profile = Profile(None, group.limits, [])
+        pace = group.kind.step_seconds
+        launched = Launched(group.id, Endpoint(""), profile, hosts[0], hosts, answers, pace)
         self.handle(events.Started(group.replica, launched))
 
     def serve(self, replica, launched):
@@ -258,7 +281,7 @@ class Cluster:
         self.later(self.rng.choice([0.4, 0.4, 0.4, 2.5]), self.groups.pop, name)
 
     def scout(self, replica, ranks, avoid):
-        has_room = len(self.free(avoid)) >= ranks
+        has_room = len(self.free(replica, avoid)) >= ranks
         self.later(0.1 if has_room else 3.0, self.handle, events.Scouted(replica, has_room))
 
     def cut_off(self, machine):

@@ -5,14 +5,18 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from lockstep.cluster.fleet import events
-from lockstep.cluster.fleet.recovery import Recovery, first_order
+from lockstep.cluster.fleet.groups import first_order
+from lockstep.cluster.fleet.recovery import Recovery
 from lockstep.cluster.fleet.router import Router
+from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.replica.recompute import standard_check
 from lockstep.cluster.settings import Settings
 from lockstep.scheduler.messages import Request, Sampling
 from lockstep.scheduler.scheduler import Limits
 from tests.cluster.simulator import model
-from tests.cluster.simulator.cluster import START_SECONDS, Cluster, Machine
+from tests.cluster.simulator.cluster import START_SECONDS, Cluster, Kind, Machine
+
+_MADE_UP = ("limits", "least_ranks", "step_seconds")
 
 
 @dataclass
@@ -25,22 +29,37 @@ class Client:
     errors: list = field(default_factory=list)
 
 
+def _kinds(settings, usual):
+    settings = {"device": "cpu", "heartbeat_timeout": 2.0, "step_timeout": 3.0} | settings
+    kinds = []
+    for entry in settings.pop("replicas", [{"count": settings.get("data_parallel_size", 1)}]):
+        made_up = usual | {name: entry[name] for name in _MADE_UP if name in entry}
+        declared = {name: value for name, value in entry.items() if name not in _MADE_UP}
+        declared["max_num_batched_tokens"] = made_up["limits"].token_budget
+        [kind] = kinds_of(Settings(**settings, replicas=[declared]))
+        kinds += [Kind(kind, **made_up)] * kind.data_parallel_size
+    return kinds
+
+
 class Engine(Cluster):
     def __init__(self, machines, seed=0, least_ranks=1, limits=None, can_join=True, **settings):
-        """`machines` is a list, or how many there are with one slot each."""
+        """`machines` is a list, or how many there are with one slot each.
+
+        An entry of `replicas` may also have its own `limits`, `least_ranks` and `step_seconds`.
+        """
         if isinstance(machines, int):
             machines = [Machine(str(number)) for number in range(machines)]
-        settings = Settings(**{"heartbeat_timeout": 2.0, "step_timeout": 3.0} | settings)
         limits = limits or Limits(blocks=400, block_size=4, max_requests=32, token_budget=256)
-        super().__init__(random.Random(seed), settings, limits, machines, least_ranks)
-        self.router = Router(settings.data_parallel_size, limits)
-        first = first_order(settings, standard_check(model.TOKENS, 64, limits.token_budget))
-        self.recovery = Recovery(settings, self.router, first, START_SECONDS, can_join)
+        kinds = _kinds(settings, {"limits": limits, "least_ranks": least_ranks})
+        super().__init__(random.Random(seed), kinds, machines)
+        declared = [kind.settings for kind in kinds]
+        self.router, standard = Router(len(kinds)), standard_check(model.TOKENS, 64, declared)
+        self.recovery = Recovery(declared, self.router, standard, START_SECONDS, can_join)
         self.clients, self.failed, self.finished = {}, [], 0
         self.log, self.history, self.batches, self.counts = [], [], [], Counter()
         self.error = None
-        for replica in range(settings.data_parallel_size):
-            self.start(replica, first)
+        for replica, kind in enumerate(declared):
+            self.start(replica, first_order(kind, standard))
         self._tick()
 
     def count(self, fault):

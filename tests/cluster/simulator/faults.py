@@ -21,35 +21,60 @@ FAULTS = [*CRASHES, *HARMLESS, "freeze a rank", "freeze the driver", "kill a sta
 FAULTS += ["partition", "replace a host", "spoil a host", "hinder starts"]
 
 
+def _entry(rng, device, count):
+    size = rng.choice([1, 2, 2, 3, 4])
+    limits = Limits(
+        blocks=rng.choice([12, 200, 200]),
+        block_size=rng.choice([2, 4]),
+        max_requests=rng.choice([2, 4, 8]),
+        token_budget=rng.choice([6, 64, 64]),
+        prefix_caching=rng.random() < 0.8,
+        speculation=rng.choice([None, Speculation(prompt_lookup_min=1)]),
+    )
+    return {
+        "device": device,
+        "count": count,
+        "tensor_parallel_size": size,
+        "placement": rng.choice(["pack", "spread"]),
+        "limits": limits,
+        "least_ranks": rng.choice([1, 1, min(2, size), size]),
+        "step_seconds": 0.5 if device == "cpu" else rng.choice([0.1, 0.1, 0.5]),
+    }
+
+
+def _machines(rng, entries):
+    """Room for every replica, and perhaps more. Some hosts may have both devices."""
+    slots, needed = rng.randint(1, 2), Counter()
+    for entry in entries:
+        needed[entry["device"]] += entry["tensor_parallel_size"] * entry["count"]
+    hosts = Counter({d: -(-n // slots) + rng.choice([0, 1, 1, 2]) for d, n in needed.items()})
+    total = rng.randint(max(hosts.values()), hosts.total())
+    return [
+        Machine(
+            str(n), slots, ("cuda",) * (n < hosts["cuda"]) + ("cpu",) * (n >= total - hosts["cpu"])
+        )
+        for n in range(total)
+    ]
+
+
 class Run(Engine):
     def __init__(self, seed):
         rng = random.Random(f"cluster {seed}")
-        size, replicas, slots = (
-            rng.choice([1, 2, 2, 3, 4]),
-            rng.choice([1, 1, 2, 3]),
-            rng.randint(1, 2),
-        )
-        hosts = -(-size * replicas // slots) + rng.choice([0, 1, 1, 2])
-        limits = Limits(
-            blocks=200,
-            block_size=rng.choice([2, 4]),
-            max_requests=rng.choice([2, 4, 8]),
-            token_budget=rng.choice([6, 64, 64]),
-            prefix_caching=rng.random() < 0.8,
-            speculation=rng.choice([None, Speculation(prompt_lookup_min=1)]),
-        )
+        if rng.random() < 0.5:
+            entries = [_entry(rng, "cpu", rng.choice([1, 1, 2, 3]))]
+        else:
+            devices = rng.choice([["cuda", "cpu"], ["cpu", "cuda", "cuda"], ["cuda", "cuda"]])
+            entries = [_entry(rng, device, 1) for device in devices]
         self.outside_faults = 0  # since the last token
         self.narrow_steps = Counter()
         self.trouble = None  # the one host at a time that is spoilt
+        self.last_ran_on, self.handovers = {}, Counter()
+        self.max_restarts = rng.choice([3, 8, 8])
         super().__init__(
-            [Machine(str(number), slots) for number in range(hosts)],
+            _machines(rng, entries),
             seed,
-            rng.choice([1, 1, min(2, size), size]),
-            limits,
-            tensor_parallel_size=size,
-            data_parallel_size=replicas,
-            placement=rng.choice(["pack", "spread"]),
-            max_restarts=rng.choice([3, 8, 8]),
+            replicas=entries,
+            max_restarts=self.max_restarts,
             capacity_timeout=rng.choice([90.0, 600.0]),
         )
         self.poison_rate, self.fault_gap = rng.choice([0, 0, 0.05]), rng.choice([0.4, 1.0, 3.0])
@@ -72,12 +97,18 @@ class Run(Engine):
     def on_step(self, group, step):
         """Batching is back within a bounded number of steps of a replica's start."""
         self.batches.append(len(step.chunks))
-        places, queued = self.limits.max_requests, self.router.queued
-        if queued and self.router.requests_on(group.replica) < places and len(step.chunks) < places:
+        for chunk in step.chunks:
+            before = self.last_ran_on.get(chunk.request, group)
+            self.last_ran_on[chunk.request] = group
+            self.handovers["changed_device"] += before.settings.device != group.settings.device
+            self.handovers["left_a_slow_replica"] += before is not group and not before.broken
+        places, held = group.limits.max_requests, self.router.requests_on(group.replica)
+        slow = any(4 * g.kind.step_seconds < group.kind.step_seconds for g in self.serving.values())
+        if self.router.queued and not slow and held < places and len(step.chunks) < places:
             self.narrow_steps[group.id] += 1
         # The suspects are at most all that the replicas held, and each needs only its prefill.
-        prefill = -(-LONGEST // self.limits.token_budget) + 2
-        most = 2 * places * self.settings.data_parallel_size * prefill
+        prefill = -(-LONGEST // group.limits.token_budget) + 2
+        most = 2 * sum(kind.limits.max_requests for kind in self.kinds) * prefill
         assert self.narrow_steps[group.id] <= most, "batching did not come back"
 
     def load(self):
@@ -119,7 +150,7 @@ class Run(Engine):
             return True
         if fault == "replace a host":
             self.cut_off(machine)
-            successor = Machine(str(len(self.machines)), machine.slots, up=False)
+            successor = Machine(str(len(self.machines)), machine.slots, machine.devices, up=False)
             machine.slots = 0
             self.machines.append(successor)
             self.later(rng.choice([1, 10, 40]), setattr, successor, "up", True)
@@ -152,7 +183,8 @@ class Run(Engine):
         if wrongly:
             # Ranks that all err alike, or one rank alone, pass the rank check: that is its limit.
             alone = [g for g in self.groups.values() if set(g.machines) == {machine}]
-            if self.settings.tensor_parallel_size == 1 or any(len(g.machines) == 1 for g in alone):
+            kinds = [k.settings for k in self.kinds if k.settings.device in machine.devices]
+            if 1 in [*(k.tensor_parallel_size for k in kinds), *(len(g.machines) for g in alone)]:
                 return False
             machine.error_rate = rng.choice([1, 1, 0.3, 0.05])
             machine.errors_spread = rng.random() < 0.3
@@ -161,6 +193,7 @@ class Run(Engine):
             machine.fails_in_company = True
         else:
             machine.start_code = rng.choice(["unfit", "refused", "no_model", "lost", "too_small"])
+            machine.failing_devices = rng.choice([machine.devices, machine.devices[:1]])
         self.trouble = machine
         self.later(rng.choice([10, 20, 60]), self.mend, machine)
         return True
@@ -180,25 +213,28 @@ class Run(Engine):
             for host in self.status().avoided:
                 machine = self.machines[int(host.node)]
                 assert host.code != "wrong" or machine.errors, "a sound host was named as wrong"
-                assert host.code != "unfit" or machine is self.trouble, "a fit host was banned"
-        if isinstance(event, events.Tick) and not self._could_serve():
+                unfit = machine is self.trouble and host.device in machine.failing_devices
+                assert host.code != "unfit" or unfit, "a fit host was banned"
+        if isinstance(event, events.Tick) and not any(
+            map(self._could_serve, range(len(self.kinds)))
+        ):
             self.possible_since = self.now
 
     def serve(self, replica, launched):
         super().serve(replica, launched)
-        wrong = {node for node, code in self.avoided().items() if code == "wrong"}
+        wrong = {host.node for host in self.status().avoided if host.code == "wrong"}
         assert not launched.nodes & wrong or len(launched.ranks) > 1, (
             "a wrong host serves unchecked"
         )
 
-    def _could_serve(self):
+    def _could_serve(self, replica):
         """Whether the sound hosts have room, and enough of them are up to outvote a wrong one."""
-        sound = [m for m in self.machines if m.up and m.slots and m is not self.trouble]
-        enough = sum(m.slots for m in sound) >= self.least_ranks
+        sound = [m for m in self.usable(replica) if m.slots and m is not self.trouble]
+        enough = sum(m.slots for m in sound) >= self.kinds[replica].least_ranks
         return enough and (self.trouble is None or len(sound) > 1)
 
     def check_giving_up(self):
-        error, settings = self.error, self.settings
+        error = self.error
         if isinstance(error, NoCapacityError):
             waited = self.now - self.possible_since
             excused = waited < 90 or self.outside_faults > 3
@@ -207,11 +243,11 @@ class Run(Engine):
             assert isinstance(error, RankLostError | RankMismatchError)
             # A request that crashes its ranks costs two restarts before it is a suspect.
             own = 2 * any(client.poisoned for client in self.clients.values())
-            assert self.outside_faults + own > settings.max_restarts, "it gave up too soon"
+            assert self.outside_faults + own > self.max_restarts, "it gave up too soon"
 
     def whole(self):
-        size = self.settings.tensor_parallel_size
-        return all(len(replica.ranks) == size for replica in self.status().replicas)
+        sizes = [kind.settings.tensor_parallel_size for kind in self.kinds]
+        return [len(replica.ranks) for replica in self.status().replicas] == sizes
 
 
 def simulate(seed):
@@ -242,4 +278,4 @@ def simulate(seed):
         raise
     endings = Counter(finished=run.finished, blamed=len(run.failed), gave_up=bool(run.error))
     endings["hosts_named"] = sum(" is faulty: " in line for line in run.log)
-    return run.counts, endings
+    return run.counts, endings + run.handovers

@@ -32,11 +32,13 @@ class Poisoned(Exception):
 class Ranks:
     """What every sound rank of a group computes. A slot of the cache hashes the whole prefix."""
 
-    def __init__(self, limits):
+    def __init__(self, limits, device):
         self.size, self.requests = limits.block_size, {}
+        self.budget, self.salt = limits.token_budget, len(device)
         self.cache = [[-1] * limits.block_size for _ in range(limits.blocks)]
 
     def run(self, step):
+        assert sum(chunk.count for chunk in step.chunks) <= self.budget, "a step is too large"
         for request in step.dropped:
             del self.requests[request]
         for admission in step.admitted:
@@ -62,8 +64,8 @@ class Ranks:
                     tokens.append(token)
                     going = guessed[position + 1 : position + 2] == [token]
                 scores.append(Score(tokens[position + 1], logprob))
-        # As in the real model, the digest depends on where the chunk begins and ends.
-        return Outcome(scores, hidden_digest=hash((state, chunk.count)) % (1 << 63))
+        # As in the real model, the digest depends on the chunk's bounds and on the device.
+        return Outcome(scores, hidden_digest=hash((state, chunk.count, self.salt)) % (1 << 63))
 
 
 def spoilt(outcome, noise):
