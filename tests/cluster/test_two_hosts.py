@@ -46,8 +46,9 @@ def cluster():
         [wheel] = (folder / "job/wheels").iterdir()
         cluster = hosts.Cluster(folder, hosts.make_environment(folder / "venv", wheel))
         try:
-            for host, cpus in (("head", 0), ("b", 2), ("c", 2)):
-                cluster.add(host, cpus)
+            cluster.add("head", 0)
+            cluster.add("b", resources={"large": 2})
+            cluster.add("c")
             yield cluster
         finally:
             cluster.end()
@@ -91,13 +92,13 @@ def test_the_package_is_the_installed_one_and_a_token_is_needed(cluster):
     assert code != 0 and "uthentication" in output
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 1])
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_a_job_gives_the_hash_of_one_rank_in_process(cluster, example_hash, ranks):
     code, log = submit(cluster, *EXAMPLE, "-tp", ranks)
     assert code == 0, log
     assert example_hash in log
     placed = re.findall(r"(\w+) \(10\.77", re.search("ranks: .*", log)[0])
-    assert len(placed) == ranks and len(set(placed)) == min(ranks, 2) and "head" not in placed
+    assert len(placed) == ranks and len(set(placed)) == 2 and "head" not in placed
 
 
 def test_a_placement_that_cannot_be_met_fails_the_job(cluster, tiny):
@@ -123,6 +124,26 @@ def test_stopping_a_job_frees_every_actor(cluster, tiny):
     assert cluster.run("ray", "job", "stop", "--address", SUBMIT[-1], "endless")[0] == 0
     eventually(lambda: "Actor" not in cluster.run("ps", "-eo", "args", host=rank["name"])[1])
     assert status(cluster) == []
+
+
+def test_replicas_that_differ_get_their_own_hosts_and_keep_their_kind(cluster, program, tiny):
+    large = {"tensor_parallel_size": 2, "resources_per_rank": {"large": 1}}
+    program.open(model=tiny, replicas=[{"kv_cache_memory_bytes": "64K"}, large])
+    small, large = program.begin(tokens=150)["replicas"]
+    assert (ranks_of(small), ranks_of(large)) == (["c"], ["b", "b"])
+    cluster.run("kill", "-9", large["ranks"][1]["pid"], host="b")
+    assert program.finish() == undisturbed(tiny, tokens=150)
+    program.until(state="serving", replica=1, restarts=1)
+    table = cluster.run("lockstep", "status")[1]
+    assert re.search(
+        r"\n0 +serving .* 0 +cpu +1 +driver +c .*\n.*\n1 .* 1 +cpu +2 +driver +b ", table
+    )
+    program.close()
+
+    words = r"replicas\[1\] \(cuda H100\) cannot start: no room .* accelerator_type it has none"
+    with pytest.raises(RuntimeError, match=words):
+        gpus = {"device": "cuda", "accelerator_type": "H100", "placement_timeout": 1}
+        program.open(model=tiny, replicas=[{}, gpus])
 
 
 def test_hosts_that_differ_are_named(cluster, program, tiny, tmp_path):

@@ -45,12 +45,13 @@ class Workload:
             self.step()
         return [digest(*stream) for stream in self.streams.values()]
 
-    def until(self, state, ranks=None):
-        while (now := self.status()["replicas"][0])["state"] != state or (
-            ranks and len(now["ranks"]) != ranks
-        ):
+    def until(self, state, ranks=None, replica=0, restarts=0):
+        while True:
+            now = self.status()["replicas"][replica]
+            sized = ranks in (None, len(now["ranks"]))
+            if now["state"] == state and sized and now["restarts"] >= restarts:
+                return now
             self.step()
-        return now
 
     def status(self):
         return msgspec.to_builtins(self.engine.status())
