@@ -1,7 +1,7 @@
 """The engine that a stored answer or job calls for, and those that this release cannot be."""
 
 import re
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from lockstep.api.config.engine_args import EngineArgs
 
@@ -40,8 +40,8 @@ class MadeWith(NamedTuple):
 
     def settings(self, given: EngineArgs) -> EngineArgs:
         """Those given, but for what the stored thing decides. A device that was named stays."""
-        changes: dict[str, object] = {"arithmetic": self.arithmetic}
-        if self.arithmetic == 1 and given.device == "auto":
+        changes: dict[str, Any] = {"arithmetic": self.arithmetic}
+        if self.arithmetic == 1 and given.device == "auto" and not given.accelerator_type:
             changes["device"] = "cpu"
         if self.format == 1:
             changes["load_as_v1"] = True
