@@ -25,6 +25,7 @@ from lockstep.kernels.gpu.functions import (
     tree,
 )
 from lockstep.kernels.gpu.grids import exact_dot, exponent, multiples
+from lockstep.kernels.gpu.tiles import has_mma_sync_only
 from lockstep.kernels.interface import AttentionShape, Layout
 
 _SEGMENT = tl.constexpr(grid.SEGMENT)
@@ -48,6 +49,12 @@ def _empty(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @inline
+def probabilities(weights: tl.tensor) -> tl.tensor:
+    """Round each row to bf16 multiples of one unit, fewer than 2^15 of it in all."""
+    return multiples(weights, exponent(tree(weights) * (1 + 2.0**-7)) - 14).to(tl.bfloat16)
+
+
+@inline
 def _with_block(
     sums: tl.tensor,
     top: tl.tensor,
@@ -60,9 +67,7 @@ def _with_block(
     """A score that is not visible is minus infinity."""
     new_top = tl.maximum(top, tl.ceil(tl.max(scores, 1, keep_dims=True)))
     fade, shares = exp2(top - new_top), exp2(scores - new_top)
-    weights = shares * units
-    probabilities = multiples(weights, exponent(tree(weights) * (1 + 2.0**-7)) - 14)
-    block_sums = exact_dot(probabilities.to(tl.bfloat16), integers, TENSOR_CORES)
+    block_sums = exact_dot(probabilities(shares * units), integers, TENSOR_CORES)
     return tl.fma(sums, fade, block_sums), new_top, tl.fma(total, fade, tree(shares))
 
 
@@ -172,22 +177,28 @@ def _attend(
     first_segment = begin // _SEGMENT + tl.program_id(2)
     for segment in range(first_segment, last // _SEGMENT + 1, tl.num_programs(2)):
         sums, top, total = _empty(QUERIES, VALUES)
-        end = tl.minimum((segment + 1) * _SEGMENT, last + 1)
-        for block in range(tl.maximum(segment * _SEGMENT, begin) // BLOCK, tl.cdiv(end, BLOCK)):
-            page, units_at = page_of(tl.load(table + block), kv_head, kv_heads, SIZE)
-            keys_at = cache + page + within[None, :] * SIZE + depth[:, None]
+        first_block = tl.maximum(segment * _SEGMENT, begin) // BLOCK
+        end_block = tl.minimum((segment + 1) * _SEGMENT - 1, last) // BLOCK + 1
+        # The table is read a block ahead. Or Triton gives it stages that the cache's loads need.
+        entry = tl.load(table + first_block)
+        for block in range(first_block, end_block):
+            page, units_at = page_of(entry, kv_head, kv_heads, SIZE)
+            entry = tl.load(table + block + 1, block + 1 < end_block, 0)
+            keys_at = cache + page + (within[None, :] * SIZE + depth[:, None])
             scores = exact_dot(q, tl.load(keys_at, depth[:, None] < SIZE, 0.0), TENSOR_CORES)
             if cap is not None:
                 scores = soft_cap(scores, cap)
-            at = block * BLOCK + within
-            if (block * BLOCK < common) | (block * BLOCK + BLOCK - 1 > first):
-                visible = (at[None, :] >= earliest) & (at[None, :] <= position)
+            at = block * BLOCK
+            if (at < common) | (at + BLOCK - 1 > first):
+                past_earliest = (within[None, :] + (at - earliest)).to(tl.uint32)
+                visible = past_earliest <= (position - earliest).to(tl.uint32)
                 scores = tl.where(visible, scores, -INFINITY)
-            # Other slots may hold NaN, which a probability of zero would not hide.
-            held = (at >= begin) & (at <= last)
-            integers_at = cache + page + (BLOCK + within[:, None]) * SIZE + column
-            integers = tl.load(integers_at, held[:, None] & (column < SIZE), 0.0)
-            units = tl.load(cache_floats + units_at + within, held, 0.0)[None, :]
+            # Slots that no query sees may hold NaN, which a probability of zero would not hide.
+            # The nearest one that is seen is read in their place.
+            slot = tl.minimum(tl.maximum(within, begin - at), last - at)
+            integers_at = cache + page + BLOCK * SIZE + column + slot[:, None] * SIZE
+            integers = tl.load(integers_at, (column < SIZE) | (SIZE == PADDED), 0.0)
+            units = tl.load(cache_floats + units_at + slot)[None, :]
             sums, top, total = _with_block(sums, top, total, scores, integers, units, TENSOR_CORES)
         if parts is None:
             all_sums, all_top, all_total = _fold(all_sums, all_top, all_total, sums, top, total)
@@ -232,6 +243,16 @@ def _merge(
     tl.store(out + head_row * SIZE + column, _result(sums, total), inside)
 
 
+def _tile_queries(gpu: Gpu, tensor_cores: bool, padded: int, each: int) -> int:
+    """`each` is the mean number of queries that a sequence has for one head of the cache."""
+    if not tensor_cores:
+        return 16
+    if not has_mma_sync_only(gpu):
+        return 64
+    # With fewer queries than columns, Triton would spread each query's sums over all warps.
+    return 16 if each <= 16 else 128 if padded == 128 else 64
+
+
 def attention(
     gpu: Gpu,
     queries: torch.Tensor,
@@ -246,7 +267,7 @@ def attention(
     sequences, table_width = layout.tables.shape
     padded = max(16, power_of_two(size))
     values = min(padded, _MOST_VALUES)
-    height = 64 if tensor_cores else 16
+    height = _tile_queries(gpu, tensor_cores, padded, rows * group // sequences)
     tiles, across = rows * group // height + sequences, kv_heads * padded // values
 
     # Only shapes decide, so that a graph captured now serves contexts of any length.
@@ -269,8 +290,9 @@ def attention(
         VALUES=values,
         QUERIES=height,
         TENSOR_CORES=tensor_cores,
-        num_warps=4,
-        num_stages=3 if 3 * stage_bytes < gpu.shared_memory else 1,
+        num_warps=max(4, height // 16),
+        maxnreg=255,
+        num_stages=3 if tensor_cores and 3 * stage_bytes < gpu.shared_memory else 1,
     )
     if split:
         together = max(1, 1024 // padded)

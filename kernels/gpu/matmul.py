@@ -88,10 +88,13 @@ def _columns(
         early = depth < inputs - k
         tokens = operand(x_at + k, row < rows, early[:, None], RAGGED)
         w = operand(w_at + k, held, early[None, :], RAGGED)
-        span = tl.fma(exact_dot(w, tokens, TENSOR_CORES), 1.0, span)
-        if ACTIVATION is None and not SPLIT:  # noqa: SIM102 (Triton decides this one as it compiles.)
-            if (k + DEPTH) % _SPAN.value == 0:
-                total, span = total + span, tl.zeros_like(span)
+        kept = 1.0
+        if ACTIVATION is None and not SPLIT:
+            # As a span begins, the last one moves to `total`. Factors of 0 and 1 do that in one
+            # instruction for each output, and ptxas would spend two on an `if`.
+            kept = tl.where(k % _SPAN.value == 0, 0.0, 1.0)
+            total = tl.fma(span, 1.0 - kept, total)
+        span = tl.fma(span, kept, exact_dot(w, tokens, TENSOR_CORES))
 
     if ACTIVATION is None:
         result = _finished(total + span, bias, line, held, cap)

@@ -60,10 +60,15 @@ def _slices(
     next_first = tl.load(first_groups + nth + 1)
 
     total, part = tl.zeros((OUTPUTS, ROWS), tl.int64), tl.zeros((OUTPUTS, ROWS), tl.float32)
-    for group in range(tl.load(first_groups + nth), tl.load(first_groups + stop)):
+    first_group, end_group = tl.load(first_groups + nth), tl.load(first_groups + stop)
+    # Borders are read a group ahead. Or Triton gives them stages that the operands' loads need.
+    left, right = tl.load(borders + first_group), tl.load(borders + first_group + 1)
+    for group in range(first_group, end_group):
         if ALIGNMENT < DEPTH:
-            begin = tl.multiple_of(tl.load(borders + group), ALIGNMENT)
-            early = depth < tl.multiple_of(tl.load(borders + group + 1), ALIGNMENT) - begin
+            # These are multiples already, but the compiler must see that to load 16 bytes at once.
+            begin, width = left // ALIGNMENT * ALIGNMENT, (right - left) // ALIGNMENT * ALIGNMENT
+            early = depth < width
+            left, right = begin + width, tl.load(borders + tl.minimum(group + 2, end_group))
         else:  # Every group is whole, and no load need wait for the table.
             begin, early = group * DEPTH, depth < DEPTH
         tokens = operand(x_at + begin, row < rows, early[:, None], ALIGNMENT < DEPTH)

@@ -3,6 +3,7 @@
 Weights are on the side of the MMA that has 64 rows, so that a step of one token wastes little.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 import triton.language as tl
@@ -11,6 +12,11 @@ from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.gpu.functions import ceil_div, inline
 
 _BAND = tl.constexpr(16)  # tiles of rows that stay in L2 while the weights stream past
+
+
+def has_mma_sync_only(gpu: Gpu) -> bool:
+    """That instruction takes operands from registers, where others read shared memory."""
+    return not 90 <= gpu.architecture < 120
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +32,8 @@ class Tile:
 
     def stages_on(self, gpu: Gpu, depth: int) -> int:
         buffers = (gpu.shared_memory - 2048) // ((self.outputs + self.rows) * depth * 2)
-        # `mma.sync` works from registers, so its last stage needs no buffer.
-        return min(self.stages, buffers + (gpu.architecture not in (90, 100)))
+        # A stage that is in registers needs no buffer.
+        return min(self.stages, buffers + has_mma_sync_only(gpu))
 
     def options(self, gpu: Gpu, depth: int) -> dict[str, int]:
         return {
@@ -41,22 +47,25 @@ class Tile:
         }
 
 
-SMALL, MEDIUM, LARGE = Tile(64, 16, 4, 5), Tile(64, 64, 4, 3), Tile(128, 128, 8, 3)
-NARROW = Tile(128, 64, 8, 4)
-"""In place of `LARGE`, where int64 totals or the operands of `mma.sync` need its registers."""
-FLOAT32 = Tile(64, 16, 4, 2, tensor_cores=False)
-
 FIRST_ROWS = 1, 17, 129
-"""The fewest rows that take the small, the medium and the large tiles."""
+"""The fewest rows that take a small, a medium and a large tile."""
+
+_SMALL, _MEDIUM, _NARROW = Tile(64, 16, 4, 5), Tile(64, 64, 4, 3), Tile(128, 64, 8, 4)
+# The largest that do not spill, by whether totals are int64 and whether MMAs are `mma.sync`.
+_TILES = {
+    (False, False): (_SMALL, _MEDIUM, Tile(128, 128, 8, 3)),
+    (False, True): (_SMALL, _MEDIUM, Tile(64, 128, 8, 4)),
+    (True, False): (_SMALL, _MEDIUM, _NARROW),
+    (True, True): (_SMALL, Tile(64, 64, 8, 3), _NARROW),
+}
+_FLOAT32 = Tile(64, 16, 4, 2, tensor_cores=False)
 
 
 def tile_for(gpu: Gpu, tensor_cores: bool, rows: int, integer_totals: bool = False) -> Tile:
     """Not by the matrix, so that the check at start-up meets every tile that a step can."""
     if not tensor_cores:
-        return FLOAT32
-    if rows < FIRST_ROWS[2]:
-        return SMALL if rows < FIRST_ROWS[1] else MEDIUM
-    return LARGE if gpu.architecture in (90, 100) and not integer_totals else NARROW
+        return _FLOAT32
+    return _TILES[integer_totals, has_mma_sync_only(gpu)][bisect_right(FIRST_ROWS, rows) - 1]
 
 
 @inline

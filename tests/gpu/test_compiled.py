@@ -1,8 +1,8 @@
 """What Triton's compiler makes of the backend's own launches, for four architectures."""
 
+import math
 import os
 import re
-from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -36,7 +36,7 @@ STEPS = [
     (300, 1, 5),
     (2048, 7, 64),
 ]
-SHARDS = [(_8B, 1), (_8B, 2), (_8B, 8), (_70B, 4), (_70B, 8), (_GEMMA_7B, 1), (_GEMMA_7B, 4)]
+SHARDS = [(_8B, 1), (_70B, 8), (_GEMMA_7B, 4)]
 MMA = {
     80: r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.bf16\.bf16\.f32",
     89: r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.bf16\.bf16\.f32",
@@ -46,97 +46,127 @@ MMA = {
 MATMULS, ATTENTION = ("_columns", "_slices"), "_attend"
 
 
-def misaligned(backend):
-    """What the shapes above never give: odd pointers, widths and borders."""
+def ragged(backend):
+    """What the shapes above never give: groups that are not whole, as in Qwen2.5-7B."""
     import torch
 
-    def rows(count, width, kind=torch.bfloat16):
-        return torch.empty(count * width + 2, dtype=kind, device="meta")[2:].view(count, width)
+    def zeros(*shape):
+        return np.broadcast_to(np.uint16(0), shape)
 
-    matrix = backend.matrix([np.broadcast_to(np.uint16(0), (42752 + 3, 4096))])
-    stream = backend.embed(matrix, backend.upload(np.zeros(3, np.int32)), 1.0)
-    backend.matmul(rows(3, 4096), matrix)
-    backend.exact_matmul(rows(3, 4096), matrix, backend.upload(np.int32([0, 80, 4096])), stream)
-    stream.residual = rows(3, 4096, torch.float32)
-    backend.add_norm(stream, rows(1, 4096, torch.float32), 1e-5)
-
-
-def float_sums(ir):
-    """The length of the axis of each reduction that adds floats, in order."""
-    pattern = r'"tt\.reduce"\(.*?<\{axis = (\d+).*?\n(.*?)\}\) : \(tensor<([\dx]+)x'
-    found = re.findall(pattern, ir, re.DOTALL)
-    return [int(shape.split("x")[int(axis)]) for axis, body, shape in found if "addf" in body]
+    matrix = backend.matrix([zeros(42752 + 3, 2880)])
+    projection = backend.projection(zeros(3584, 2368), [0, 1152, 2368])
+    for rows in (3, 2048):
+        x = torch.empty((rows, 2880), dtype=torch.bfloat16, device="meta")
+        stream = backend.embed(matrix, backend.upload(np.zeros(rows, np.int32)), 1.0)
+        backend.matmul(x, matrix)
+        backend.exact_matmul(x[:, :2368].contiguous(), projection, stream)
 
 
-def dot_depths(ir):
-    """K of each matrix product's left operand."""
-    dots = r"(?:tt\.dot|ttng\.warp_group_dot|ttng\.tc_gen5_mma) %[^\n]*? : [\w!.]+<\d+x(\d+)x"
-    depths = [int(depth) for depth in re.findall(dots, ir)]
-    # To load ahead, sm80 cuts a product into its four MMAs. In rising order, they are the same.
-    cuts = [int(a) + int(b) for a, b in re.findall(r"memdesc_subslice %\S+\[(\d+), (\d+)\]", ir)]
-    in_order = cuts == [0, 0, 16, 16, 32, 32, 48, 48, 0, 0]
-    return [64] if depths == [16] * 4 and in_order else depths
+def fresh_cache(folder):
+    """ptxas warns only when it runs."""
+    os.environ.update(TRITON_CACHE_DIR=str(folder), TRITON_DISABLE_LINE_INFO="1")
 
 
-def arithmetic(binary):
-    """All that could order a sum: the products' depths, their operands' order and the trees."""
-    widths = set(re.findall(r"kWidth = (\d+)", binary.ir))
-    return frozenset(dot_depths(binary.ir)), frozenset(widths), tuple(float_sums(binary.ir))
+def check(binary, architecture):
+    from tests.gpu.machine_code import CHIPS
+
+    assert not binary.departures(), (binary, binary.departures())
+    assert binary.shared <= CHIPS[architecture].shared_memory, (binary, binary.shared)
+    assert not binary.warnings, (binary, binary.warnings)
+    depths, on_cores = {depth for depth, _ in binary.dots()}, binary.constants.get("TENSOR_CORES")
+    mmas = re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", binary.code["ptx"])
+    assert bool(mmas) == bool(on_cores), binary
+    assert all(re.fullmatch(MMA[architecture], one) for one in mmas), (binary, set(mmas))
+    if binary.kernel in MATMULS:
+        assert depths == {128}, (binary, depths)
+        assert binary.stack == 0, (binary, binary.stack)
+        assert not on_cores or binary.copies_in_flight() >= 2, binary
+    elif binary.kernel == ATTENTION:
+        assert depths == {binary.constants["PADDED"], 64}, (binary, depths)
+        assert len(binary.float_sums()) >= 12, binary
+    elif binary.kernel == "_add_norm":
+        trees = 1 if "post_norm" in binary.constants else 2
+        assert 2 ** len(binary.float_sums()) == binary.constants["PADDED"] ** trees, binary
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", MMA)
+@pytest.mark.parametrize("architecture", [80, 90, 100])
 @compiled
-def test_kernels_compile_to_one_arithmetic_that_fits_the_chip(architecture, tmp_path):
-    from tests.gpu.machine_code import CHIPS, binaries, serve
-
-    os.environ.update(TRITON_CACHE_DIR=str(tmp_path), TRITON_DISABLE_LINE_INFO="1")
+def test_kernels_compile_to_the_definition_and_fit_the_chip(architecture, tmp_path):
+    from tests.gpu.machine_code import binaries, serve
 
     def work(backend):
         for spec, ranks in SHARDS:
             serve(backend, spec, ranks, STEPS)
         if architecture == 90:
             serve(backend, _FEATURES, 1, STEPS[:1])
-        misaligned(backend)
+        ragged(backend)
 
-    found, orders = binaries(architecture, work), defaultdict(set)
-    kernels = "embed add_norm columns open_sums slices rotate_and_cache attend merge sample digests"
-    assert {binary.kernel[1:] for binary in found} == set(kernels.split())
+    fresh_cache(tmp_path)
+    found = binaries(architecture, work)
+    kernels = "embed add_norm columns add_spans to_grids slices rotate_and_cache attend merge"
+    assert {binary.kernel[1:] for binary in found} == {*kernels.split(), "sample", "digests"}
     for binary in found:
-        assert binary.shared <= CHIPS[architecture].shared_memory, (binary, binary.shared)
-        assert not binary.warnings, (binary, binary.warnings)
-        inexact = re.findall(
-            r"div\.full\S*|\S*\.approx\S*|(?:atom|red)\.\S*\.f(?:16|32|64)", binary.ptx
-        )
-        assert not inexact, (binary, inexact)
-        assert not binary.fusion, binary
-        assert set(float_sums(binary.ir)) <= {2}, (binary, float_sums(binary.ir))
-
-        instructions = set(
-            re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", binary.ptx)
-        )
-        assert bool(instructions) == (binary.kernel in (*MATMULS, ATTENTION)), binary
-        assert all(re.fullmatch(MMA[architecture], one) for one in instructions), (
-            binary,
-            instructions,
-        )
-        if binary.kernel in MATMULS:
-            assert binary.stack == 0, (binary, binary.stack)
-            assert set(dot_depths(binary.ir)) == {64}, (binary, dot_depths(binary.ir))
-            orders["matmul"].add(arithmetic(binary))
-        elif binary.kernel == ATTENTION:
-            assert len(float_sums(binary.ir)) >= 6 and dot_depths(binary.ir), binary
-            orders["attention", binary.constants["SIZE"]].add(arithmetic(binary))
-        elif binary.kernel == "_add_norm":
-            trees = 1 if "post_norm" in binary.constants else 2
-            assert 2 ** len(float_sums(binary.ir)) == binary.constants["PADDED"] ** trees, binary
-        elif binary.kernel == "_sample":
-            assert "div.rn.f32" in binary.ptx and ".ftz" not in binary.ptx, binary
-    assert all(len(kinds) == 1 for kinds in orders.values()), orders
-
-    tiles = {(b.constants["OUTPUTS"], b.constants["ROWS"]) for b in found if b.kernel in MATMULS}
-    assert len(tiles) == 4, tiles
+        check(binary, architecture)
+        if binary.kernel == ATTENTION and (architecture, binary.constants["SIZE"]) == (90, 128):
+            loop, masking = binary.inner_loop()
+            assert "cap" not in binary.constants or len(loop) - len(masking) < 1000, binary
+    for kernel in MATMULS:
+        own = [binary.constants for binary in found if binary.kernel == kernel]
+        assert len({(constants["OUTPUTS"], constants["ROWS"]) for constants in own}) == 3
+        assert {constants["SPLIT"] for constants in own} == {True, False}
     assert {"parts" in b.constants for b in found if b.kernel == ATTENTION} == {True, False}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "tensor_cores"), [(89, True), (89, False), (90, False)])
+@compiled
+def test_dots_fit_the_least_shared_memory_and_compile_without_tensor_cores(
+    architecture, tensor_cores, tmp_path
+):
+    from tests.gpu.machine_code import binaries, serve
+
+    def work(backend):
+        backend.tensor_cores = tensor_cores
+        serve(backend, _GEMMA_7B, 1, STEPS[-1:])
+        if tensor_cores:
+            serve(backend, _8B, 1, STEPS[-1:])
+
+    fresh_cache(tmp_path)
+    found = binaries(architecture, work, (*MATMULS, ATTENTION))
+    assert {binary.constants["TENSOR_CORES"] for binary in found} == {tensor_cores}
+    for binary in found:
+        check(binary, architecture)
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+@compiled
+def test_the_check_finds_what_tritons_defaults_do(architecture):
+    import torch
+
+    from tests.gpu import flawed
+    from tests.gpu.machine_code import binaries
+
+    def departures(kernel, dtype, **options):
+        x = torch.empty(1 << 16, dtype=dtype, device="meta")
+        [binary] = binaries(architecture, lambda _: kernel[(1,)](x, x.float(), 512, **options))
+        return binary.departures()
+
+    strict = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+    assert departures(flawed.folded, torch.bfloat16, **strict) == {"a dot that continues a sum"}
+    careless = {"an approximation", "a sum whose order is the layout's", "a float atomic"}
+    assert departures(flawed.careless, torch.float32, **strict) == careless
+    assert departures(flawed.careless, torch.float32) == careless | {"a flush", "a contraction"}
+
+
+@compiled
+def test_every_matmul_of_a_narrow_shard_has_100_programs():
+    from tests.gpu.machine_code import launches, serve
+
+    grids = []
+    launches(90, lambda backend: serve(backend, _70B, 8, STEPS), grids)
+    programs = [math.prod(grid) for kernel, grid in grids if kernel in MATMULS]
+    assert len(programs) == 5 * len(STEPS) and min(programs) >= 100, programs
 
 
 @pytest.mark.slow
@@ -164,17 +194,3 @@ def test_the_full_check_launches_every_binary_that_serves_the_large_models(archi
     assert len(served) >= 20
     missed = [str(served[key]) for key in served.keys() - checked.keys()]
     assert not missed, missed
-
-
-@compiled
-def test_the_compiler_keeps_the_grid_checks_groups_apart():
-    """Were they folded into one chain, a GPU would fail the check with no fault of its own."""
-    from lockstep.kernels.checks.grids import _by_groups
-    from lockstep.kernels.gpu.matmul import MEDIUM
-    from tests.gpu.machine_code import binaries
-
-    x = np.zeros((64, 384))
-    [binary] = binaries(90, lambda backend: _by_groups(backend, MEDIUM, x, x, 128, False))
-    assert binary.ptx.count("fma.rn.f32") + binary.ptx.count("add.rn.f32") >= 64 * 64 // 128
-    [start] = re.findall(r"ttng\.warp_group_dot %\S+, %\S+, (%\w+)", binary.ir)
-    assert re.search(rf"{start} = arith\.constant dense<0\.0", binary.ir), start

@@ -233,19 +233,21 @@ def test_heads_are_turned_rounded_and_cached(size, normed):
     assert got.cache.nbytes == 128 * 2 * (4 * size + 4)
 
 
-@both_ways
-@pytest.mark.parametrize("processors", [1, 99])
+@pytest.mark.parametrize(
+    ("tensor_cores", "architecture", "processors"),
+    [(True, 90, 1), (True, 90, 99), (True, 80, 99), (False, 90, 1)],
+)
 @pytest.mark.parametrize(
     ("size", "head_map", "options"),
     [
         (24, [0, 1, 1], {}),
         (80, [0, 0], {"window": 150, "cap": 20.0, "first": 331}),
-        (128, [0], {"window": 3, "first": 478}),
+        (128, [0, 0, 0], {"window": 3, "first": 478}),
         (256, [0], {"window": 70, "first": 411}),
     ],
 )
 @interpreted
-def test_attention(tensor_cores, processors, size, head_map, options):
+def test_attention(tensor_cores, architecture, processors, size, head_map, options):
     qkv = spread(530 - options.get("first", 0), (len(head_map) + 2 * head_map[-1] + 2) * size)
     qkv[:, -size:] *= 2.0 ** np.random.default_rng(0).integers(-12, 12, (len(qkv), 1))
     qkv[-5, :size] *= 2.0**20  # Scores so far apart that most shares are zero.
@@ -255,7 +257,7 @@ def test_attention(tensor_cores, processors, size, head_map, options):
         return [context.attend(range(500, 530), range(0), range(480, 481), range(511, 513))]
 
     with watching("attention") as launches:
-        [out] = agreed(work, tensor_cores, processors=processors)
+        [out] = agreed(work, tensor_cores, architecture=architecture, processors=processors)
     assert launches.call_count == (2 if processors > 1 else 1)
     assert np.isfinite(bf16.widen(out)).all()
 
