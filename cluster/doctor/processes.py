@@ -36,9 +36,8 @@ class Place:
 
             return GpuBackend(Gpu(self.rank))
         from lockstep.kernels.cpu.backend import CpuBackend
-        from lockstep.kernels.reference.backend import ReferenceBackend
 
-        return CpuBackend(self.seat().threads) if arithmetic == 1 else ReferenceBackend()
+        return CpuBackend(self.seat().threads, arithmetic=arithmetic)
 
     def join(self) -> Group:
         """As the engine's ranks would on one host, but that one GPU goes through NCCL too."""

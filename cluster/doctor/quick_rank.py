@@ -34,12 +34,13 @@ class Timing:
     limit: str
 
 
-def _processor(backend: Any) -> str:
+def _processor(*backends: Any) -> str:
     name = platform.machine()
     with suppress(OSError):
         found = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
         name = found[1] if found else name
-    return f"{name}, {host.cores()} cores, {backend.isa}, {in_units(host.free_memory())} free"
+    builds = " and ".join(dict.fromkeys(backend.isa for backend in backends))
+    return f"{name}, {host.cores()} cores, {builds}, {in_units(host.free_memory())} free"
 
 
 def in_arithmetic(version: int, findings: list[Finding]) -> list[Finding]:
@@ -48,7 +49,7 @@ def in_arithmetic(version: int, findings: list[Finding]) -> list[Finding]:
 
 def examine_cpu(place: Place) -> Iterator[Any]:
     first, second = place.backend(1), place.backend(2)
-    yield _processor(first)
+    yield _processor(first, second)
     yield in_arithmetic(1, check_kernels(first)) + in_arithmetic(2, check_kernels(second)), []
 
 

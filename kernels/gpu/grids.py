@@ -126,14 +126,11 @@ def _to_grids(
     x = tl.load(source + row * inputs + column, inside, 0.0).to(tl.float32)
     tl.store(out + row * inputs + column, on_grid(x), inside)
 
-    if sums is not None:
-        pieces = tl.cdiv(opened, _ELEMENTS)
-        own = tl.program_id(0).to(tl.int64) // pieces
-        if own < rows:
-            width = outputs + _TAIL
-            at = width - opened + tl.program_id(0) % pieces * _ELEMENTS + tl.arange(0, _ELEMENTS)
-            flag = (at == outputs) & (tl.load(flags + own) != 0)
-            tl.store(sums + own * width + at, flag.to(tl.int64), at < width)
+    if sums is not None and tl.program_id(0) < tl.cdiv(rows * opened, _ELEMENTS):
+        at, width = tl.program_id(0) * _ELEMENTS + tl.arange(0, _ELEMENTS), outputs + _TAIL
+        own, place = at // opened, width - opened + at % opened
+        flag = tl.load(flags + own, (own < rows) & (place == outputs), 0) != 0
+        tl.store(sums + own.to(tl.int64) * width + place, flag.to(tl.int64), own < rows)
 
 
 def to_grids(
@@ -147,10 +144,9 @@ def to_grids(
     """To spare an exact matmul a launch, this can also open its `sums`: their last `opened`
     columns become zero, but for the flag that each row already has."""
     rows, outputs = len(source), 0 if sums is None else sums.shape[1] - interface.TAIL
-    rounding = ceil_div(rows * groups.count * groups.depth, _ELEMENTS.value)
     launch(
         _to_grids,
-        (max(rounding, rows * ceil_div(opened, _ELEMENTS.value)),),
+        (ceil_div(rows * max(groups.count * groups.depth, opened), _ELEMENTS.value),),
         *(source, out, groups.on_device, sums, flags),
         *(rows, groups.count, groups.inputs, outputs, opened),
         ALIGNMENT=min(groups.alignment, 16),

@@ -62,7 +62,7 @@ class Compiled:
             "a float atomic": re.search(r"\b(?:atom|red)\.\S*\.b?f(?:16|32|64)", ptx),
             "a flush": ".ftz" in ptx,
             "an approximation": re.search(r"\.approx|div\.full|\.tf32", ptx),
-            "a contraction": fused or re.search(r"\b(?:add|sub|mul|mad)\.f(?:32|64)", ptx),
+            "a contraction": fused or re.search(r"\s(?:add|sub|mul|mad)\.f(?:32|64)", ptx),
         }
         return {kind for kind, found in kinds.items() if found}
 

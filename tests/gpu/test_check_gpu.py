@@ -16,8 +16,8 @@ ABSENT = ("ray", "zmq", "llguidance", "fastapi", "uvicorn", "aiohttp", "sentence
 FAULTS = {  # Only the cases named for it can reach each of these.
     "a mask at heads of 128": (
         "kernels/gpu/attention.py",
-        "(at[None, :] <= position)",
-        "(at[None, :] <= position + SIZE // 128 * (group - 1))",
+        "<= (position - earliest)",
+        "<= (position - earliest + SIZE // 128 * (group - 1))",
     ),
     "a draw above 65,536": (
         "kernels/gpu/sampler.py",
@@ -37,8 +37,8 @@ FAULTS = {  # Only the cases named for it can reach each of these.
 }
 CHAINED = (  # What Triton's compiler makes of `span += tl.dot(w, tokens)`.
     "kernels/gpu/matmul.py",
-    "span = tl.fma(exact_dot(w, tokens, TENSOR_CORES), 1.0, span)",
-    "span = tl.dot(w, tokens, span)",
+    "span = tl.fma(span, kept, exact_dot(w, tokens, TENSOR_CORES))",
+    "span = tl.dot(w, tokens, span * kept)",
 )
 
 

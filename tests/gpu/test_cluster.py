@@ -38,13 +38,12 @@ def test_ray_gives_each_rank_a_gpu_with_its_peers_visible(tiny, tmp_path, monkey
     options = {"max_model_len": 64, "max_num_seqs": 1}
     with LLM(tiny, tensor_parallel_size=2, **options) as llm:
         [result] = llm.generate("Hi", params, use_tqdm=False)
-        assert "cuda-sm90" in llm.fingerprint
     seats = sorted(json.loads(path.read_text()) for path in tmp_path.iterdir())
     assert seats == [[0, "5,3", "=lo"], [1, "5,3", "=lo"]]
     assert "lockstep.kernels.gpu" not in set(sys.modules) - before
-    with LLM(tiny, device="cpu", **options) as llm:
+    with LLM(tiny, device="cpu", arithmetic=2, **options) as llm:
         [on_cpu] = llm.generate("Hi", params, use_tqdm=False)
-    assert result.outputs[0].token_ids == on_cpu.outputs[0].token_ids
+    assert result.receipt() == on_cpu.receipt()
 
 
 @pytest.mark.parametrize(

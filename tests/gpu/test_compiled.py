@@ -79,7 +79,8 @@ def check(binary, architecture):
     assert all(re.fullmatch(MMA[architecture], one) for one in mmas), (binary, set(mmas))
     if binary.kernel in MATMULS:
         assert depths == {128}, (binary, depths)
-        assert binary.stack == 0, (binary, binary.stack)
+        # On sm89, the largest tile of `_slices` keeps one pair of registers in memory.
+        assert binary.stack <= (8 if architecture == 89 else 0), (binary, binary.stack)
         assert not on_cores or binary.copies_in_flight() >= 2, binary
     elif binary.kernel == ATTENTION:
         assert depths == {binary.constants["PADDED"], 64}, (binary, depths)

@@ -9,7 +9,7 @@ from lockstep.workers.model.spec import UnfitError
 def checked(backend: CpuBackend) -> CpuBackend:
     if not (failed := failures(check_kernels(backend))):
         return backend
-    names = instruction_sets()
+    names = instruction_sets(backend.arithmetic)
     remedy = "Take this host out of service, or build Lockstep again"
     if slower := names[names.index(backend.isa) + 1 :]:
         remedy = f"Set LOCKSTEP_ISA to {' or '.join(slower)}, for the same answers more slowly"

@@ -3,7 +3,8 @@
 It replaces private parts of Triton, and has been run with 3.6, 3.7 and 3.9.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -73,8 +74,47 @@ def mend(adder: AnyAdder) -> None:
     interpreter._patch_lang_tensor = with_index
 
 
+def _remembered(match: Callable[..., Any]) -> Callable[..., Any]:
+    """`match` gives two operands one type and shape. Ask it once for each pair of types."""
+    plans: dict[Any, Any] = {}
+
+    def key(x: Any) -> Any:
+        return x.type.name if isinstance(x, tl.tensor) else (type(x), x)
+
+    def plan(semantic: Any, given: Any, made: Any) -> Callable[[Any], Any]:
+        to, shape = made.type, made.handle.data.shape
+        is_cast = isinstance(given, tl.tensor) and given.dtype != to.scalar
+
+        def convert(x: Any) -> Any:
+            own = (semantic.cast(x, to.scalar) if is_cast else x).handle
+            return tl.tensor(type(own)(np.broadcast_to(own.data, shape), own.dtype.scalar), to)
+
+        if not isinstance(given, tl.tensor):
+            constant = made.handle.data.flat[:1]
+            made.handle.data = np.broadcast_to(constant, shape)
+            return lambda _: made
+        return (lambda x: x) if given.type.name == to.name else convert
+
+    def matched(semantic: Any, a: Any, b: Any, *flags: bool, **named: bool) -> Any:
+        asked = key(a), key(b), flags, *named.items()
+        if known := plans.get(asked):
+            return known[0](a), known[1](b)
+        left, right = match(semantic, a, b, *flags, **named)
+        plans[asked] = plan(semantic, a, left), plan(semantic, b, right)
+        return left, right
+
+    return matched
+
+
 def hurry() -> None:
-    """Most of its time goes on patching the language for each call, and on building types."""
+    """Most of its time goes on patching the language for each call, and on working out types."""
+    semantic = type(interpreter.interpreter_semantic)
+    for name in ("binary_op_type_checking_impl", "broadcast_impl_value"):
+        setattr(semantic, name, _remembered(getattr(semantic, name)))
+    numpy_type = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda of: (
+        np.dtype("u8") if of.scalar.is_ptr() else numpy_type(of.scalar)
+    )
     types: dict[Any, Any] = {}
     tensors: dict[Any, Any] = {}
     make_type, make_tensor = tl.block_type.__init__, tl.tensor.__init__
