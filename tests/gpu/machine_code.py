@@ -67,7 +67,7 @@ class Compiled:
         return {kind for kind, found in kinds.items() if found}
 
     def copies_in_flight(self):
-        """The fewest groups of copies that the loop around the dot leaves unfinished as it waits."""
+        """The fewest groups of copies that the dot's loop leaves unfinished as it waits."""
         loop = re.search(r"scf\.for.*\n {4}\}", self.code["ttgir"], re.DOTALL)[0]
         return min(map(int, re.findall(r"ttg\.async_wait %.*?num = (\d+)", loop)), default=0)
 
