@@ -49,7 +49,8 @@ def deploy(settings: Settings, model: Model) -> Deployment:
             raise SettingError(f"{name} needs a cluster: set ray_address")
     device = local_device(settings)
     choose_arithmetic(settings, model, gpus=device == "cuda")
-    if device == "cpu" or any(kind.device == "cpu" for kind in kinds):
+    on_cpus = device == "cpu" or any(kind.device == "cpu" for kind in kinds)
+    if on_cpus and os.environ.get("LOCKSTEP_ISA"):
         from lockstep.kernels.cpu.backend import chosen_instruction_set
 
         chosen_instruction_set()

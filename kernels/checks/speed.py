@@ -123,7 +123,8 @@ def _attention(backend: Backend, sizes: Sizes) -> Iterator[Case]:
     up, blocks = backend.upload, -(-context // backend.block_size)
     head_map = up(np.arange(heads, dtype=np.int32) // (heads // kv_heads))
     gains = up(np.ones((heads + kv_heads, size // 2), np.float32))
-    shape = AttentionShape(head_map, size, size**-0.5, 0.0, 0, gains)
+    own_gains = gains if backend.arithmetic == 2 else None
+    shape = AttentionShape(head_map, size, size**-0.5, 0.0, 0, own_gains)
     cache = backend.cache(sizes.requests * blocks, kv_heads, size)
     write = fill_cache(backend, cache, kv_heads, shape, sizes.requests, context)
     width = (heads + 2 * kv_heads) * size

@@ -40,6 +40,7 @@ CHAINED = (  # What Triton's compiler makes of `span += tl.dot(w, tokens)`.
     "span = tl.fma(span, kept, exact_dot(w, tokens, TENSOR_CORES))",
     "span = tl.dot(w, tokens, span * kept)",
 )
+ONE_GPU = "cluster/doctor/full/rehearsal.py", "REHEARSED_GPUS = 2", "REHEARSED_GPUS = 1"
 
 
 @pytest.fixture
@@ -97,20 +98,21 @@ def test_every_step_rehearses_with_no_ray_zmq_or_extension(checkout):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_each_planted_fault_is_caught_by_its_step(checkout):
-    plant(checkout, *FAULTS.values())
+    plant(checkout, *FAULTS.values(), ONE_GPU)
     code, text, report = run(checkout, "--rehearse", "--only", "job", "binaries", "shards")
     assert (code, report["verdict"]) == (1, "failed"), text
 
     failed = cases(report, "failed")
     wrong = {n: [f["name"] for f in c["findings"] if not f["passed"]] for n, c in failed.items()}
     for name in ("Llama-3.1-8B", "a TP 8 shard of Llama-3.1-70B"):
-        details = [found["detail"] for found in failed[name]["findings"] if not found["passed"]]
-        assert details and all(re.fullmatch("attention: [^;]*", d) for d in details), text
+        *steps, _ = failed[name]["findings"]
+        assert steps and all(re.fullmatch("attention: [^;]*", f["detail"]) for f in steps), text
     assert wrong["the sampler"] == ["sampler: 4 rows of 128256 ids"], text
     for ranks in (2, 3, 8):
         assert "every rank against TP 1" in wrong[f"TP {ranks} on one GPU"], text
     assert "without graphs, in chunks, through preemption" in wrong["the main job"], text
     assert set(cases(report, "passed")) == {"this host", "NCCL's collectives"}, text
+    assert list(cases(report, "cannot run here")) == ["TP across GPUs"], text
 
 
 @pytest.mark.slow

@@ -17,8 +17,8 @@ from tests.gpu.ranks import gpu_ranks, quick_start
 from tests.models import FAMILIES
 from tests.threaded import ThreadedRanks
 
-# Between them: biases, soft caps, windows, both activations, and every kind of norm.
-CASES = [("llama-biased", "A100"), ("gemma2", "H100"), ("qwen3", "shuffled")]
+# Between them: a bias, soft caps, windows, both activations, and every kind of norm.
+CASES = [("qwen2", "A100"), ("gemma2", "H100"), ("qwen3", "shuffled")]
 if os.environ.get("LOCKSTEP_TEST_ADDERS") == "all":
     CASES = list(itertools.product(FAMILIES, ADDERS))
 

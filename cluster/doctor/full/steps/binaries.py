@@ -109,7 +109,7 @@ def _fill(decoder: Decoder, rng: np.random.Generator, slots: NDArray[Any]) -> No
         up(rng.standard_normal((len(slots), (1 + 2 * kv_heads) * size), np.float32)),
         up(np.ones((len(slots), size), np.float32)),
         decoder.caches[0],
-        Layout(*(up(np.int32(v)) for v in ([0, len(slots)], slots, slots, [[0]]))),
+        Layout(*(up(np.array(v, np.int32)) for v in ([0, len(slots)], slots, slots, [[0]]))),
         blank_stream(backend, len(slots)),
         AttentionShape(up(np.zeros(1, np.int32)), size, 1.0, 0.0, 0, gains),
         *(None, None, 0.0),
