@@ -4,6 +4,8 @@ import math
 import os
 import socket
 import threading
+from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
@@ -17,9 +19,24 @@ from lockstep.cluster.replica.driver import Driver
 from lockstep.cluster.replica.wire import Load
 from lockstep.cluster.settings import Settings
 from lockstep.kernels import host
-from lockstep.scheduler.messages import Update
+from lockstep.scheduler.messages import Reply, Step, Update
 from lockstep.workers.collectives import Alone
+from lockstep.workers.step.runner import Runner
 from lockstep.workers.worker import Seat, Worker
+
+
+class OwnRank:
+    """A driver's `Ranks`, when its one rank is in the same thread."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._replies: deque[Reply] = deque()
+
+    def send(self, step: Step) -> None:
+        self._runner.start(step, self._replies.append)
+
+    def receive(self, in_flight: Sequence[Step]) -> list[Reply]:
+        return [self._replies.popleft() if self._replies else self._runner.finish()]
 
 
 class InProcess(Deployment):
@@ -36,7 +53,7 @@ class InProcess(Deployment):
 
     def _first_profile(self) -> Profile:
         worker = self._worker.result()
-        self.profile = profile_of([worker.readiness], self.blueprint)
+        self.profile = profile_of([worker.readiness], self.blueprint, worker.runner.overlaps)
         worker.allocate(self.profile.limits.blocks)
         self.router = Router(1)
         self._start_driver()
@@ -45,7 +62,7 @@ class InProcess(Deployment):
     def _start_driver(self) -> None:
         worker = self._worker.result()
         worker.forget_requests()
-        self._driver = Driver(self.profile.limits, lambda s: [worker.run(s)], [str(self._host)])
+        self._driver = Driver(self.profile.limits, OwnRank(worker.runner), [str(self._host)])
         self.router.reclaim(0)
         self.router.open(0, self.profile.limits)
 

@@ -28,7 +28,7 @@ def _setup(kind: Settings, model: Model, arithmetic: int) -> WorkerSetup:
         # Without chunking, one whole prompt may join a full step.
         token_budget=kind.max_num_batched_tokens
         + (0 if kind.enable_chunked_prefill else model.max_length),
-        max_requests=kind.max_num_seqs,
+        graph_rows=kind.max_cudagraph_capture_size,
         gpu_memory_utilization=kind.gpu_memory_utilization,
         enforce_eager=kind.enforce_eager,
         arithmetic=arithmetic,

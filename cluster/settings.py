@@ -150,3 +150,11 @@ class Settings:
         expected='a list of entries such as {"device": "cuda", "count": 2}; '
         "for a number of equal replicas, set data_parallel_size",
     )
+    async_scheduling: bool | None = setting(
+        None,
+        "Schedule each step while the one before it runs, which changes no bit. On by default, "
+        "except for a CPU rank in the caller's process.",
+    )
+    max_cudagraph_capture_size: Annotated[int, Meta(ge=0)] | None = setting(
+        None, "Steps of up to this many tokens run as CUDA graphs. By default, and at most, 512."
+    )

@@ -1,6 +1,7 @@
 """The sampler's arguments and results, as host arrays that every backend takes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,3 +62,4 @@ class Samples:
     ranks: NDArray[np.int32]
     top_tokens: NDArray[np.int32]  # [rows, most alternatives], best first
     top_logprobs: NDArray[np.float32]
+    on_device: Any = None  # a GPU's own `tokens`, for a step that starts before these arrive

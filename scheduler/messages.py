@@ -95,7 +95,10 @@ class Admission(Struct, array_like=True):
 
 
 class Chunk(Struct, array_like=True, gc=False):
-    """The positions `start:start + count` of a request."""
+    """The positions `start:start + count` of a request.
+
+    Its token may be one that the step before is still drawing, which the ranks then feed forward.
+    """
 
     request: int
     start: int
@@ -104,6 +107,8 @@ class Chunk(Struct, array_like=True, gc=False):
     new_blocks: list[int]
     drafts: list[int] = []  # guesses at the tokens of the last positions, counted in the above
     masks: list[bytes] = []  # a grammar's, for each position that draws: a set bit allows its token
+    token: int | None = None
+    """In a pipeline, the token at `start`, since only the last stage knows what it drew."""
 
 
 class Step(Struct, array_like=True):
@@ -134,3 +139,6 @@ class Outcome(Struct, array_like=True, gc=False):
 class Reply(Struct, array_like=True):
     step: int
     outcomes: list[Outcome]
+    # In a pipeline, digests of the rows that came from the stage before and went to the next.
+    received: int = 0
+    sent: int = 0

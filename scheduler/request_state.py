@@ -25,7 +25,9 @@ class RequestState:
         self.drafter = Drafter()
         self.tokens = request.prompt + request.output
         self.delivered = request.prompt_scored + len(request.output)  # scores
-        self.computed = 0
+        self.computed = 0  # positions that the ranks have agreed on
+        self.sent = 0  # those, and the ones in flight
+        self.since = 0  # the step that last admitted it
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []
         self.cached: int | None = None  # tokens found in the prefix cache when it first ran
@@ -37,6 +39,17 @@ class RequestState:
     @property
     def awaits_mask(self) -> bool:
         return self.constraint is not None and not self.constraint.ready()
+
+    @property
+    def in_flight(self) -> bool:
+        return self.sent > self.computed
+
+    def wants(self, ahead: bool) -> int:
+        """The positions that it could compute now, or `ahead` of the token that is being drawn."""
+        if count := len(self.tokens) - self.sent:
+            return count
+        request = self.request
+        return int(ahead and self.sent + 1 < len(request.prompt) + request.sampling.max_tokens)
 
     def block_hashes(self, begin: int, end: int, block_size: int) -> Iterator[bytes]:
         for index in range(begin, end):
@@ -73,6 +86,7 @@ class RequestState:
         right = max(len(update.scores) - 1, 0)
         self.computed += chunk.count - len(chunk.drafts) + right
         if chunk.drafts:
+            self.sent = self.computed
             self.drafter.record(len(chunk.drafts), right)
         if (failure := outcome.failure) and not update.finish_reason:
             update.finish_reason = "error"

@@ -4,6 +4,9 @@ There are no phases: a step hands one budget of tokens to requests that know mor
 have computed. Running requests are served in the order that they started, and the youngest is
 preempted first, so the oldest always advances. Groups take turns to start theirs, and while there
 are several, none takes more than its share of a step.
+
+Several steps may be in flight, and they end in order. So a block can be given out again while a
+step in flight still writes to it: every rank runs that step first.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,6 +21,9 @@ from lockstep.scheduler.messages import Admission, Chunk, Outcome, Request, Step
 from lockstep.scheduler.request_state import RequestState
 from lockstep.scheduler.sharing import SiblingFinder
 
+_MOST_ROWS_TO_FOLLOW = 512
+"""Behind a longer step, another would hide little of the host's work and delay new requests."""
+
 
 class Limits(Struct, frozen=True):
     blocks: int
@@ -28,6 +34,12 @@ class Limits(Struct, frozen=True):
     prefix_caching: bool = True
     speculation: Speculation | None = None
     share: int | None = None  # the tokens of a step for groups that want more than another does
+    stages: int = 1  # of the pipeline
+    ahead: bool = False  # With one stage: schedule each step while the one before it runs.
+
+    @property
+    def steps_in_flight(self) -> int:
+        return self.stages if self.stages > 1 else 1 + self.ahead
 
     @property
     def positions(self) -> int:
@@ -55,7 +67,10 @@ class Scheduler:
         self._groups, self._siblings = Groups(), SiblingFinder()
         self._running: dict[int, RequestState] = {}  # oldest first
         self._dropped: list[int] = []
-        self._steps = 0
+        self._steps = self._in_flight = 0
+        self._ahead = limits.ahead and limits.stages == 1
+        self._budget = max(limits.token_budget // limits.stages, 1)  # Stages share the budget.
+        self._awaited = False  # The next step cannot be made without the last one's tokens.
 
     def __len__(self) -> int:
         return len(self._states)
@@ -73,7 +88,7 @@ class Scheduler:
         self._groups.add(state)
 
     def abort(self, request: int) -> None:
-        """Forget a request, if it is still here. Call this between steps."""
+        """Forget a request, if it is still here. What it has in flight comes to nothing."""
         if state := self._states.pop(request, None):
             if request in self._running:
                 self._stop_running(state)
@@ -90,58 +105,90 @@ class Scheduler:
         return Admission(request, list(state.tokens), len(prompt), sampling)
 
     def schedule(self) -> Step | None:
-        """The next step, which `finish` must get back before another is asked for."""
-        if not self:
+        """The next step, if one can be made now. `finish` must get steps back in their order."""
+        full = self._in_flight == self.limits.steps_in_flight
+        if not self or full or (self._in_flight and self._awaited):
             return None
         step = Step(self._steps, [], [], [])
-        budget = self.limits.token_budget
-        self._groups.allow(budget, self.limits.share)
+        self._groups.allow(self._budget, self.limits.share)
         if len(self._groups) > 1:
             self._make_way()
         preemptions = self.preemptions
-        for state in list(self._running.values()):
-            own = self._groups.of(state)
-            count = min(len(state.tokens) - state.computed, budget, own.allowance)
-            if count > 0 and not state.awaits_mask and self._make_room(state, count):
-                step.chunks.append(self._chunk(state, count, len(state.blocks)))
-                budget, own.allowance = budget - count, own.allowance - count
+        budget, room = self._continue_running(step)
         while (
             budget > 0
+            and room
             and self.preemptions == preemptions
             and (group := self._groups.in_turn())
             and (count := self._admit_next(step, group, budget))
         ):
             budget, group.allowance = budget - count, group.allowance - count
-        if not step.chunks:  # Every request awaits its mask, or was preempted for a stalled one.
+        if not step.chunks:  # Every request awaits a mask or a token, or gave way to a stalled one.
             return self.schedule() if self.preemptions > preemptions else None
-        self._steps += 1
-        self._complete(step, budget)
+        self._steps, self._in_flight = self._steps + 1, self._in_flight + 1
+        waits = self._complete(step, budget)
+        self._awaited = self._ahead and (waits or self._budget - budget > _MOST_ROWS_TO_FOLLOW)
         step.dropped, self._dropped = self._dropped, []
         return step
 
+    def counts(self, step: Step, chunk: Chunk) -> bool:
+        """Not if its request has ended or been preempted since the step was made."""
+        state = self._running.get(chunk.request)
+        return state is not None and state.since <= step.number
+
     def finish(self, step: Step, outcomes: Sequence[Outcome]) -> list[Update]:
-        updates = []
+        self._in_flight -= 1
+        updates, size = [], self.limits.block_size
         for chunk, outcome in zip(step.chunks, outcomes, strict=True):
+            if not self.counts(step, chunk):
+                continue
             state = self._running[chunk.request]
             update = state.advance(chunk, outcome)
-            if self._caches(state) and not outcome.failure:
-                self._publish(state, chunk)
+            begin, end = chunk.start // size, state.computed // size
+            if begin < end and self._caches(state) and not outcome.failure:
+                for index, name in enumerate(state.block_hashes(begin, end, size), begin):
+                    self.pool.publish(state.blocks[index], name)
             if update.finish_reason:
                 self.abort(chunk.request)
             if outcome.scores or update.finish_reason:
                 updates.append(update)
         return updates
 
-    def _complete(self, step: Step, budget: int) -> None:
-        """Give drafts, from what is left over, and grammar masks to the chunks that draw."""
+    def _continue_running(self, step: Step) -> tuple[int, bool]:
+        """Returns the budget that is left, and whether every request could be given room."""
+        budget, size, ahead = self._budget, self.limits.block_size, self._ahead
+        # Each stage should have as many to decode as the others.
+        decodes = -(-len(self._running) // self.limits.stages)
+        for state in list(self._running.values()):
+            own, wanted = self._groups.of(state), state.wants(ahead)
+            count = min(wanted, budget, own.allowance)
+            if count <= 0 or not state.blocks or state.awaits_mask or (wanted == 1 and not decodes):
+                continue
+            held = len(state.blocks)
+            if state.sent + count > held * size and not self._make_room(state, count):
+                if state.blocks:  # Younger ones must land before they can give up their blocks.
+                    return budget, False
+                continue
+            step.chunks.append(self._chunk(state, count, held))
+            budget, own.allowance = budget - count, own.allowance - count
+            decodes -= wanted == 1
+        return budget, True
+
+    def _complete(self, step: Step, budget: int) -> bool:
+        """Give drafts, from what is left over, and grammar masks to the chunks that draw.
+
+        Both follow from a request's last token. Returns whether the next step may want either.
+        """
         size, speculation = self.limits.block_size, self.limits.speculation
-        spare = SPARE_ROWS - (self.limits.token_budget - budget)
+        spare, waits = SPARE_ROWS - (self._budget - budget), False
         for chunk in step.chunks:
             state = self._running[chunk.request]
-            end, claimed = chunk.start + chunk.count, state.request.claim is not None
-            if end < len(state.tokens):
+            end, claimed = state.sent, state.request.claim is not None
+            guesses = claimed or (speculation and spare > 0)
+            if end < len(state.tokens) or not (guesses or state.constraint):
                 continue
-            if claimed or (speculation and spare > 0):
+            waits = True
+            if guesses and end == len(state.tokens):
                 room = (len(state.blocks) + self.pool.available) * size - end
                 most = min(budget, room, budget if claimed else spare)
                 chunk.drafts = state.drafts(max(most, 0), speculation)
@@ -150,14 +197,16 @@ class Scheduler:
                 del chunk.drafts[len(chunk.masks) - 1 :]
             if drafted := len(chunk.drafts):
                 chunk.count, chunk.scored = chunk.count + drafted, chunk.scored + drafted
-                chunk.new_blocks += self._grow(state, end + drafted)
+                state.sent += drafted
+                chunk.new_blocks += self._grow(state)
                 budget, spare = budget - drafted, spare - drafted
+        return waits
 
     def _caches(self, state: RequestState) -> bool:
         return self.limits.prefix_caching and state.request.claim is None
 
-    def _grow(self, state: RequestState, positions: int) -> list[int]:
-        new = [self.pool.take() for _ in range(self._blocks_for(positions) - len(state.blocks))]
+    def _grow(self, state: RequestState) -> list[int]:
+        new = [self.pool.take() for _ in range(self._blocks_for(state.sent) - len(state.blocks))]
         state.blocks += new
         return new
 
@@ -165,12 +214,17 @@ class Scheduler:
         return -(-positions // self.limits.block_size)
 
     def _make_room(self, state: RequestState, count: int) -> bool:
-        """Preempt the youngest until `state` has room for `count` more, or is the one."""
-        needed = self._blocks_for(state.computed + count) - len(state.blocks)
+        """Preempt the youngest until `state` has room for `count` more, or is the one.
+
+        It stops at one that is in flight, which would lose that work, perhaps again and again.
+        """
+        needed = self._blocks_for(state.sent + count) - len(state.blocks)
         while state.request.id in self._running and needed > self.pool.available:
             youngest, own = next(reversed(self._running.values())), self._groups.of(state).running
             if len(own) > len(self._groups.of(youngest).running) + 1:
                 youngest = next(reversed(own.values()))  # A larger group makes its own room.
+            if youngest.in_flight:
+                return False
             self._preempt(youngest)
         return state.request.id in self._running
 
@@ -215,7 +269,8 @@ class Scheduler:
 
         self._running[request.id] = group.running[request.id] = group.waiting.pop(request.id)
         self.pool.share(hits)
-        state.blocks, state.computed = hits, len(hits) * size
+        state.blocks, state.since = hits, step.number
+        state.computed = state.sent = len(hits) * size
         if state.cached is None:
             state.cached = state.computed
         step.admitted.append(state.siblings.admit(request, state.tokens))
@@ -223,22 +278,19 @@ class Scheduler:
         return count
 
     def _chunk(self, state: RequestState, count: int, blocks_sent: int) -> Chunk:
-        end = state.computed + count
-        self._grow(state, end)
-        scored = max(0, end - state.next_scored)
-        new_blocks = state.blocks[blocks_sent:]
-        return Chunk(state.request.id, state.computed, count, scored, new_blocks)
-
-    def _publish(self, state: RequestState, chunk: Chunk) -> None:
-        size = self.limits.block_size
-        begin, end = chunk.start // size, state.computed // size
-        if begin < end:
-            for index, name in enumerate(state.block_hashes(begin, end, size), begin):
-                self.pool.publish(state.blocks[index], name)
+        start = state.sent
+        state.sent = end = start + count
+        if end > len(state.blocks) * self.limits.block_size:
+            self._grow(state)
+        scored = max(0, end - max(state.next_scored, start))
+        chunk = Chunk(state.request.id, start, count, scored, state.blocks[blocks_sent:])
+        if self.limits.stages > 1:
+            chunk.token = state.tokens[start]
+        return chunk
 
     def _stop_running(self, state: RequestState) -> None:
         del self._running[state.request.id], self._groups.of(state).running[state.request.id]
         state.siblings.drop(state.request.id)
         self.pool.release(state.blocks)
-        state.blocks, state.computed = [], 0
+        state.blocks, state.computed, state.sent = [], 0, 0
         self._dropped.append(state.request.id)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
+from lockstep.cluster.in_process import OwnRank
 from lockstep.cluster.replica.driver import Driver
 from lockstep.cluster.replica.wire import Command
 from lockstep.scheduler.messages import Request, Step
@@ -11,8 +12,12 @@ from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.collectives import Alone, SharedMemoryGroup, TorchGroup
 from lockstep.workers.loading.source import ModelSource
 from lockstep.workers.model.families import read_config
+from lockstep.workers.model.sharding import stage_layers
+from lockstep.workers.pipeline import Links
 from lockstep.workers.worker import Seat, Worker, WorkerSetup
 from tests.bits import digest
+
+HOST = "127.0.0.1"
 
 
 class ThreadedRanks:
@@ -27,51 +32,85 @@ class ThreadedRanks:
         worker=Worker,
         eager=False,
         arithmetic=1,
+        stages=1,
     ):
+        """`stages` is a number, or each one's count of layers. Each has `ranks` ranks."""
         source = ModelSource.find(str(model))
         own_spec, length = read_config(source.json("config.json"))
         self.spec, self.blocks = spec or own_spec, blocks
-        setup = WorkerSetup(source, self.spec, length, enforce_eager=eager, arithmetic=arithmetic)
-        self._pool = ThreadPoolExecutor(ranks)
-        if ranks > 1:
-            address = TorchGroup.open("127.0.0.1") if gloo else SharedMemoryGroup.open(ranks)
+        if isinstance(stages, int):
+            stages = map(len, stage_layers(self.spec, stages))
+        counts = tuple(stages)
+        self.stages, total = len(counts), len(counts) * ranks
+        setup = WorkerSetup(
+            source,
+            self.spec,
+            length,
+            enforce_eager=eager,
+            arithmetic=arithmetic,
+            stage_layers=counts if len(counts) > 1 else None,
+        )
+        rendezvous = (
+            (lambda: TorchGroup.open(HOST)) if gloo else lambda: SharedMemoryGroup.open(ranks)
+        )
+        addresses = [rendezvous() for _ in counts if ranks > 1]
+        onward = [TorchGroup.open(HOST) for _ in range(total - ranks)]
 
-        def start(rank):
-            group = Alone()
+        def start(at):
+            (stage, rank), group = divmod(at, ranks), Alone()
             if ranks > 1 and gloo:
-                group = TorchGroup(address, rank, ranks, "127.0.0.1")
+                group = TorchGroup(addresses[stage], rank, ranks, HOST)
             elif ranks > 1:
-                group = SharedMemoryGroup(address, rank, ranks, spin=False)
-            started = worker(setup, group, Seat(threads, ranks))
+                group = SharedMemoryGroup(addresses[stage], rank, ranks, spin=False)
+            before = TorchGroup(onward[at - ranks], 1, 2, HOST) if stage else None
+            after = TorchGroup(onward[at], 0, 2, HOST) if at < len(onward) else None
+            links = Links(stage, self.stages, before, after)
+            started = worker(setup, group, Seat(threads, total), links)
             started.allocate(blocks)
             return started
 
-        self.workers = list(self._pool.map(start, range(ranks)))
-        self.steps = []
+        self._threads = [ThreadPoolExecutor(1) for _ in range(total)]
+        starts = [thread.submit(start, at) for at, thread in enumerate(self._threads)]
+        self.workers = [started.result() for started in starts]
+        self.steps, self.most_in_flight, self._own = [], 0, []
 
-    def _run(self, step):
-        self.steps.append(step)
-        sent = msgspec.msgpack.encode(step)
+    def each(self, call):
+        """Begin `call(rank, worker)` in each rank's thread, after all that it was given before."""
 
-        def run(worker):
+        def run(rank, worker):
             try:
-                return worker.run(msgspec.msgpack.decode(sent, type=Step))
+                return call(rank, worker)
             except BaseException:
                 if isinstance(worker.decoder.group, SharedMemoryGroup):
                     worker.decoder.group.abandon()
                 raise
 
-        return list(self._pool.map(run, self.workers))
+        each = enumerate(zip(self._threads, self.workers, strict=True))
+        return [thread.submit(run, rank, worker) for rank, (thread, worker) in each]
+
+    def send(self, step):
+        self.steps.append(step)
+        sent = msgspec.msgpack.encode(step)
+        self._begun += self.each(
+            lambda rank, _: self._own[rank].send(msgspec.msgpack.decode(sent, type=Step))
+        )
+
+    def receive(self, in_flight):
+        self.most_in_flight = max(self.most_in_flight, len(in_flight))
+        while self._begun:
+            self._begun.pop(0).result()
+        return [own.result()[0] for own in self.each(lambda rank, _: self._own[rank].receive([]))]
 
     def driver(self, budget=512, **limits):
         """A new one, with an empty prefix cache."""
-        self.steps = []
-        for worker in self.workers:
-            worker.forget_requests()
+        self.steps, self.most_in_flight, self._begun = [], 0, []
+        for forgotten in self.each(lambda _, worker: worker.forget_requests()):
+            forgotten.result()
+        self._own = [OwnRank(worker.runner) for worker in self.workers]
         size = self.workers[0].readiness.block_size
-        limits = {"blocks": self.blocks, "max_requests": 64} | limits
+        limits = {"blocks": self.blocks, "max_requests": 64, "stages": self.stages} | limits
         hosts = [f"host-{rank}" for rank in range(len(self.workers))]
-        return Driver(Limits(block_size=size, token_budget=budget, **limits), self._run, hosts)
+        return Driver(Limits(block_size=size, token_budget=budget, **limits), self, hosts)
 
     def updates(self, jobs, driver=None, **limits):
         """Each job is a prompt's ids and its `Sampling`. Returns each one's updates."""

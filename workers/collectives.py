@@ -154,12 +154,20 @@ class TorchGroup:
             raise ConnectionError(f"{self.size} ranks each added 1, and got {sums}")
 
     def all_reduce(self, values: Array) -> None:
-        _finish(self._group.allreduce([self._torch.as_tensor(values)], self._reduce))
+        finish(self._group.allreduce([self._torch.as_tensor(values)], self._reduce))
 
     def all_gather(self, values: Array) -> Array:
-        gathered = _empty(values, self.size, *values.shape)
-        _finish(self._group._allgather_base(*map(self._bytes, (gathered, values)), self._gather))
+        gathered = empty_beside(values, self.size, *values.shape)
+        finish(self._group._allgather_base(*map(self._bytes, (gathered, values)), self._gather))
         return gathered
+
+    def send(self, values: Array) -> Any:
+        """To the other of two ranks. Leave `values` as they are until the result is finished."""
+        return self._group.send([self._torch.as_tensor(values)], 1 - self.rank, 0)
+
+    def receive(self, into: Array) -> None:
+        """From the other of two ranks. With NCCL, it is the device that waits."""
+        finish(self._group.recv([self._torch.as_tensor(into)], 1 - self.rank, 0))
 
     def own_rows(self, rows: int) -> slice:
         """The rows that `reduce_scatter` leaves with this rank. The last ranks' may be fewer."""
@@ -169,9 +177,9 @@ class TorchGroup:
     def reduce_scatter(self, values: Array) -> Array:
         """This rank's rows of the sum of int64 `values`."""
         share, own = -(-len(values) // self.size), self.own_rows(len(values))
-        sums = _empty(values, share, *values.shape[1:])
+        sums = empty_beside(values, share, *values.shape[1:])
         tensors = map(self._torch.as_tensor, (sums, _padded(values, share * self.size)))
-        _finish(self._group._reduce_scatter_base(*tensors, self._scatter))
+        finish(self._group._reduce_scatter_base(*tensors, self._scatter))
         return sums[: own.stop - own.start]
 
     def gather_rows(self, own: Array, rows: int) -> Array:
@@ -184,18 +192,18 @@ class TorchGroup:
         return self._torch.as_tensor(values).view(-1).view(self._torch.uint8)
 
 
-def _finish(work: Any) -> None:
+def finish(work: Any) -> None:
     if work is not None:
         work.wait()
 
 
-def _empty(like: Array, *shape: int) -> Array:
+def empty_beside(like: Array, *shape: int) -> Array:
     return np.empty(shape, like.dtype) if isinstance(like, np.ndarray) else like.new_empty(shape)
 
 
 def _padded(values: Array, rows: int) -> Array:
     if len(values) == rows:
         return values
-    padded = _empty(values, rows, *values.shape[1:])
+    padded = empty_beside(values, rows, *values.shape[1:])
     padded[: len(values)], padded[len(values) :] = values, 0
     return padded

@@ -14,9 +14,10 @@ from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.loading.identity import Identity, config_digest, weights_digest
 from lockstep.workers.loading.source import ModelSource
 from lockstep.workers.model.decoder import Decoder
-from lockstep.workers.model.sharding import Shard
+from lockstep.workers.model.sharding import Shard, stage_layers
 from lockstep.workers.model.spec import ModelError, ModelSpec
 from lockstep.workers.model.weights import load_weights
+from lockstep.workers.pipeline import Links
 from lockstep.workers.startup.probe import model_result
 from lockstep.workers.startup.sizing import cache_blocks, footprint
 from lockstep.workers.step.runner import Runner
@@ -35,10 +36,11 @@ class WorkerSetup(Struct, frozen=True):
     least_blocks: int = 1
     device: Literal["cpu", "cuda"] = "cpu"
     token_budget: int = 2048  # the most rows in a step
-    max_requests: int = 256
+    graph_rows: int | None = None  # the most that a CUDA graph is captured for
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
     arithmetic: int = 1
+    stage_layers: tuple[int, ...] | None = None  # how many each stage has, in a pipeline
 
 
 class Seat(Struct, frozen=True):
@@ -89,7 +91,12 @@ def _refuse_misfits(setup: WorkerSetup, seat: Seat) -> None:
 
 
 class Worker:
-    def __init__(self, setup: WorkerSetup, group: Group, seat: Seat) -> None:
+    def __init__(
+        self, setup: WorkerSetup, group: Group, seat: Seat, links: Links | None = None
+    ) -> None:
+        """`group` is the ranks of its own stage."""
+        links, counts = links or Links(), setup.stage_layers or [len(setup.spec.layers)]
+        layers = stage_layers(setup.spec, len(counts), counts)[links.stage]
         _refuse_misfits(setup, seat)
         backend: Any = open_backend(seat, setup.arithmetic)
         free, size, on_gpu = backend.free_memory(), backend.block_size, None
@@ -100,9 +107,11 @@ class Worker:
             free = on_gpu.allowed
         # No rank loads until all have measured, or each would count its neighbours' weights twice.
         group.all_reduce(backend.upload(np.zeros(1, np.int64)))
+        links.wait_for_all(backend)
 
         def blocks_beside(spec: ModelSpec) -> int:
-            needs, asked = footprint(spec, group.size, setup.arithmetic), setup.kv_cache_bytes
+            needs = footprint(spec, group.size, setup.arithmetic, layers)
+            asked = setup.kv_cache_bytes
             return cache_blocks(needs, size, free, asked, _CPU_CACHE_SHARE, setup.least_blocks)
 
         blocks_beside(setup.spec)  # Refuse before anything is downloaded.
@@ -110,7 +119,7 @@ class Worker:
         if not setup.source.ignores_tied_head:
             checkpoint.untie_if_head_differs()
         blocks = blocks_beside(checkpoint.spec)  # On a GPU, a measured peak replaces this below.
-        shard = Shard(checkpoint.spec, group.rank, group.size)
+        shard = Shard(checkpoint.spec, group.rank, group.size, layers)
         weights = load_weights(checkpoint, shard, on_gpu.loader if on_gpu else backend)
         digests = config_digest(checkpoint.spec), weights_digest(checkpoint, setup.arithmetic)
         self.decoder = Decoder(shard, weights, backend, group, setup.max_length)
@@ -121,7 +130,10 @@ class Worker:
             from lockstep.workers.step.cpu_runner import CpuRunner
 
             self.runner = CpuRunner(self.decoder, backend)
-        of_model = model_result(self.decoder, setup.max_length) if setup.arithmetic == 2 else ""
+        of_model = ""
+        if setup.arithmetic == 2:
+            of_model = model_result(self.decoder, setup.max_length, links)
+        self.runner.join(links)
         results = known_answer.ANSWERS[setup.arithmetic], of_model
         identity = Identity(backend.arithmetic, backend.device_class, *digests, *results)
         faster_in_2 = setup.arithmetic == 1 and backend.faster_in_arithmetic_2()

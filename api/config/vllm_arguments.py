@@ -11,7 +11,7 @@ WITHOUT_MEANING = frozenset(
     _words(
         """
     aggregate_engine_logging all2all_backend allow_deprecated_quantization allowed_headers
-    allowed_local_media_path allowed_media_domains allowed_methods api_server_count async_scheduling
+    allowed_local_media_path allowed_media_domains allowed_methods api_server_count
     attention_backend attention_config block_size code_revision
     compilation_config cpu_distributed_timeout_seconds cudagraph_capture_sizes data_parallel_backend
     disable_access_log_for_endpoints disable_async_output_proc disable_cascade_attn
@@ -21,7 +21,7 @@ WITHOUT_MEANING = frozenset(
     enable_log_requests enable_offline_docs enable_prompt_tokens_details enable_request_id_headers
     enable_server_load_tracking enable_tokenizer_info_endpoint guided_decoding_backend
     ignore_patterns kernel_config language_model_only limit_mm_per_prompt linear_backend
-    log_error_stack long_prefill_token_threshold lora_dtype max_cpu_loras max_cudagraph_capture_size
+    log_error_stack long_prefill_token_threshold lora_dtype max_cpu_loras
     max_log_len max_lora_rank max_loras max_parallel_loading_workers max_seq_len_to_capture
     mm_processor_cache_gb mm_processor_kwargs model_impl moe_backend num_scheduler_steps
     optimization_level performance_mode prefix_caching_hash_algo safetensors_load_strategy
@@ -78,7 +78,7 @@ _INSTEAD = {
 
 
 def is_switch(name: str) -> bool:
-    switches: tuple[str, ...] = ("async_scheduling", "language_model_only", "worker_use_ray")
+    switches: tuple[str, ...] = ("language_model_only", "worker_use_ray")
     switches += ("allow_credentials", "headless", "log_error_stack", "tokens_only")
     return name in switches or name.startswith(("enable_", "disable_", "skip_", "trust_", "use_"))
 

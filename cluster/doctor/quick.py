@@ -139,7 +139,7 @@ def diagnose(settings: Settings, speed: bool = True) -> Iterator[Section]:
             *(model.source, model.spec, min(model.max_length, _LENGTH)),
             device=device,
             token_budget=settings.max_num_batched_tokens,
-            max_requests=settings.max_num_seqs,
+            graph_rows=settings.max_cudagraph_capture_size,
             gpu_memory_utilization=settings.gpu_memory_utilization,
             enforce_eager=settings.enforce_eager,
         )

@@ -5,7 +5,7 @@ import socket
 import time
 import timeit
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
@@ -147,7 +147,7 @@ class WorkerActor(_Actor):
 
     def serve(self) -> None:
         with _exit_on_failure():
-            self._bus.serve(self.worker.run)
+            self._bus.serve(self.worker.runner)
 
 
 class DriverActor(_Actor):
@@ -160,16 +160,21 @@ class DriverActor(_Actor):
     ) -> Endpoint:
         names = [str(host) for host in hosts]
         self._bus.join(ranks, names, self.blueprint.settings.heartbeat_timeout)
-        self._allowance = Allowance(self.blueprint.setup, len(hosts))
-        self._driver = Driver(profile.limits, self._run, names)
+        self._allowance = Allowance(self.blueprint.setup, len(hosts) // profile.limits.stages)
+        self._driver = Driver(profile.limits, self, names)
         self._engine = Listener(zmq.ROUTER, None if engine_is_here else self.host.address)
         return self._engine.endpoint
 
-    def _run(self, step: Step) -> list[Reply]:
-        timeout, allowance = self.blueprint.settings.step_timeout, self._allowance(step.chunks)
+    def send(self, step: Step) -> None:
+        self._bus.send(step)
+
+    def receive(self, in_flight: Sequence[Step]) -> list[Reply]:
+        """A GPU's rank may answer only once it has launched the next step, so all of them count."""
+        timeout = self.blueprint.settings.step_timeout
+        allowance = sum(self._allowance(step.chunks) for step in in_flight)
         if allowance > timeout:
             self._reporter.announce(allowance)
-        return self._bus.run(step, min(timeout + allowance, 1e6))
+        return self._bus.receive(in_flight[0], min(timeout + allowance, 1e6))
 
     def _commands(self) -> Iterator[Command]:
         engine = self._engine.socket

@@ -55,7 +55,8 @@ class Profile(Struct, frozen=True):
     faster_in_2: bool = False
 
 
-def profile_of(ranks: Sequence[Readiness], blueprint: Blueprint) -> Profile:
+def profile_of(ranks: Sequence[Readiness], blueprint: Blueprint, ahead: bool = True) -> Profile:
+    """`ahead` is the default of `async_scheduling`."""
     settings, first = blueprint.settings, ranks[0]
     # The smallest rank decides, and there is no use for more than every request at full length.
     blocks = min(rank.blocks for rank in ranks)
@@ -75,6 +76,8 @@ def profile_of(ranks: Sequence[Readiness], blueprint: Blueprint) -> Profile:
         settings.enable_prefix_caching,
         speculation if speculation and speculation.num_speculative_tokens else None,
         settings.max_step_share or (_CPU_SHARE if blueprint.setup.device == "cpu" else half_a_step),
+        len(blueprint.setup.stage_layers or [0]),
+        ahead if settings.async_scheduling is None else settings.async_scheduling,
     )
     faster_in_2 = all(rank.faster_in_2 for rank in ranks)  # The slowest rank sets the pace.
     return Profile(first.identity, limits, first.rounded_types, faster_in_2)

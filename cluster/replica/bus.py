@@ -1,8 +1,10 @@
 """Carries each step from a driver to its ranks, and their replies back."""
 
+import functools
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 
 import msgspec
 import zmq
@@ -11,9 +13,11 @@ from lockstep.cluster.replica.blueprint import Endpoint
 from lockstep.cluster.replica.sockets import Connection, Listener, Socket
 from lockstep.cluster.replica.wire import Fault, Faulted, RankMessage
 from lockstep.scheduler.messages import Reply, Step
+from lockstep.workers.step.runner import Runner
 
 _JOIN_SECONDS = 60
 _CAUSE_SECONDS = 0.3
+_GLANCE_SECONDS = 5e-5  # between looks at a busy device, while no further step has come
 
 
 class DriverBus:
@@ -23,11 +27,13 @@ class DriverBus:
         self._ranks: list[Connection] = []
         self._poller = zmq.Poller()
         self._encode = msgspec.msgpack.Encoder().encode
-        self._decode = msgspec.msgpack.Decoder(RankMessage).decode
+        # Ranks that agree send the same bytes, which are then decoded once and compared at once.
+        self._decode = functools.lru_cache(4)(msgspec.msgpack.Decoder(RankMessage).decode)
 
     def join(self, ranks: Sequence[Endpoint], hosts: Sequence[str], silence: float) -> None:
         """Returns when every rank has subscribed, so none can miss step 0."""
         self._names = [f"rank {rank} on {host}" for rank, host in enumerate(hosts)]
+        self._arrived: list[deque[Reply]] = [deque() for _ in ranks]
         for endpoint in ranks:
             connection = Connection(zmq.PULL, endpoint, silence)
             self._ranks.append(connection)
@@ -41,22 +47,24 @@ class DriverBus:
             self._steps.socket.recv()
         self._steps.remove_folder()
 
-    def run(self, step: Step, seconds: float) -> list[Reply]:
+    def send(self, step: Step) -> None:
         self._steps.socket.send(self._encode(step))
+
+    def receive(self, step: Step, seconds: float) -> list[Reply]:
+        """Replies to later steps are kept, but a failure in one is raised at once."""
         deadline = time.monotonic() + seconds
-        replies: dict[int, Reply] = {}
-        while len(replies) < len(self._ranks):
+        while not all(self._arrived):
             ready = dict(self._poller.poll(max(0, int((deadline - time.monotonic()) * 1000)) + 1))
             self._check_lost(ready, f"during step {step.number}")
             if not ready:
-                ranks = [rank for rank in range(len(self._ranks)) if rank not in replies]
+                ranks = [rank for rank, replies in enumerate(self._arrived) if not replies]
                 late = " and ".join(self._names[rank] for rank in ranks)
                 message = f"{late} did not finish step {step.number} within {seconds:.0f} s"
                 raise Faulted(Fault("late", message, rank=ranks[0]))
             for rank, connection in enumerate(self._ranks):
                 if connection.socket in ready:
-                    replies[rank] = self._receive(rank, step)
-        return [replies[rank] for rank in range(len(self._ranks))]
+                    self._arrived[rank].append(self._receive(rank, step))
+        return [replies.popleft() for replies in self._arrived]
 
     def idle_until(self, socket: Socket) -> None:
         """Wait for `socket` to be readable, and watch the ranks meanwhile."""
@@ -72,7 +80,8 @@ class DriverBus:
         # A collective fails when a peer dies, and then the peer is the one to name.
         time.sleep(_CAUSE_SECONDS)
         self._check_lost(dict(self._poller.poll(0)), f"during step {step.number}")
-        cause = f"{self._names[rank]} failed at step {step.number}: {message.error}"
+        number = step.number + len(self._arrived[rank])
+        cause = f"{self._names[rank]} failed at step {number}: {message.error}"
         raise Faulted(Fault("failed", cause, traceback=message.traceback, rank=rank))
 
     def _check_lost(self, ready: dict[Socket, int], when: str) -> None:
@@ -88,15 +97,26 @@ class RankBus:
         self.endpoint = self._replies.endpoint
         self._steps = Connection(zmq.SUB, steps, silence)
 
-    def serve(self, run: Callable[[Step], Reply]) -> None:
+    def serve(self, runner: Runner) -> None:
         """Never returns: Ray ends a rank's process."""
         self._replies.remove_folder()
         encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Step).decode
+        steps, replies = self._steps.socket, self._replies.socket
+
+        def answer(reply: Reply) -> None:
+            replies.send(encode(RankMessage(reply)))
+
+        try:
+            while True:
+                if runner.done:
+                    answer(runner.finish())
+                elif runner.busy and not steps.poll(0):
+                    time.sleep(_GLANCE_SECONDS)
+                else:
+                    runner.start(decode(steps.recv()), answer)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            replies.send(encode(RankMessage(None, cause, traceback.format_exc())))
+        # It runs no further step, whose collectives would meet its peers' of the failed one.
         while True:
-            step = self._steps.socket.recv()
-            try:
-                message = RankMessage(run(decode(step)))
-            except Exception as error:
-                cause = f"{type(error).__name__}: {error}"
-                message = RankMessage(None, cause, traceback.format_exc())
-            self._replies.socket.send(encode(message))
+            time.sleep(3600)

@@ -2,14 +2,15 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
 from lockstep.cluster.errors import HostRefusedError, RankAnswer
 from lockstep.cluster.replica.blueprint import Host
 from lockstep.cluster.replica.wire import Check, Fault, Faulted, Mismatch
-from lockstep.scheduler.messages import Admission, Outcome, Reply, Step
+from lockstep.scheduler.messages import Outcome, Reply, Step
+from lockstep.scheduler.scheduler import Scheduler
 from lockstep.workers.loading.identity import Identity
 
 
@@ -38,24 +39,36 @@ def check_identities(
 
 
 def agreed_outcomes(
-    step: Step,
-    replies: Sequence[Reply],
-    hosts: Sequence[str],
-    admission: Callable[[int], Admission],
+    step: Step, replies: Sequence[Reply], hosts: Sequence[str], scheduler: Scheduler
 ) -> list[Outcome]:
-    """What every rank made of the step. Raises `Faulted` unless they are as one."""
+    """What the last stage made of the step. Raises `Faulted` unless each stage's ranks are as one,
+    and got what the stage before them sent."""
+    size, sent = len(replies) // scheduler.limits.stages, 0
     for rank, reply in enumerate(replies):
+        first, who = rank - rank % size, f"rank {rank} on {hosts[rank]}"
         if reply.step != step.number or len(reply.outcomes) != len(step.chunks):
-            message = f"rank {rank} on {hosts[rank]} answered step {step.number} with another step"
-            raise Faulted(Fault("failed", message))
-    for at, chunk in enumerate(step.chunks if len(replies) > 1 else ()):
-        outcomes = [reply.outcomes[at] for reply in replies]
-        if outcomes.count(outcomes[0]) != len(outcomes):
-            answers = [answer_of(rank, hosts[rank], o) for rank, o in enumerate(outcomes)]
-            check = Check(admission(chunk.request), chunk)
+            raise Faulted(Fault("failed", f"{who} answered step {step.number} with another step"))
+        if reply.received != sent:
+            message = f"in step {step.number}, {who} got other bits than the stage before it sent"
+            raise Faulted(Fault("garbled", message, rank=rank))
+        if rank == first + size - 1:
+            _compare(step, replies, range(first, rank + 1), hosts, scheduler)
+            sent = replies[first].sent
+    return replies[-1].outcomes
+
+
+def _compare(
+    step: Step, replies: Sequence[Reply], stage: range, hosts: Sequence[str], scheduler: Scheduler
+) -> None:
+    if replies[stage.start : stage.stop].count(replies[stage.start]) == len(stage):
+        return
+    for at, chunk in enumerate(step.chunks):
+        outcomes = [replies[rank].outcomes[at] for rank in stage]
+        if outcomes.count(outcomes[0]) != len(stage) and scheduler.counts(step, chunk):
+            answers = [answer_of(r, hosts[r], o) for r, o in zip(stage, outcomes, strict=True)]
+            check = Check(scheduler.admission(chunk.request), chunk)
             mismatch = Mismatch(step.number, chunk.request, answers, check)
             raise Faulted(Fault("mismatch", mismatch=mismatch))
-    return replies[0].outcomes
 
 
 def answer_of(rank: int, host: str, outcome: Outcome) -> RankAnswer:

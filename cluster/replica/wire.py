@@ -45,12 +45,13 @@ class Fault(Struct):
         "failed",  # it raised an exception
         "late",  # it lives, but its work did not end in time
         "mismatch",  # the ranks disagree
+        "garbled",  # a stage got other bits than the one before it sent
         "gap",  # a report or an update never reached the engine
     ]
     message: str = ""
     mismatch: Mismatch | None = None
     traceback: str = ""
-    requests: list[int] | None = None  # those of the step under way; None if that is not known
+    requests: list[int] | None = None  # those of the steps in flight; None if that is not known
     rank: int = 0  # The one at fault. The driver is on rank 0's host.
 
 

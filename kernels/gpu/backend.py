@@ -130,10 +130,16 @@ class GpuBackend:
         arrays: list[NDArray[Any]] = [batch.rows, batch.edits, batch.bans, batch.masks]
         words = [np.frombuffer(array.tobytes() or bytes(4), np.int32) for array in arrays]
         most = int(batch.rows["alternatives"].max(initial=0))
-        out = self.download(sampler.sample(logits, Staging(self.gpu, words).send(), most))
+        results = sampler.sample(logits, Staging(self.gpu, words).send(), most)
+        out = self.download(results)
         floats = out.view(np.float32)
         return Samples(
-            out[:, 0], floats[:, 1], out[:, 2], out[:, 3 : 3 + most], floats[:, 3 + most :]
+            out[:, 0],
+            floats[:, 1],
+            out[:, 2],
+            out[:, 3 : 3 + most],
+            floats[:, 3 + most :],
+            results[:, 0],
         )
 
     def digests(self, rows: Array) -> NDArray[np.uint64]:

@@ -47,6 +47,10 @@ class Gpu:
     def synchronize(self) -> None:
         _cuda.current_stream(self.where).synchronize()
 
+    def mark(self) -> Any:
+        """An event after all that has been launched, with `query` and `synchronize`."""
+        return _cuda.current_stream(self.where).record_event()
+
     def graph_pool(self) -> object:
         """Working memory for graphs that never run at once."""
         return _cuda.graph_pool_handle(), _cuda.Stream(self.where)

@@ -24,11 +24,18 @@ _ON_HOST = {there: here for here, there in _ON_DEVICE.items()}
 class Staging:
     """Arrays that lie end to end, in pinned memory and on the device, and go in one copy."""
 
-    def __init__(self, gpu: Gpu, like: Sequence[NDArray[Any]]) -> None:
+    def __init__(
+        self, gpu: Gpu, like: Sequence[NDArray[Any]], twin: "Staging | None" = None
+    ) -> None:
+        """Twins have the same place on the device, so one can be filled while the other is sent."""
         # Whole cache lines, so that kernels are compiled for aligned pointers alone.
         self._starts = [0, *accumulate(-(-array.nbytes // 128) * 128 for array in like)]
         self._pinned = gpu.pinned(self._starts[-1])
-        self._memory = torch.empty(self._starts[-1], dtype=torch.uint8, device=gpu.where)
+        self._memory: torch.Tensor = (
+            twin._memory
+            if twin
+            else torch.empty(self._starts[-1], dtype=torch.uint8, device=gpu.where)
+        )
         self.host: list[NDArray[Any]] = []
         self.device: list[torch.Tensor] = []
         pinned = self._pinned.numpy()
@@ -45,35 +52,52 @@ class Staging:
         return self.device
 
 
+class Arrival:
+    """Results on their way to the host, in one copy."""
+
+    def __init__(self) -> None:
+        self.wanted: list[tuple[torch.Tensor, NDArray[Any]]] = []
+
+    def start(self, gpu: Gpu) -> None:
+        if self.wanted:
+            parts = [values.contiguous().view(-1).view(torch.uint8) for values, _ in self.wanted]
+            self._pinned = gpu.pinned(sum(map(len, parts)))
+            self._pinned.copy_(torch.cat(parts), non_blocking=True)
+        self._event = gpu.mark()
+
+    def done(self) -> bool:
+        return bool(self._event.query())
+
+    def wait(self) -> None:
+        """Fill the arrays. It waits for nothing that was launched after the copy."""
+        self._event.synchronize()
+        at = 0
+        for _, result in self.wanted:
+            end = at + result.nbytes
+            result.reshape(-1).view(np.uint8)[:], at = self._pinned.numpy()[at:end], end
+
+
 class Downloads:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._waiting: list[tuple[torch.Tensor, NDArray[Any]]] | None = None
+        self._arrival: Arrival | None = None
 
     def get(self, values: torch.Tensor) -> NDArray[Any]:
+        if self._arrival is None:
+            with self.together() as arrival:
+                result = self.get(values)
+            arrival.wait()
+            return result
         result = np.empty(values.shape, _ON_HOST[values.dtype])
-        if self._waiting is None:
-            self._fill([(values, result)])
-        else:
-            self._waiting.append((values, result))
+        self._arrival.wanted.append((values, result))
         return result
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """The arrays that `get` returns in here are filled at the end, by a single copy."""
-        self._waiting = []
+    def together(self) -> Iterator[Arrival]:
+        """The arrays that `get` returns in here are empty until the arrival is waited for."""
+        self._arrival = arrival = Arrival()
         try:
-            yield
-            self._fill(self._waiting)
+            yield arrival
+            arrival.start(self._gpu)
         finally:
-            self._waiting = None
-
-    def _fill(self, wanted: list[tuple[torch.Tensor, NDArray[Any]]]) -> None:
-        joined = torch.cat([values.contiguous().view(-1).view(torch.uint8) for values, _ in wanted])
-        pinned = self._gpu.pinned(len(joined))
-        pinned.copy_(joined, non_blocking=True)
-        self._gpu.synchronize()
-        left = pinned.numpy()
-        for _, result in wanted:
-            result.reshape(-1).view(np.uint8)[:] = left[: result.nbytes]
-            left = left[result.nbytes :]
+            self._arrival = None

@@ -21,15 +21,15 @@ class _OnGpus(TorchGroup):
         super().__init__(address, rank, size, host, gpu=rank)
 
 
-def gpu_ranks(model, ranks=1, blocks=12, **changes):
+def gpu_ranks(model, ranks=1, blocks=12, stages=1, **changes):
     changes = {"device": "cuda", "enforce_eager": True, "max_length": 64} | changes
 
-    def worker(setup, group, seat):
-        return Worker(replace(setup, **changes), group, replace(seat, gpu=group.rank))
+    def worker(setup, group, seat, links):
+        return Worker(replace(setup, **changes), group, replace(seat, gpu=group.rank), links)
 
     with mock.patch.object(threaded, "TorchGroup", _OnGpus):
         return threaded.ThreadedRanks(
-            model, ranks, gloo=True, blocks=blocks, worker=worker, arithmetic=2
+            model, ranks, gloo=True, blocks=blocks, worker=worker, arithmetic=2, stages=stages
         )
 
 

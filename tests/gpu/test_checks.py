@@ -130,7 +130,7 @@ def test_the_probe_finds_bits_that_depend_on_the_step():
     probe = Probe(decoder, 30)
     decoder.allocate(probe.blocks)
 
-    def forward(tokens, layout):
+    def forward(tokens, layout, _):
         return decoder.forward(decoder.inputs(tokens, layout))
 
     findings = probe.compare(probe.trace(forward), forward, None)

@@ -35,7 +35,7 @@ def test_ray_gives_each_rank_a_gpu_with_its_peers_visible(tiny, tmp_path, monkey
     monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     before, params = set(sys.modules), SamplingParams(temperature=0, max_tokens=2)
-    options = {"max_model_len": 64, "max_num_seqs": 1}
+    options = {"max_model_len": 64, "max_cudagraph_capture_size": 1}
     with LLM(tiny, tensor_parallel_size=2, **options) as llm:
         [result] = llm.generate("Hi", params, use_tqdm=False)
     seats = sorted(json.loads(path.read_text()) for path in tmp_path.iterdir())

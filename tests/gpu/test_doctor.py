@@ -118,7 +118,7 @@ def _in_this_process(ranks, on_gpu, _, work, *arguments):
 
 def _gpu_report():
     """Each finding by its name, and all the notes."""
-    settings = Settings(device="cuda", max_num_seqs=1)
+    settings = Settings(device="cuda", max_cudagraph_capture_size=1)
     with mock.patch.multiple(quick, in_processes=_in_this_process, SMALL=TINY_SPEC, _LENGTH=2):
         sections = list(quick.diagnose(settings, speed=False))
     notes = " ".join(note for section in sections for note in section.notes)

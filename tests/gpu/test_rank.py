@@ -15,7 +15,7 @@ from tests.gpu.apart import interpreted
 from tests.gpu.ranks import bits, gpu_ranks, quick_start, scores
 from tests.threaded import ThreadedRanks
 
-SHORT = {"max_length": 6, "token_budget": 8, "max_requests": 1}
+SHORT = {"max_length": 6, "token_budget": 8, "graph_rows": 1}
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +166,7 @@ def test_a_graph_that_misses_its_inputs_is_refused(small):
 def test_graphs_give_eager_bits_with_padding_drafts_and_collectives(small):
     jobs = [job([5, 6, 5, 6, 5], 4, allowed_token_ids=(5, 6)), job([9], 2), job([70, 3], 2)]
     with quick_start():
-        eager, graphs = gpu_ranks(small), gpu_ranks(small, 2, enforce_eager=False, max_requests=3)
+        eager, graphs = gpu_ranks(small), gpu_ranks(small, 2, enforce_eager=False, graph_rows=3)
     wanted = bits(scores(eager, jobs))
     assert bits(scores(graphs, jobs, speculation=Speculation())) == wanted
     rows = [sum(chunk.count for chunk in step.chunks) for step in graphs.steps if step.chunks]

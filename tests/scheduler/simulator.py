@@ -5,6 +5,7 @@ the block table, as attention does. A run replays from its seed.
 """
 
 import random
+from collections import deque
 
 from lockstep.scheduler.drafts import Speculation
 from lockstep.scheduler.messages import Failure, Outcome, Request, Sampling, Score
@@ -43,6 +44,21 @@ def alone(request):
             return prompt_scores, output, "length"
 
 
+class CountingGrammar:
+    """Its masks allow everything, and say after how many tokens they hold."""
+
+    error, tokens = None, 0
+
+    def ready(self):
+        return True
+
+    def masks(self, drafts):
+        return [bytes([self.tokens + nth]) for nth in range(len(drafts[:2]) + 1)]
+
+    def advance(self, token):
+        self.tokens += 1
+
+
 class FakeRank:
     def __init__(self, limits):
         self.size, self.requests = limits.block_size, {}
@@ -59,6 +75,8 @@ class FakeRank:
     def compute(self, chunk):
         admission, tokens, blocks = self.requests[chunk.request]
         blocks += chunk.new_blocks
+        tokens += [0] * (chunk.start == len(tokens))  # It was to be fed a draw that failed.
+        assert chunk.token in (None, tokens[chunk.start])
         guessed, known, outcome = tokens + chunk.drafts, len(tokens), Outcome([])
         slots = [self.cache[blocks[p // self.size]][p % self.size] for p in range(chunk.start)]
         end, going = chunk.start + chunk.count, True
@@ -71,6 +89,9 @@ class FakeRank:
             if going and position >= end - chunk.scored:
                 token, logprob = predict(slots, admission.sampling.seed)
                 if position + 1 >= known:
+                    if chunk.masks:
+                        drawn = len(tokens) - admission.prompt_length
+                        assert chunk.masks[position + 1 - known] == bytes([drawn]), "a stale mask"
                     tokens.append(token)
                     going = guessed[position + 1 : position + 2] == [token]
                 outcome.scores.append(Score(tokens[position + 1], logprob))
@@ -92,7 +113,8 @@ def random_request(rng, number, prefixes):
 
 
 def simulate(seed, scheduler_type=Scheduler):
-    """Returns how many preemptions, prefix hits and right drafts the run had."""
+    """Returns how many preemptions, prefix hits, right drafts, fed tokens, chunks that came to
+    nothing and full pipelines the run had."""
     rng = random.Random(seed)
     size = rng.choice([1, 2, 4])
     limits = Limits(
@@ -103,33 +125,52 @@ def simulate(seed, scheduler_type=Scheduler):
         chunked_prefill=rng.random() < 0.8,
         prefix_caching=rng.random() < 0.8,
         speculation=rng.choice([None, Speculation(prompt_lookup_min=1)]),
+        stages=rng.choice([1, 1, 1, 2, 4]),
+        ahead=rng.random() < 0.6,
     )
     scheduler, rank = scheduler_type(limits), FakeRank(limits)
     prefixes = [rng.choices([*range(TOKENS)] * 20 + [POISON], k=24) for _ in range(2)]
     arriving = [random_request(rng, number, prefixes) for number in range(rng.randint(1, 10))][::-1]
-    live, hits, right_drafts = {}, 0, 0
+    live, flights = {}, deque()
+    hits = right_drafts = fed = wasted = full = 0
 
-    while arriving or live:
+    while arriving or live or flights:
         while arriving and rng.random() < 0.5:
             request = arriving.pop()
             if not limits.refusal(len(request.prompt), request.sampling.max_tokens):
-                scheduler.add(request)
+                scheduler.add(request, CountingGrammar() if rng.random() < 0.1 else None)
                 live[request.id] = request, [], []
         if live and rng.random() < 0.02:
             scheduler.abort(aborted := rng.choice(list(live)))
             del live[aborted]
         if rng.random() < 0.01:
             scheduler.pool.forget_prefixes()
-        if (step := scheduler.schedule()) is None:
+        while step := scheduler.schedule():
+            flying = {c.request for s, _ in flights for c in s.chunks if scheduler.counts(s, c)}
+            assert min(live) in {*flying, step.chunks[0].request}, "the oldest did not advance"
+            assert len(step.chunks) <= limits.max_requests
+            rows = sum(chunk.count for chunk in step.chunks)
+            assert not limits.chunked_prefill or rows <= max(
+                limits.token_budget // limits.stages, 1
+            )
+            for chunk in step.chunks:
+                request, _, output = live[chunk.request]
+                assert chunk.start + chunk.count < len(request.prompt) + request.sampling.max_tokens
+                if chunk.start >= len(request.prompt) + len(output):
+                    assert limits.ahead and limits.stages == 1 and chunk.count == 1
+                    assert not any(c.drafts for s, _ in flights for c in s.chunks)
+                    fed += 1
+            # The rank is as far ahead as it can be, and overwrites blocks at once.
+            flights.append((step, rank.run(step)))
+        assert len(flights) <= limits.steps_in_flight
+        if not flights:
             assert not live, "a request was lost"
             continue
 
-        assert step.chunks and step.chunks[0].request == min(live), "the oldest did not advance"
-        assert len(step.chunks) <= limits.max_requests
-        assert (
-            not limits.chunked_prefill or sum(c.count for c in step.chunks) <= limits.token_budget
-        )
-        for update in scheduler.finish(step, rank.run(step)):
+        full += len(flights) == limits.stages > 1
+        step, outcomes = flights.popleft()
+        wasted += sum(not scheduler.counts(step, chunk) for chunk in step.chunks)
+        for update in scheduler.finish(step, outcomes):
             request, prompt_scores, output = live[update.request]
             prompt_scores += [score.logprob for score in update.prompt_scores]
             output += [score.token for score in update.scores]
@@ -142,4 +183,4 @@ def simulate(seed, scheduler_type=Scheduler):
     assert len(scheduler) == 0
     taken = sorted(scheduler.pool.take() for _ in range(scheduler.pool.available))
     assert taken == list(range(limits.blocks)), "a block leaked"
-    return scheduler.preemptions, hits, right_drafts
+    return scheduler.preemptions, hits, right_drafts, fed, wasted, full

@@ -61,9 +61,10 @@ def test_stalled_groups_give_way_but_never_keep_a_newcomer_out():
 
 def test_every_request_of_every_group_ends_as_it_would_alone():
     preemptions = 0
-    for seed in range(150):
-        rng = random.Random(seed)
+    for seed in range(300):
+        rng, flights = random.Random(seed), []
         limits = Limits(rng.randint(22, 60), 2, rng.randint(1, 9), 16, share=rng.choice([1, 3, 16]))
+        limits = replace(limits, stages=rng.choice([1, 1, 1, 3]), ahead=rng.random() < 0.6)
         scheduler, rank, live = Scheduler(limits), FakeRank(limits), {}
         prefixes = [rng.choices(range(4), k=24)]
         arriving = [random_request(rng, number, prefixes) for number in range(20)]
@@ -72,9 +73,10 @@ def test_every_request_of_every_group_ends_as_it_would_alone():
                 scheduler.add(request := replace(arriving.pop(), group=rng.choice([1, 1, 1, 2, 3])))
                 live[request.id] = request, [], []
             scheduler.set_stalled(rng.sample([1, 2, 3], rng.choice([0, 0, 1, 2])))
-            step = scheduler.schedule()
-            assert step or not live, seed
-            for update in scheduler.finish(step, rank.run(step)) if step else ():
+            while step := scheduler.schedule():
+                flights.append((step, rank.run(step)))
+            assert flights or not live, seed
+            for update in scheduler.finish(*flights.pop(0)) if flights else ():
                 request, scores, tokens = live[update.request]
                 assert update.offset == len(scores) + len(tokens)
                 scores += [score.logprob for score in update.prompt_scores]
@@ -161,3 +163,34 @@ def test_seeds_stay_the_same_when_their_counts_leave_memory(monkeypatch):
     seeds = Seeds(0, (uses := prompt_uses.PromptUses()).count)
     assert [seeds.give(prompt, False) for prompt in prompts] == expected
     assert len(uses._first) == 3
+
+
+def test_a_request_that_is_preempted_in_flight_and_let_back_in_gets_no_stale_token():
+    limits = Limits(999, 4, 2, 64, stages=4)
+    scheduler, rank, updates = Scheduler(limits), FakeRank(limits), []
+    requests = [Request(n, [1, 2, n], replace(LONG, max_tokens=3), group=1) for n in range(2)]
+    for request in requests:
+        scheduler.add(request)
+    steps = [scheduler.schedule()]
+    scheduler.add(Request(2, [3], LONG, group=2))
+    steps.append(scheduler.schedule())
+    scheduler.abort(2)
+    steps.append(scheduler.schedule())
+    assert [[chunk.request for chunk in step.chunks] for step in steps] == [[0, 1], [2], [1]]
+    while steps:
+        updates += scheduler.finish(step := steps.pop(0), rank.run(step))
+        steps += iter(scheduler.schedule, None)
+    assert [s.token for u in updates if u.request == 1 for s in u.scores] == alone(requests[1])[1]
+
+
+def test_a_pipelines_stages_share_the_decodes_and_the_budget():
+    limits = Limits(999, 4, 64, 90, prefix_caching=False, stages=3)
+    scheduler, rank, steps, sizes = Scheduler(limits), FakeRank(limits), [], []
+    for number in range(30):
+        scheduler.add(Request(number, [1] * 7, LONG))
+    for _ in range(40):
+        steps += iter(scheduler.schedule, None)
+        assert len(steps) == 3
+        sizes.append(sum(chunk.count for chunk in steps[0].chunks))
+        scheduler.finish(step := steps.pop(0), rank.run(step))
+    assert sizes[:6] == [30] * 6 and sizes[-12:] == [10] * 12

@@ -36,7 +36,7 @@ def wrong_drafts_count_as_computed(patch):
 
     def wrong(self, chunk, outcome):
         update = advance(self, chunk, outcome)
-        self.computed = chunk.start + chunk.count
+        self.computed = self.sent = chunk.start + chunk.count
         return update
 
     patch.setattr(RequestState, "advance", wrong)
@@ -68,6 +68,26 @@ def the_preempted_go_to_the_back(patch):
     patch.setattr(Scheduler, "_make_room", wrong)
 
 
+def steps_follow_drafts(patch):
+    complete = Scheduler._complete
+    patch.setattr(Scheduler, "_complete", lambda *arguments: complete(*arguments) and False)
+
+
+def steps_follow_masks(patch):
+    complete = Scheduler._complete
+
+    def wrong(self, step, budget):
+        return complete(self, step, budget) and not any(
+            c.masks and not c.drafts for c in step.chunks
+        )
+
+    patch.setattr(Scheduler, "_complete", wrong)
+
+
+def a_token_past_the_last_is_fed(patch):
+    patch.setattr(RequestState, "wants", lambda self, ahead: len(self.tokens) - self.sent or ahead)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -77,6 +97,9 @@ def the_preempted_go_to_the_back(patch):
         wrong_drafts_count_as_computed,
         failed_chunks_enter_the_cache,
         the_preempted_go_to_the_back,
+        steps_follow_drafts,
+        steps_follow_masks,
+        a_token_past_the_last_is_fed,
     ],
 )
 def test_it_catches_a_planted_bug(monkeypatch, plant):

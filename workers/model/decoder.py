@@ -12,6 +12,7 @@ from lockstep.workers.collectives import Group, TorchGroup
 from lockstep.workers.model.blocks.block import Block, Rows
 from lockstep.workers.model.sharding import Shard
 from lockstep.workers.model.weights import Weights
+from lockstep.workers.pipeline import handover_width, unpacked
 
 
 @dataclass(slots=True)
@@ -21,11 +22,12 @@ class Inputs:
     table_rows: Array  # token ids, counted from the start of this rank's vocabulary
     angles: list[Array]  # one for each of the model's rotary tables
     layout: Layout
+    handed: Array | None = None  # the rows that the stage before handed over
 
     @staticmethod
-    def of(arrays: list[Array]) -> "Inputs":
+    def of(arrays: list[Array], handed: Array | None = None) -> "Inputs":
         """From `Decoder.host_inputs`, once they are on the device."""
-        return Inputs(arrays[0], arrays[1:-4], Layout(*arrays[-4:]))
+        return Inputs(arrays[0], arrays[1:-4], Layout(*arrays[-4:]), handed)
 
 
 class _Scattered:
@@ -41,10 +43,11 @@ class _Scattered:
         x = backend.add_norm(self._own, norm, eps, sums, by.bias, by.post_norm)
         return self._group.gather_rows(x, self._rows)
 
-    def gathered(self) -> Stream:
-        """With every row's flag and checksum. Only this rank's rows of the residual are current."""
+    def gathered(self, with_residual: bool) -> Stream:
+        """Every row's flag and checksum. Unless asked for, other ranks' residuals stay stale."""
         gather, own, rows = self._group.gather_rows, self._own, self._rows
-        return Stream(self._stream.residual, gather(own.flags, rows), gather(own.checksums, rows))
+        residual = gather(own.residual, rows) if with_residual else self._stream.residual
+        return Stream(residual, gather(own.flags, rows), gather(own.checksums, rows))
 
 
 class Decoder:
@@ -53,7 +56,7 @@ class Decoder:
     ) -> None:
         self.spec = spec = shard.spec
         self.backend, self.group = backend, group
-        self._shard, self._weights = shard, weights
+        self.shard, self._weights = shard, weights
         ropes = dict.fromkeys(layer.rope for layer in spec.layers)
         self._angles = {rope: Angles(rope, spec.head_dim, max_length) for rope in ropes}
         self.caches: list[Array | None] = []  # of each block
@@ -63,13 +66,20 @@ class Decoder:
     def allocate(self, blocks: int) -> None:
         self.caches = [block.new_cache(self.backend, blocks) for block in self._weights.blocks]
 
-    def inputs(self, tokens: NDArray[np.int32], layout: Layout) -> Inputs:
+    def inputs(
+        self, tokens: NDArray[np.int32], layout: Layout, handed: Array | None = None
+    ) -> Inputs:
         """Move a step's rows from the host to the device."""
-        return Inputs.of(list(map(self.backend.upload, self.host_inputs(tokens, layout))))
+        return Inputs.of(list(map(self.backend.upload, self.host_inputs(tokens, layout))), handed)
+
+    def blank_handover(self, rows: int) -> NDArray[np.int32] | None:
+        """For a trial of this stage alone. The first stage needs none."""
+        width = handover_width(self.spec.hidden_size, self.group.size)
+        return None if self.shard.first else np.zeros((rows, width), np.int32)
 
     def host_inputs(self, tokens: NDArray[np.int32], layout: Layout) -> list[NDArray[Any]]:
         return [
-            tokens - np.int32(self._shard.vocab_start),
+            tokens - np.int32(self.shard.vocab_start),
             *[angles.at(layout.positions) for angles in self._angles.values()],
             *(layout.starts, layout.positions, layout.slots, layout.tables),
         ]
@@ -79,6 +89,8 @@ class Decoder:
         return self.layers(inputs, self.embed(inputs))
 
     def embed(self, inputs: Inputs) -> Stream:
+        if inputs.handed is not None:
+            return unpacked(inputs.handed, self.spec.hidden_size)
         backend, scale = self.backend, self.spec.embedding_scale
         stream = backend.embed(self._weights.embedding, inputs.table_rows, scale)
         # One rank holds each token and the others give zeros, so summing the bits is exact.
@@ -92,7 +104,9 @@ class Decoder:
         rows = Rows(backend, stream, inputs.layout, angles)
         scattered = self._scattered(stream) if self.scatter_rows else None
         x = backend.add_norm(stream, blocks[0].norm, eps)
-        next_norms = [block.norm for block in blocks[1:]] + [self._weights.final_norm]
+        # A stage that hands its stream on has no use for the last norm, so any weight will do.
+        last_norm = self._weights.final_norm if self.shard.last else blocks[0].norm
+        next_norms = [block.norm for block in blocks[1:]] + [last_norm]
         for block, cache, next_norm in zip(blocks, self.caches, next_norms, strict=True):
             sums = block.forward(rows, x, cache)
             if scattered:
@@ -100,7 +114,7 @@ class Decoder:
             else:
                 self.group.all_reduce(sums)
                 x = backend.add_norm(stream, next_norm, eps, sums, block.bias, block.post_norm)
-        return x, scattered.gathered() if scattered else stream
+        return x, scattered.gathered(not self.shard.last) if scattered else stream
 
     def _scattered(self, stream: Stream) -> "_Scattered | None":
         group, rows = self.group, len(stream.flags)

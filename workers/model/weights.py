@@ -1,11 +1,12 @@
 """Loads one rank's part of a checkpoint onto its device."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from lockstep.kernels.interface import Array, Backend, Matrix, Stored
 from lockstep.workers.model.blocks.block import Block, Reader
-from lockstep.workers.model.sharding import Shard, layer_prefix
+from lockstep.workers.model.sharding import EMBEDDING, Shard, layer_prefix
 
 
 class Tensors(Protocol):
@@ -17,14 +18,15 @@ class Tensors(Protocol):
 @dataclass(frozen=True, slots=True)
 class Weights:
     blocks: list[Block]
-    final_norm: Array
-    lm_head: Matrix
-    embedding: Matrix
+    final_norm: Array | None  # Only a pipeline's last stage has this and the next.
+    lm_head: Matrix | None
+    embedding: Matrix | None  # Only the first has this.
 
 
 def load_weights(checkpoint: Tensors, shard: Shard, backend: Backend) -> Weights:
     reader = Reader(checkpoint.tensors, shard.parts(), backend, shard.spec.norm_offset)
 
+    @functools.cache
     def table(module: str) -> Matrix:
         return backend.matrix([reader.weight(module)], outputs=shard.vocab_width)
 
@@ -32,6 +34,8 @@ def load_weights(checkpoint: Tensors, shard: Shard, backend: Backend) -> Weights
         block.load(replace(reader, prefix=layer_prefix(layer)), layer)
         for layer, block in shard.blocks
     ]
-    embedding = table("model.embed_tokens")
-    lm_head = embedding if shard.spec.tied_embeddings else table("lm_head")
+    embedding = table(EMBEDDING) if shard.first else None
+    if not shard.last:
+        return Weights(blocks, None, None, embedding)
+    lm_head = table(shard.lm_head)
     return Weights(blocks, reader.norm("model.norm"), lm_head, embedding)

@@ -107,8 +107,9 @@ class GpuStart:
     def finish(self, decoder: Decoder) -> tuple[GpuRunner, int]:
         """The runner, and the most blocks that fit beside the weights and the largest step."""
         setup = self._setup
+        rows = setup.token_budget if setup.graph_rows is None else setup.graph_rows
         sizes = (
-            [] if setup.enforce_eager else graph_sizes(min(setup.max_requests, setup.token_budget))
+            [] if setup.enforce_eager or not rows else graph_sizes(min(rows, setup.token_budget))
         )
         runner = GpuRunner(decoder, self._backend, sizes, setup.max_length)
         probe = Probe(decoder, min(_PROBE_LENGTH, setup.max_length))
@@ -118,12 +119,15 @@ class GpuStart:
         except torch.OutOfMemoryError:
             raise DoesNotFitError(
                 f"the GPU had {in_units(self._free)} free, and ran out in a trial step of "
-                f"{setup.token_budget} tokens; lower max_num_batched_tokens or max_num_seqs, or "
-                "raise tensor_parallel_size"
+                f"{setup.token_budget} tokens; lower max_num_batched_tokens or "
+                "max_cudagraph_capture_size, or raise tensor_parallel_size"
             ) from None
         finally:
             runner.release()
-        needs, size = footprint(decoder.spec, decoder.group.size, 2), self._backend.block_size
+        needs, size = (
+            footprint(decoder.spec, decoder.group.size, 2, decoder.shard.layers),
+            self._backend.block_size,
+        )
         held = needs.weight_bytes + probe.blocks * size * needs.kv_bytes_per_token
         # The margin is for the sampler's arguments and split attention, which the trial lacks.
         working = max(0, taken - held) + WORKING_MEMORY
@@ -157,9 +161,11 @@ class GpuStart:
         """Everything taken since the start, by graphs, NCCL, code and PyTorch's allocator too."""
         gpu, rows = self._backend.gpu, self._setup.token_budget
         gpu.release_unused()
-        hidden, _ = runner.eager(*padding(rows, 1, 1))
+        blank = decoder.blank_handover(rows)
+        handed = None if blank is None else self._backend.upload(blank)
+        hidden, _ = runner.eager(*padding(rows, 1, 1), handed)
         # Two full pieces, since one lives until the next is made. Small ones compile their tiles.
-        for count in (17, 1, runner.piece, runner.piece):
+        for count in (17, 1, runner.piece, runner.piece) if decoder.shard.last else ():
             logits = decoder.logits(hidden[:count])
             self._backend.sample(logits, nucleus_batch(*logits.shape))
         return self._free - gpu.memory()[0]

@@ -12,8 +12,9 @@ from lockstep.kernels.checks.findings import Finding, digest_of, one_nan, same_b
 from lockstep.kernels.checks.inputs import made_up
 from lockstep.kernels.interface import Array, Layout, Stream
 from lockstep.workers.model.decoder import Decoder
+from lockstep.workers.pipeline import Links
 
-Forward: TypeAlias = Callable[[NDArray[np.int32], Layout], tuple[Array, Stream]]
+Forward: TypeAlias = Callable[[NDArray[np.int32], Layout, Array | None], tuple[Array, Stream]]
 Trace: TypeAlias = NDArray[np.uint64]
 
 _NEIGHBOURS = (7, 1)  # tokens of the sequences before and after
@@ -44,6 +45,15 @@ class Probe:
         tables = [table for _, table in spans]
         return Layout(*(np.array(v, np.int32) for v in (starts, positions, slots, tables)))
 
+    def _handed(self, layout: Layout) -> Array | None:
+        """A later stage of a pipeline is probed alone, on a made-up residual."""
+        if (rows := self._decoder.blank_handover(len(layout.positions))) is None:
+            return None
+        hidden = self._decoder.spec.hidden_size
+        residuals = made_up("residual", self._length, hidden)
+        rows[:, :hidden] = residuals[layout.positions].view(np.int32)
+        return self._decoder.backend.upload(rows)
+
     def trace(self, forward: Forward, cuts: Sequence[int] = (), company: bool = False) -> Trace:
         """Two words for each position, and two for the last logits. A negative cut counts from the
         end. The first word is of bits that reach the answer, and the second is the rank check's."""
@@ -61,13 +71,14 @@ class Probe:
             layout = self._layout(
                 [*others[:1], (range(begin, end), blocks[: self._own]), *others[1:]]
             )
-            hidden, stream = forward(self._tokens[layout.positions], layout)
+            hidden, stream = forward(self._tokens[layout.positions], layout, self._handed(layout))
             own = slice(first, first + end - begin)
             checksums, flags = (backend.download(v)[own] for v in (stream.checksums, stream.flags))
             columns = _hashes(backend.download(hidden)[own]), checksums.view(np.uint32), flags != 0
             words.append(np.stack(columns, 1, dtype=np.uint64))
-        last = backend.upload(np.array([own.stop - 1], np.int32))
-        [logits] = _hashes(backend.download(self._decoder.logits(hidden[last])))
+        last, logits = backend.upload(np.array([own.stop - 1], np.int32)), 0
+        if self._decoder.shard.last:
+            [logits] = _hashes(backend.download(self._decoder.logits(hidden[last])))
         trace = np.concatenate([*words, np.array([[logits, 0, 0]], np.uint64)])
         trace[trace[:, 2].cumsum() > 0, 0] = 0  # A request ends at its first flagged position.
         return trace[:, :2]
@@ -88,10 +99,17 @@ def answer_bits(trace: Trace) -> Trace:
     return trace[:, 0]
 
 
-def model_result(decoder: Decoder, max_length: int) -> str:
-    """A digest of what the loaded model makes of a few tokens. It leaves no cache."""
-    probe = Probe(decoder, min(_RESULT_LENGTH, max_length))
+def model_result(decoder: Decoder, max_length: int, links: Links) -> str:
+    """A digest of what the whole model, through all stages, makes of a few tokens."""
+    probe, backend = Probe(decoder, min(_RESULT_LENGTH, max_length)), decoder.backend
+
+    def forward(tokens: NDArray[np.int32], layout: Layout, _: Array) -> tuple[Array, Stream]:
+        handed = links.receive(backend, decoder.group, len(tokens), decoder.spec.hidden_size)
+        hidden, stream = decoder.forward(decoder.inputs(tokens, layout, handed))
+        links.send(decoder.group, stream)
+        return hidden, stream
+
     decoder.allocate(probe.blocks)
-    trace = probe.trace(lambda tokens, layout: decoder.forward(decoder.inputs(tokens, layout)))
+    digest = bytes.fromhex(digest_of(answer_bits(probe.trace(forward))))
     decoder.caches = []
-    return digest_of(answer_bits(trace))
+    return links.from_last(backend, digest).hex()

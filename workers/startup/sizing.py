@@ -34,8 +34,11 @@ class Footprint:
     wire_bytes_per_token: int
 
 
-def footprint(spec: ModelSpec, ranks: int, arithmetic: int) -> Footprint:
-    shards = [Shard(spec, rank, ranks) for rank in range(ranks)]
+def footprint(
+    spec: ModelSpec, ranks: int, arithmetic: int, layers: range | None = None
+) -> Footprint:
+    """Of the stage with these `layers`, or of the whole model."""
+    shards = [Shard(spec, rank, ranks, layers) for rank in range(ranks)]
     attention = [AttentionShard(spec, rank, ranks) for rank in range(ranks)]
     return Footprint(
         ranks,

@@ -1,6 +1,7 @@
 """A step on a CPU. Python's part of a small one is recorded once, and then replayed natively."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from lockstep.kernels.cpu.backend import CpuBackend
 from lockstep.kernels.interface import Array, Layout, Stream
 from lockstep.workers.model.decoder import Decoder
-from lockstep.workers.step.runner import Results, Runner, Wanted
+from lockstep.workers.step.runner import Runner
+from lockstep.workers.step.work import StepWork
 
 _MOST_ROWS = 64  # Past this, the calls cost next to nothing beside their work.
 _MOST_RECORDINGS = 16
@@ -35,11 +37,13 @@ class CpuRunner(Runner):
         self._recordings = {}  # They hold the old cache.
         super().allocate(blocks)
 
-    def forward(self, tokens: NDArray[np.int32], layout: Layout) -> tuple[Array, Stream]:
+    def forward(
+        self, tokens: NDArray[np.int32], layout: Layout, handed: Array | None = None
+    ) -> tuple[Array, Stream]:
         if len(tokens) > _MOST_ROWS:
-            return super().forward(tokens, layout)
+            return super().forward(tokens, layout, handed)
         decoder, sizes = self._decoder, (len(tokens), *layout.tables.shape)
-        inputs = decoder.inputs(tokens, layout)
+        inputs = decoder.inputs(tokens, layout, handed)
         stream, layout = decoder.embed(inputs), inputs.layout
         arrays = [*inputs.angles, layout.starts, layout.positions, layout.slots, layout.tables]
         arrays += [stream.residual, stream.flags, stream.checksums]
@@ -55,6 +59,5 @@ class CpuRunner(Runner):
         self._recordings[sizes] = recording
         return recording.results
 
-    def _compute(self, tokens: NDArray[np.int32], layout: Layout, wanted: Wanted) -> Results:
-        with self._cpu.reusing_memory():
-            return super()._compute(tokens, layout, wanted)
+    def _launching(self, work: StepWork) -> AbstractContextManager[None]:
+        return self._cpu.reusing_memory()

@@ -1,14 +1,19 @@
 """A step on a GPU: a graph where one fits, pinned inputs, and one copy back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.transfers import Staging
 from lockstep.kernels.interface import Array, Layout, Stream
 from lockstep.workers.model.decoder import Decoder, Inputs
-from lockstep.workers.step.graphs import Graphs
-from lockstep.workers.step.runner import Results, Runner, Wanted
+from lockstep.workers.step.graphs import Feed, Graphs
+from lockstep.workers.step.runner import Runner
+from lockstep.workers.step.work import StepWork
 
 SCATTER_ROWS = 256
 """From here on, the bytes on the wire matter more than the number of collectives."""
@@ -16,6 +21,7 @@ SCATTER_ROWS = 256
 
 class GpuRunner(Runner):
     logits_bytes = 128 << 20  # Each piece reads the whole LM head.
+    overlaps = True
 
     def __init__(
         self, decoder: Decoder, backend: GpuBackend, graph_sizes: list[int], max_length: int
@@ -23,6 +29,7 @@ class GpuRunner(Runner):
         super().__init__(decoder)
         self.backend, self.graph_sizes, self._max_length = backend, graph_sizes, max_length
         self._graphs: Graphs | None = None
+        self._feed: Feed | None = None  # while a step is launched
         decoder.scatter_rows = SCATTER_ROWS
 
     def release(self) -> None:
@@ -40,14 +47,30 @@ class GpuRunner(Runner):
                 self._graphs = Graphs(self._decoder, gpu, self.graph_sizes, width)
             gpu.synchronize()
 
-    def eager(self, tokens: NDArray[np.int32], layout: Layout) -> tuple[Array, Stream]:
+    def eager(
+        self, tokens: NDArray[np.int32], layout: Layout, handed: Array | None = None
+    ) -> tuple[Array, Stream]:
         staging = Staging(self.backend.gpu, self._decoder.host_inputs(tokens, layout))
-        return self._decoder.forward(Inputs.of(staging.send()))
+        inputs = Inputs.of(staging.send(), handed)
+        if self._feed:
+            self._feed.into(inputs)
+        return self._decoder.forward(inputs)
 
-    def forward(self, tokens: NDArray[np.int32], layout: Layout) -> tuple[Array, Stream]:
-        replayed = self._graphs and self._graphs.forward(tokens, layout)
-        return replayed or self.eager(tokens, layout)
+    def forward(
+        self, tokens: NDArray[np.int32], layout: Layout, handed: Array | None = None
+    ) -> tuple[Array, Stream]:
+        if graph := self._graphs and self._graphs.fitting(layout):
+            return graph.forward(tokens, layout, handed, self._feed)
+        return self.eager(tokens, layout, handed)
 
-    def _compute(self, tokens: NDArray[np.int32], layout: Layout, wanted: Wanted) -> Results:
-        with self.backend.gpu.current(), self.backend.downloads.together():
-            return super()._compute(tokens, layout, wanted)
+    @contextmanager
+    def _launching(self, work: StepWork) -> Iterator[None]:
+        gpu, last = self.backend.gpu, self._under_way
+        with gpu.current(), self.backend.downloads.together() as work.arrival:
+            if last and work.fed:
+                drawn = torch.cat([samples.on_device for _, samples, _ in last.pieces])
+                self._feed = Feed(gpu, *work.feed_from(last), drawn)
+            try:
+                yield
+            finally:
+                self._feed = None

@@ -1,8 +1,9 @@
 """What a rank keeps of a running request, and how that becomes the sampler's arguments."""
 
 import math
-from collections.abc import Iterable
+from array import array
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +24,10 @@ class Sequence:
         tokens = (sibling.tokens[: admission.shared] if sibling else []) + admission.tokens
         self.prompt_length = admission.prompt_length
         self.tokens: list[int] = tokens[: self.prompt_length]
-        self.blocks: list[int] = []
+        self.blocks = array("i")
         self.known = len(tokens)  # Tokens from here on are drafts.
-        self.settings = (
+        self.ranks = sampling.logprobs is not None or sampling.prompt_logprobs is not None
+        settings = (
             sampling.seed,
             prompt_key(self.tokens) if sampling.temperature else 0,
             0 if sampling.top_p == 1 else math.ceil(Fraction(sampling.top_p) * (1 << 64)),
@@ -34,7 +36,11 @@ class Sequence:
             sampling.repetition_penalty,
             sampling.frequency_penalty,
             sampling.presence_penalty,
+            *(0, sampling.top_k, -1, self.alternatives(self.prompt_length), sampling.vocabulary),
+            *(-1, 0, 0, 0, 0),
         )
+        self.row = np.array(settings, ROW).tobytes()
+        """The sampler's settings for a draw, but for its index, mask, edits and bans."""
 
         self._eos = np.array(sampling.eos_token_ids, np.int32).tobytes()
         repeats = sampling.repetition_penalty != 1
@@ -42,6 +48,8 @@ class Sequence:
         # The biases' edits come first. Penalties write to them, and add edits of their own.
         self._edits = self._lists.edits.copy() if self._penalised else self._lists.edits
         self._edit_count = len(self._edits)
+        lists = sampling.logit_bias or sampling.bad_words or sampling.allowed_token_ids is not None
+        self.plain = not (self._penalised or lists or sampling.min_tokens)
         self._added: dict[int, int] = {}
         self._in_prompt = dict.fromkeys(self.tokens if repeats else ())
         if seen := [self._edit_of(token) for token in self._in_prompt]:
@@ -112,42 +120,47 @@ def _allows_other_than(mask: NDArray[np.uint32], tokens: bytes) -> bool:
     return bool(allowed.any())
 
 
-def sample_batch(rows: Iterable[tuple[Sequence, Chunk, int]], width: int) -> SampleBatch:
+def sample_batch(rows: list[tuple[Sequence, Chunk, int]], width: int) -> SampleBatch:
     """At each position, score the next token if it is known, or else draw it.
 
     Drafts are appended to their sequences as they are reached, for `settle` to take back.
     """
-    settings, edits = [], []
+    settings = np.frombuffer(bytearray().join([sequence.row for sequence, _, _ in rows]), ROW)
+    settings["index"] = [position + 1 - s.prompt_length for s, _, position in rows]
+    scored, edits, bans = [], [], []
     masks: list[NDArray[np.uint32]] = []
-    bans: list[bytes] = []
+    own: list[tuple[int, ...]] = []  # the rows that have a mask, edits or bans, and where those are
     edit_count = ban_count = 0
-    for sequence, chunk, position in rows:
-        edits_begin, bans_begin, mask, target = edit_count, ban_count, -1, -1
+    for row, (sequence, chunk, position) in enumerate(rows):
         if (nth_draw := position + 1 - sequence.known) < 0:
-            target = sequence.tokens[position + 1]
-        else:
+            index = max(0, position + 1 - sequence.prompt_length)
+            scored.append(
+                (row, index, sequence.tokens[position + 1], sequence.alternatives(position))
+            )
+        elif chunk.masks or not sequence.plain:
             if nth_draw:
                 sequence.append(chunk.drafts[nth_draw - 1])
-            edits.append(sequence.edits.tobytes())
-            edit_count += len(sequence.edits)
             allowed = sequence.mask_for(chunk, nth_draw)
+            edits.append(sequence.edits.tobytes())
             bans.append(sequence.bans(allowed if chunk.masks else None))
-            ban_count += len(bans[-1]) // 4
-            if allowed is not None:
-                mask = len(masks)
-                masks.append(allowed)
-        index = max(0, position + 1 - sequence.prompt_length)
-        settings.append(
-            (
-                *sequence.settings,
-                *(index, sequence.sampling.top_k, target, sequence.alternatives(position)),
-                *(sequence.sampling.vocabulary, mask),
-                *(edits_begin, edit_count, bans_begin, ban_count),
-            )
-        )
+            edits_end, bans_end = edit_count + len(sequence.edits), ban_count + len(bans[-1]) // 4
+            mask = -1 if allowed is None else len(masks)
+            masks += [] if allowed is None else [allowed]
+            own.append((row, mask, edit_count, edits_end, ban_count, bans_end))
+            edit_count, ban_count = edits_end, bans_end
+    _fill(settings, scored, "index", "target", "alternatives")
+    _fill(settings, own, "mask", "edits_begin", "edits_end", "bans_begin", "bans_end")
     return SampleBatch(
-        np.array(settings, ROW),
+        settings,
         np.frombuffer(b"".join(edits), EDIT),
         np.frombuffer(bytearray().join(bans), np.int32),
         np.array(masks, np.uint32).reshape(len(masks), -(-width // 32)),
     )
+
+
+def _fill(settings: NDArray[np.void], entries: list[Any], *fields: str) -> None:
+    """Each entry is a row's number, and its values of the fields."""
+    if entries:
+        rows, *columns = np.array(entries).T
+        for field, column in zip(fields, columns, strict=True):
+            settings[field][rows] = column

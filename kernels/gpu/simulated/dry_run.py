@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from lockstep.kernels.gpu import grids
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.simulated.stand_in import StandInGpu, replace_gpus
-from lockstep.kernels.gpu.transfers import Downloads
+from lockstep.kernels.gpu.transfers import Arrival
 from lockstep.kernels.interface import Stored
 
 T = TypeVar("T")
@@ -109,9 +109,10 @@ def _upload(self: GpuBackend, values: NDArray[Any], real: Any = GpuBackend.uploa
     return uploaded
 
 
-def _fill(_: Downloads, wanted: list[tuple[torch.Tensor, NDArray[Any]]]) -> None:
-    for _values, result in wanted:
-        result.fill(0)
+def _arrive(arrival: Arrival, gpu: Any, real: Any = Arrival.start) -> None:
+    while arrival.wanted:
+        arrival.wanted.pop()[1].fill(0)
+    real(arrival, gpu)
 
 
 def install(chip: Chip, gpus: int = 1) -> None:
@@ -119,8 +120,8 @@ def install(chip: Chip, gpus: int = 1) -> None:
     triton.runtime.driver.set_active(_Driver(chip.architecture))
     triton.knobs.nvidia.dump_ptxas_log = True
     backend: Any = GpuBackend
-    downloads: Any = Downloads
-    backend.upload, downloads._fill = _upload, _fill
+    arrival: Any = Arrival
+    backend.upload, arrival.start = _upload, _arrive
     vars(grids)["_to_device"] = _to_device
 
 

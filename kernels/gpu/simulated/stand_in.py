@@ -3,10 +3,12 @@
 `TRITON_INTERPRET=1` must be set before Triton is imported.
 """
 
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -75,6 +77,11 @@ class StandInGpu:
             raise RuntimeError("a wait for the device within a capture")
         self.counts["waits"] += 1
 
+    def mark(self) -> Any:
+        """It seems busy for a while, so that a rank takes the next step before this one ends."""
+        asked = itertools.count()
+        return SimpleNamespace(query=lambda: next(asked) > 20, synchronize=self.synchronize)
+
     def graph_pool(self) -> object:
         return None
 
@@ -114,11 +121,14 @@ class _Gloo:
         self._group = dist.ProcessGroupGloo(store, rank, size, options)
         self.counts: Counter[str] = Counter()
 
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        def call(*args: Any) -> None:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
             self.counts[name] += 1
-            if (work := getattr(self._group, name)(*args)) is not None:
-                work.wait()
+            work = getattr(self._group, name)(*args)
+            if work is None or name == "send":  # Its sender does not wait for the other rank.
+                return work
+            work.wait()
+            return None
 
         return _deferred(call)
 

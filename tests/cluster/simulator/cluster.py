@@ -64,7 +64,8 @@ class Group:
         self.settings, self.limits = self.kind.settings, self.kind.limits
         self.ranks = model.Ranks(self.limits, self.settings.device)
         names = [str(machine.host) for machine in machines]
-        self.driver = Driver(self.limits, self._run, names)
+        self.driver = Driver(self.limits, self, names)
+        self._answered = deque()
         self.reporter = Reporter(self.driver, names[0], self._send)
         self.inbox, self.outbox = deque(), deque()
         self.serving = self.stepping = self.broken = self.died = False
@@ -92,6 +93,12 @@ class Group:
             Reply(reply.step, [model.spoilt(o, noise) for o in reply.outcomes]) if noise else reply
             for noise in noises
         ]
+
+    def send(self, step):
+        self._answered.append(self._run(step))
+
+    def receive(self, in_flight):
+        return self._answered.popleft()
 
     def _run(self, step):
         cluster, fault = self.cluster, None
@@ -130,7 +137,7 @@ class Group:
         due = self.cluster.now + self.kind.step_seconds + self._delay
         self.outbox += [[due, report] for _ in range(copies)]
 
-    def receive(self, command):
+    def command(self, command):
         self.inbox.append(_encode(replace(command, add=thinned(command.add))))
         if not self.stepping:
             self.stepping = True
@@ -161,7 +168,7 @@ class Group:
             running = list(self.ranks.requests)
             self.rank_fault = Fault("lost", "a rank died, froze or was cut off", requests=running)
             self.broken = False
-            self.receive(Command())
+            self.command(Command())
 
         if not self.broken:
             self.broken, self.died = True, died

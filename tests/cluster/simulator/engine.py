@@ -117,7 +117,7 @@ class Engine(Cluster):
                     for update in updates:
                         self._take(update)
                 case events.Send(replica, command):
-                    self.serving[replica].receive(command)
+                    self.serving[replica].command(command)
                 case events.Start(replica, order):
                     self.start(replica, order)
                 case events.Serve(replica, group):

@@ -24,7 +24,7 @@ class Answers:
         size, width = worker.readiness.block_size, setup.spec.vocab_size
         blocks = len(lengths) * -(-setup.max_length // size)
         worker.allocate(blocks)
-        scheduler = Scheduler(Limits(blocks, size, setup.max_requests, setup.token_budget))
+        scheduler = Scheduler(Limits(blocks, size, len(lengths), setup.token_budget))
         self.prompts = [
             np.random.default_rng(nth).integers(1, width, length).tolist()
             for nth, length in enumerate(lengths)

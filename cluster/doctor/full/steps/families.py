@@ -78,7 +78,7 @@ def run(name: str, context: Context, tensor_cores: bool = True) -> Iterator[Resu
         *(source, spec, 640, KV_CACHE_BYTES),
         device="cuda",
         token_budget=512,
-        max_requests=1,
+        graph_rows=1,
         arithmetic=2,
     )
 

@@ -96,7 +96,7 @@ class _Job:
         ]
 
     def engine(self, **settings: Any) -> Any:
-        small = {"max_num_seqs": 2, "max_num_batched_tokens": 128}
+        small = {"max_cudagraph_capture_size": 2, "max_num_seqs": 2, "max_num_batched_tokens": 128}
         return self._context.llm(
             self._model,
             arithmetic=2,

@@ -105,7 +105,7 @@ def _one_rank(context: Context) -> tuple[WorkerSetup, Answers]:
     setup = WorkerSetup(
         *(source, spec, context.size(1200, 64), KV_CACHE_BYTES),
         device="cuda",
-        max_requests=context.size(32, 2),
+        graph_rows=context.size(32, 2),
         enforce_eager=True,
         arithmetic=2,
     )
