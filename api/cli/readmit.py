@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> int:
     if not meant:
         others = ", ".join(dict.fromkeys(host.host for _, host in avoided)) or "none"
         raise ValueError(f"no deployment avoids {args.host!r}; the avoided hosts are: {others}")
-    for name, host in meant:
-        readmit(name, host.node)
-        print(f"{name}: {host.host} is readmitted")
+    # A host is listed once for each device that avoids it.
+    for name, node, shown in dict.fromkeys((name, host.node, host.host) for name, host in meant):
+        readmit(name, node)
+        print(f"{name}: {shown} is readmitted")
     return 0

@@ -28,13 +28,14 @@ class _ClusterCollector(Collector):
         kv_usage = sum(replica.kv_usage for replica in replicas) / len(replicas)
         serving = sum(replica.state == "serving" for replica in replicas)
         restarts = sum(replica.restarts for replica in replicas)
+        avoided = len({host.node for host in status.avoided})  # Two devices may avoid one host.
         for kind, name, help, value in (
             (gauge, "vllm:num_requests_running", "Answers that are being computed.", running),
             (gauge, "vllm:num_requests_waiting", "Answers that wait for their turn.", waiting),
             (gauge, "vllm:kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1.", kv_usage),
             (counter, "vllm:num_preemptions", "Answers set aside for room.", status.preemptions),
             (gauge, "lockstep:replicas_serving", "Replicas that can serve.", serving),
-            (gauge, "lockstep:hosts_avoided", "Hosts found at fault.", len(status.avoided)),
+            (gauge, "lockstep:hosts_avoided", "Hosts found at fault.", avoided),
             (counter, "lockstep:mismatches", "Steps on which ranks differed.", status.mismatches),
             (counter, "lockstep:restarts", "Restarts of a replica after a fault.", restarts),
         ):

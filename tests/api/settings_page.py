@@ -5,6 +5,7 @@ import textwrap
 from lockstep.api.config import vllm_arguments
 from lockstep.api.config.server_settings import ServerSettings
 from lockstep.cluster.declaration import declared
+from lockstep.cluster.kinds import MAY_DIFFER
 from lockstep.cluster.settings import Settings
 
 TEMPLATE = """\
@@ -20,6 +21,14 @@ switch is turned off by `--no-NAME` or `--NAME=False`.
 ## Engine
 
 {engine}
+
+### An entry of `replicas`
+
+An [entry](deployment.md#replicas-that-differ) has a `count`, 1 by default, and may set any of these.
+`null` gives a setting its default in place of the inherited value. Every other setting is the same
+for all replicas.
+
+{may_differ}
 
 ## Server
 
@@ -68,6 +77,7 @@ def page():
     ]
     return TEMPLATE.format(
         engine=table(Settings),
+        may_differ=textwrap.fill(", ".join(f"`{name}`" for name in MAY_DIFFER), 100),
         server=table(ServerSettings),
         ignored=textwrap.fill(
             ", ".join(f"`{n}`" for n in sorted(vllm_arguments.WITHOUT_MEANING)), 100
