@@ -184,7 +184,7 @@ def _attend(
         for block in range(first_block, end_block):
             page, units_at = page_of(entry, kv_head, kv_heads, SIZE)
             entry = tl.load(table + block + 1, block + 1 < end_block, 0)
-            keys_at = cache + page + (within[None, :] * SIZE + depth[:, None])
+            keys_at = cache + page + depth[:, None] + within[None, :].to(tl.int64) * SIZE
             scores = exact_dot(q, tl.load(keys_at, depth[:, None] < SIZE, 0.0), TENSOR_CORES)
             if cap is not None:
                 scores = soft_cap(scores, cap)
@@ -194,11 +194,12 @@ def _attend(
                 visible = past_earliest <= (position - earliest).to(tl.uint32)
                 scores = tl.where(visible, scores, -INFINITY)
             # Slots that no query sees may hold NaN, which a probability of zero would not hide.
-            # The nearest one that is seen is read in their place.
-            slot = tl.minimum(tl.maximum(within, begin - at), last - at)
-            integers_at = cache + page + BLOCK * SIZE + column + slot[:, None] * SIZE
+            # The nearest one that is seen is read in their place. A page has values from line
+            # `BLOCK` on. Addresses that are added up in this order take the fewest instructions.
+            line = tl.minimum(tl.maximum(within + BLOCK, begin + BLOCK - at), last + BLOCK - at)
+            integers_at = cache + page + column + line[:, None].to(tl.int64) * SIZE
             integers = tl.load(integers_at, (column < SIZE) | (SIZE == PADDED), 0.0)
-            units = tl.load(cache_floats + units_at + slot)[None, :]
+            units = tl.load(cache_floats + (units_at - BLOCK) + line)[None, :]
             sums, top, total = _with_block(sums, top, total, scores, integers, units, TENSOR_CORES)
         if parts is None:
             all_sums, all_top, all_total = _fold(all_sums, all_top, all_total, sums, top, total)

@@ -111,6 +111,7 @@ def test_each_planted_fault_is_caught_by_its_step(checkout):
     for ranks in (2, 3, 8):
         assert "every rank against TP 1" in wrong[f"TP {ranks} on one GPU"], text
     assert "without graphs, in chunks, through preemption" in wrong["the main job"], text
+    assert "against the CPU" in wrong["the main job"], text
     assert set(cases(report, "passed")) == {"this host", "NCCL's collectives"}, text
     assert list(cases(report, "cannot run here")) == ["TP across GPUs"], text
 

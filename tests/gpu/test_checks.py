@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from lockstep.kernels.checks import worst_cases
 from lockstep.kernels.checks.audit import Audited
+from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.checks.start import CPU_STEPS, check_kernels
+from lockstep.kernels.cpu.backend import CpuBackend, instruction_sets
 from lockstep.kernels.gpu.simulated.tensor_core import ADDERS, Adder
 from lockstep.kernels.reference import numbers
 from lockstep.kernels.reference.backend import ReferenceBackend
@@ -18,8 +20,9 @@ from lockstep.workers.loading.source import ModelSource
 from lockstep.workers.loading.synthetic import SMALL, MadeUpWeights
 from lockstep.workers.model.decoder import Decoder
 from lockstep.workers.model.sharding import Shard
-from lockstep.workers.model.spec import ModelError
+from lockstep.workers.model.spec import ModelError, UnfitError
 from lockstep.workers.model.weights import load_weights
+from lockstep.workers.startup import cpu_start
 from lockstep.workers.startup.probe import Probe, model_result
 
 MATMULS = {f"worst cases: {name}" for name in ("matmul", "gated matmul", "exact matmul")}
@@ -87,6 +90,16 @@ def test_every_matmul_shows_groups_that_are_chained(monkeypatch, adder):
 def test_a_last_bit_at_one_size_of_step_is_found(method):
     findings = worst_cases.check_worst_cases(spoilt(method, lambda x, *_: len(x) == 33), (1, 33))
     assert [found.detail for found in findings if not found.passed] == ["other bits at 33 rows"]
+
+
+@pytest.mark.parametrize("arithmetic", [1, 2])
+def test_a_cpu_that_fails_is_told_the_builds_that_are_left(monkeypatch, arithmetic):
+    monkeypatch.setattr(cpu_start, "check_kernels", lambda _: [Finding("planted", False, "")])
+    names = instruction_sets(arithmetic)
+    for nth, name in enumerate(names):
+        remedy = f"LOCKSTEP_ISA to {' or '.join(names[nth + 1 :])},"
+        with pytest.raises(UnfitError, match="out of service" if name == names[-1] else remedy):
+            cpu_start.checked(CpuBackend(isa=name, arithmetic=arithmetic))
 
 
 def loaded(backend, weights=None):

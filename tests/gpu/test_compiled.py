@@ -111,7 +111,7 @@ def test_kernels_compile_to_the_definition_and_fit_the_chip(architecture, tmp_pa
         check(binary, architecture)
         if binary.kernel == ATTENTION and (architecture, binary.constants["SIZE"]) == (90, 128):
             loop, masking = binary.inner_loop()
-            assert "cap" not in binary.constants or len(loop) - len(masking) < 1000, binary
+            assert "cap" not in binary.constants or len(loop) - len(masking) < 900, binary
     for kernel in MATMULS:
         own = [binary.constants for binary in found if binary.kernel == kernel]
         assert len({(constants["OUTPUTS"], constants["ROWS"]) for constants in own}) == 3

@@ -15,6 +15,7 @@ from lockstep.cluster.doctor.processes import Place, RankFailedError, in_process
 from lockstep.cluster.settings import Settings
 from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.checks.speed import Ceiling, Sizes
+from lockstep.kernels.cpu.backend import instruction_sets
 from lockstep.workers.loading.synthetic import LLAMA_8B, SMALL, MadeUpWeights
 from lockstep.workers.worker import WorkerSetup
 from tests.gpu.apart import interpreted
@@ -47,6 +48,7 @@ def test_a_sound_host_passes(capsys):
     for check in ("a layer's trace", "model: chunk", "model: TP 3 against 1"):
         assert len(re.findall(f"ok +arithmetic [12]: {check}", text)) == 2, text
     assert re.search("ok +collective: all-reduce", text), text
+    assert f"{instruction_sets(2)[0]}, " in text
 
 
 def test_a_model_of_the_users_is_checked(capsys, family_model):
