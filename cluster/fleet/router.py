@@ -141,7 +141,8 @@ class Router:
         verdict = Verdict(narrowed=any(ticket.suspect for ticket in step))
         if not self._suspects or self._court is None:
             self._court = replica  # It comes back empty, and the other replicas go on serving.
-        verdict.culprit = self._suspects.crashed(step, first=self._court == replica)
+        left = len(among) - len(step)
+        verdict.culprit = self._suspects.crashed(step, self._court == replica, left)
         verdict.set_aside = self._court != replica and any(ticket.suspect for ticket in step)
         verdict.last_try = self._court == replica and self._suspects.last_try
         for ticket in reversed(tickets):

@@ -53,13 +53,14 @@ class Suspects:
         self._remove(ticket)
         ticket.strikes = ticket.lone_crashes = 0
 
-    def crashed(self, step: Sequence[Ticket], first: bool) -> str | None:
+    def crashed(self, step: Sequence[Ticket], first: bool, left: int) -> str | None:
         """Record a crash, and return the name of the request to blame, if that is now known.
 
         With `first`, new batches go ahead of the one on trial, which then must not be running.
+        `left` counts the step's other requests, which have since moved or been aborted.
         """
         tried = [ticket for ticket in step if ticket.suspect]
-        alone = len({ticket.name for ticket in step}) == 1
+        alone = not left and len({ticket.name for ticket in step}) == 1
         accused = tried or step
         for ticket in accused:
             ticket.strikes += 1

@@ -6,9 +6,10 @@ from lockstep import EngineArgs, FlexibleArgumentParser, LLMEngine, SamplingPara
 
 parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
 parser.set_defaults(model="HuggingFaceTB/SmolLM2-135M-Instruct", tensor_parallel_size=4)
+parser.add_argument("--max-tokens", type=int, default=770, help="The length of each answer.")
 args = parser.parse_args()
 prompt = "Explain, at length and with examples, how a compiler turns source into machine code."
-params = SamplingParams(temperature=0, max_tokens=770, ignore_eos=True)
+params = SamplingParams(temperature=0, max_tokens=args.max_tokens, ignore_eos=True)
 
 answers = []
 for chunked in (True, False):
@@ -20,6 +21,6 @@ for chunked in (True, False):
         answers += [result.outputs[0] for result in engine.step() if result.finished]
     engine.shutdown()
 
-assert [len(answer.token_ids) for answer in answers] == [770] * 20
+assert [len(answer.token_ids) for answer in answers] == [args.max_tokens] * 20
 assert all(answer == answers[0] for answer in answers)
 print("all twenty answers are the same")

@@ -24,7 +24,7 @@ switch is turned off by `--no-NAME` or `--NAME=False`.
 
 ### An entry of `replicas`
 
-An [entry](deployment.md#replicas-that-differ) has a `count`, 1 by default, and may set any of these.
+An [entry](deployment.md#replicas-that-differ) has a `count`, 1 by default, and may set these.
 `null` gives a setting its default in place of the inherited value. Every other setting is the same
 for all replicas.
 

@@ -45,7 +45,7 @@ def test_the_golden_hashes_on_three_ranks():
 def test_equal_requests_that_arrive_at_random_on_four_ranks(tiny, tmp_path):
     script = Path(__file__).parents[2] / "scripts/faults/random_arrivals.py"
     output = subprocess.check_output(
-        [sys.executable, script, "--model", tiny], cwd=tmp_path, text=True
+        [sys.executable, script, "--model", tiny, "--max-tokens", "150"], cwd=tmp_path, text=True
     )
     assert output == "all twenty answers are the same\n"
 

@@ -87,6 +87,17 @@ def test_only_the_failing_steps_requests_are_suspects_and_they_are_bisected():
     assert routed(router) == {0: [4, 5]}
 
 
+def test_a_request_was_not_alone_in_a_step_because_the_others_have_left_since():
+    router = router_with(1, [[1]] * 3)
+    for other in (1, 2):
+        routed(router)
+        router.abort(other)
+        assert crash(router, step=[0, other]) == []
+    for blamed in ([], [0]):
+        assert routed(router) == {0: [0]}
+        assert crash(router, step=[0]) == blamed
+
+
 def test_suspects_wait_for_their_own_replica_unless_it_cannot_come_back():
     router = router_with(2, [[1]])
     router.close(1)

@@ -165,7 +165,10 @@ class Run(Engine):
             # Nothing tells a request that crashes its ranks from one that is killed each time it
             # runs, so no request meets three crashes by chance without advancing.
             pending = sum(g.crashed_by_chance for g in self.serving.values())
-            if any(c.outside_crashes + pending >= 2 for c in self.clients.values()):
+            met = max((client.outside_crashes for client in self.clients.values()), default=0)
+            # A fault in an idle replica waits for the next request, and one of the three may be a
+            # neighbour's doing.
+            if met + pending + bool(self.poison_rate) >= 2:
                 return False
         if fault in ("kill a rank", "freeze a rank"):
             group.lose_rank(died=fault in CRASHES)
