@@ -12,6 +12,8 @@ MAY_DIFFER = (
     "device",
     "accelerator_type",
     "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "pipeline_layers",
     "placement",
     "cpus_per_rank",
     "resources_per_rank",
@@ -106,14 +108,35 @@ def one_replica(settings: Settings) -> Settings:
     return replace(kind, data_parallel_size=1)
 
 
+def one_stage(settings: Settings) -> Settings:
+    """What one host can check: the ranks of one stage, on GPUs if any replica may be."""
+    kind = min(kinds_of(settings), key=lambda kind: kind.device == "cpu")
+    return replace(kind, data_parallel_size=1, pipeline_parallel_size=1, pipeline_layers=None)
+
+
 def asks_for_gpus(settings: Settings) -> bool:
     """Whether any replica is to be on a GPU, whatever hardware there is."""
     return any(kind.device == "cuda" for kind in kinds_of(settings))
 
 
+def size_of(kind: Settings) -> int:
+    """The ranks of one whole replica."""
+    return kind.tensor_parallel_size * kind.pipeline_parallel_size
+
+
+def shapes(kind: Settings) -> dict[int, int]:
+    """The stages of a group, for each number of ranks that it may have, from the most down.
+
+    A group that shrinks keeps as many stages as it can.
+    """
+    stages, widths = range(kind.pipeline_parallel_size), range(kind.tensor_parallel_size)
+    found = {(stage + 1) * (width + 1): stage + 1 for stage in stages for width in widths}
+    return dict(sorted(found.items(), reverse=True))
+
+
 def ranks_of(kind: Settings) -> int:
     """In all of its replicas."""
-    return kind.tensor_parallel_size * kind.data_parallel_size
+    return size_of(kind) * kind.data_parallel_size
 
 
 def requests_per_step(settings: Settings) -> int:

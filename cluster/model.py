@@ -1,6 +1,6 @@
 """Finds and checks the model that settings name, before any process starts."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,9 +12,9 @@ from lockstep.workers.loading.identity import Identity, grammar_engine
 from lockstep.workers.loading.source import ModelSource, read_bytes, read_json
 from lockstep.workers.model.families import read_config
 from lockstep.workers.model.overrides import overridden, replaced
-from lockstep.workers.model.sharding import check_ranks
+from lockstep.workers.model.sharding import check_ranks, most_ranks, stage_layers
 from lockstep.workers.model.spec import ModelError, ModelSpec
-from lockstep.workers.startup.sizing import Footprint, footprints, in_units
+from lockstep.workers.startup.sizing import Footprint, footprint, in_units
 
 __all__ = [
     "Identity",
@@ -36,8 +36,16 @@ class Model:
     spec: ModelSpec
     max_length: int
 
-    def footprints(self, arithmetic: int) -> list[Footprint]:
-        return footprints(self.spec, arithmetic)
+    def stages(self, kind: Settings) -> list[range]:
+        return stage_layers(self.spec, kind.pipeline_parallel_size, kind.pipeline_layers)
+
+    def footprints(self, arithmetic: int, kind: Settings | None = None) -> list[Footprint]:
+        """At each tensor-parallel size, the most that a rank of any of the kind's stages has."""
+        fullest, stages = [], self.stages(kind or Settings())
+        for ranks in range(1, most_ranks(self.spec) + 1):
+            each = [footprint(self.spec, ranks, arithmetic, own) for own in stages]
+            fullest.append(Footprint(*map(max, zip(*map(astuple, each), strict=True))))
+        return fullest
 
 
 def find_model(settings: Settings) -> Model:
@@ -57,6 +65,7 @@ def find_model(settings: Settings) -> Model:
     for at, kind in enumerate(kinds_of(settings)):
         try:
             check_ranks(spec, kind.tensor_parallel_size)
+            stage_layers(spec, kind.pipeline_parallel_size, kind.pipeline_layers)
         except ModelError as error:
             raise ModelError(
                 f"in replicas[{at}], " * bool(settings.replicas) + str(error)

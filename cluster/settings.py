@@ -86,7 +86,9 @@ class Settings:
         '{"num_speculative_tokens": 0} turns it off.',
     )
 
-    tensor_parallel_size: Count = setting(1, "Ranks in each replica.", "-tp")
+    tensor_parallel_size: Count = setting(
+        1, "Ranks in each replica, or in each of its stages.", "-tp"
+    )
     data_parallel_size: Count = setting(1, "Replicas, each a driver with its ranks.", "-dp")
     distributed_executor_backend: Literal["ray", "mp", "uni"] | None = setting(
         None,
@@ -157,4 +159,12 @@ class Settings:
     )
     max_cudagraph_capture_size: Annotated[int, Meta(ge=0)] | None = setting(
         None, "Steps of up to this many tokens run as CUDA graphs. By default, and at most, 512."
+    )
+    pipeline_parallel_size: Count = setting(
+        1, "Stages of layers in each replica, each with tensor_parallel_size ranks.", "-pp"
+    )
+    pipeline_layers: Annotated[list[Count], Meta(min_length=1)] | None = setting(
+        None,
+        "How many layers each stage has, as in [42, 38]. By default, stages have equal work.",
+        expected="a list with each stage's number of layers, such as [42, 38]",
     )

@@ -24,18 +24,18 @@ def register(commands: Commands) -> None:
 
 
 def _print_kinds(settings: Settings, model: Model, arithmetic: int, gpus: bool) -> None:
-    sizes = {size.ranks: size for size in model.footprints(arithmetic)}
     rows: list[tuple[object, ...]] = [
-        ("entry", "replicas", "device", "TP", "CPUs", "weights", "KV cache")
+        ("entry", "replicas", "device", "TP", "PP", "CPUs", "weights", "KV cache")
     ]
     for at, kind in enumerate(kinds_of(settings)):
         kind.device = "cuda" if gpus and kind.device == "auto" else kind.device
-        size, cache = sizes[kind.tensor_parallel_size], "from free memory"
+        size = model.footprints(arithmetic, kind)[kind.tensor_parallel_size - 1]
+        cache, shape = "from free memory", (size.ranks, kind.pipeline_parallel_size)
         if asked := kind.kv_cache_memory_bytes:
             cache = f"{in_units(asked)}, at most {asked // size.kv_bytes_per_token} tokens"
         cpus = f"{kind.cpus_per_rank:g}" if kind.cpus_per_rank else "shared"
         weights = in_units(size.weight_bytes)
-        rows.append((at, kind.data_parallel_size, hardware(kind), size.ranks, cpus, weights, cache))
+        rows.append((at, kind.data_parallel_size, hardware(kind), *shape, cpus, weights, cache))
     print()
     print_table(rows)
 
@@ -57,6 +57,9 @@ def run(args: argparse.Namespace) -> int:
         f"{settings.model}: {len(model.spec.layers)} layers, {model.max_length} tokens of context, "
         f"arithmetic {arithmetic}"
     )
+    shown = Settings() if settings.replicas else settings  # Entries get a table of their own.
+    if len(stages := model.stages(shown)) > 1:
+        print(f"{len(stages)} stages, with {', '.join(str(len(own)) for own in stages)} layers")
     print_table(
         [("TP", "heads", "KV heads", "weights", "KV/token", "wire/token")]
         + [
@@ -67,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
                     (size.weight_bytes, size.kv_bytes_per_token, size.wire_bytes_per_token),
                 ),
             )
-            for size in model.footprints(arithmetic)
+            for size in model.footprints(arithmetic, shown)
         ]
     )
     if settings.replicas:

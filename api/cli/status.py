@@ -36,14 +36,17 @@ def print_status(name: str, status: Status) -> None:
     # A deployment of an earlier release does not give each replica's size.
     sizes = [each.tensor_parallel_size or status.tensor_parallel_size for each in status.replicas]
     listed = " and ".join(map(str, sorted(set(sizes))))
+    if (stages := sorted({each.pipeline_parallel_size for each in status.replicas})) != [1]:
+        listed += f", PP {' and '.join(map(str, stages))}"
     print(f"{name}: {status.model}, TP {listed}, {status.queued} queued")
-    own = ("replica", "state", "requests", "KV", "restarts", "device", "TP")
+    own = ("replica", "state", "requests", "KV", "restarts", "device", "TP", "PP")
     rows: list[tuple[object, ...]] = [(*own, "process", "host", "pid")]
     for index, (replica, size) in enumerate(zip(status.replicas, sizes, strict=True)):
         load = replica.requests, f"{replica.kv_usage:.0%}", replica.restarts
         device, driver = f"{replica.device} {replica.accelerator_type or ''}", replica.driver
         process = "driver", driver or "", driver.pid if driver else ""
-        rows.append((index, replica.state, *load, device.strip(), size, *process))
+        kind = device.strip(), size, replica.pipeline_parallel_size
+        rows.append((index, replica.state, *load, *kind, *process))
         rows += [
             (*[""] * len(own), f"rank {r}", host, host.pid) for r, host in enumerate(replica.ranks)
         ]

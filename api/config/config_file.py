@@ -83,13 +83,12 @@ def _read(path: Path) -> dict[str, Any]:
             value = _value(loader, node, settings.get(name))
         values[name] = not value if switched_off and isinstance(value, bool) else value
         others.append((where, name))
-    # Declared settings first: what vLLM's arguments are told to use instead depends on them.
-    for where, name in sorted(others, key=lambda entry: entry[1] not in settings):
+    for where, name in others:
         try:
             if name in settings:
                 values[name] = settings[name].check(values[name])
             else:
-                vllm_arguments.check(name, values[name], values.get("tensor_parallel_size", 1))
+                vllm_arguments.check(name, values[name])
         except SettingError as error:
             raise SettingError(f"{where}: {error}") from None
     return values

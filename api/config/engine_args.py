@@ -34,7 +34,7 @@ class EngineArgs(Settings):
             if name not in vllm_arguments.NAMES:
                 hint = nearest(name, [*settings, *vllm_arguments.NAMES])
                 raise UnknownSettingError(f"there is no engine argument {name!r}{hint}")
-            vllm_arguments.check(name, value, self.tensor_parallel_size)
+            vllm_arguments.check(name, value)
         kinds_of(self)  # Refuse a wrong entry of replicas now.
 
     @staticmethod

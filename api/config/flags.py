@@ -10,6 +10,7 @@ from typing import Any
 from lockstep.api.config.config_file import read_config_file
 from lockstep.cluster.declaration import Declared, SettingError, declared, nearest
 
+_LISTS = ("replicas", "pipeline_layers")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -43,7 +44,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type, title: str) -> No
         else:
             options["type"] = partial(_parse, setting)
             options["metavar"] = "|".join(setting.choices) or (
-                "JSON" if setting.takes(dict) or setting.name == "replicas" else "X"
+                "JSON" if setting.takes(dict) or setting.name in _LISTS else "X"
             )
         group.add_argument(_flag(setting.name), *setting.short_flags, **options)
 
@@ -52,12 +53,11 @@ def add_hidden_flags(
     parser: argparse.ArgumentParser, names: Iterable[str], is_switch: Callable[[str], bool]
 ) -> None:
     for name in sorted(names):
-        flags = [_flag(name), *(["-pp"] if name == "pipeline_parallel_size" else [])]
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
         if is_switch(name):
-            parser.add_argument(*flags, action=argparse.BooleanOptionalAction, **options)
+            parser.add_argument(_flag(name), action=argparse.BooleanOptionalAction, **options)
         else:
-            parser.add_argument(*flags, type=_json_or_text, **options)
+            parser.add_argument(_flag(name), type=_json_or_text, **options)
 
 
 class _ReadConfig(argparse.Action):

@@ -40,7 +40,6 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "load_format": ("auto", "hf", "safetensors", "pt"),
     "logprobs_mode": ("raw_logprobs",),
     "nnodes": (1,),
-    "pipeline_parallel_size": (1,),
     "prefill_context_parallel_size": (1,),
     "response_role": ("assistant",),
     "runner": ("auto", "generate"),
@@ -83,11 +82,9 @@ def is_switch(name: str) -> bool:
     return name in switches or name.startswith(("enable_", "disable_", "skip_", "trust_", "use_"))
 
 
-def check(name: str, value: Any, tensor_parallel_size: int) -> None:
+def check(name: str, value: Any) -> None:
     if name in WITHOUT_MEANING or not value or value in NEUTRAL[name]:
         return
     instead = _INSTEAD.get(name)
-    if name == "pipeline_parallel_size" and isinstance(value, int):
-        instead = f"use tensor_parallel_size={tensor_parallel_size * value}, which may span hosts"
     asked = name if name == "hf_token" else f"{name}={value!r}"
     raise SettingError(f"Lockstep does not support {asked}" + (f"; {instead}" if instead else ""))

@@ -23,6 +23,7 @@ from lockstep.cluster.doctor.quick_rank import (
     time_kernels,
     trace_on_cpu,
 )
+from lockstep.cluster.kinds import one_stage
 from lockstep.cluster.model import Model, find_model
 from lockstep.cluster.settings import Settings
 from lockstep.kernels.checks.findings import Finding, same_bits
@@ -124,6 +125,7 @@ def _section(title: str, fill: Callable[..., None], *arguments: Any) -> Section:
 
 def diagnose(settings: Settings, speed: bool = True) -> Iterator[Section]:
     """Without a model in the settings, it makes up a small one, for each arithmetic that runs."""
+    settings = one_stage(settings)
     ranks, device = settings.tensor_parallel_size, local_device(settings)
     with tempfile.TemporaryDirectory(prefix="lockstep-doctor-") as folder:
         if settings.model:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lockstep.cluster.fleet.hosts import Hosts
+from lockstep.cluster.kinds import shapes
 from lockstep.cluster.settings import Settings
 
 _BRIEF_SECONDS = 3.0
@@ -24,7 +25,8 @@ def attempts(
     The full size comes first: without all of the `doubted` hosts, without each, and with them.
     Smaller groups follow in the same order.
     """
-    sizes, avoided = list(range(kind.tensor_parallel_size, least - 1, -1)), hosts.nodes(kind.device)
+    stages, avoided = shapes(kind), hosts.nodes(kind.device)
+    sizes = [size for size in stages if size >= least]
     found = []
     if doubted:
         without = dict.fromkeys([avoided.union(doubted), *(avoided | {node} for node in doubted)])
@@ -36,6 +38,7 @@ def attempts(
     if last_resorts and hosts.nodes(kind.device, "failing"):
         found.append(Attempt(sizes, hosts.nodes(kind.device, "wrong", "unfit")))
     # A host that was wrong may serve only where the rank check would catch it again.
-    if last_resorts and hosts.wrong and (checked := [size for size in sizes if size > 1]):
+    checked = [size for size in sizes if size > stages[size]]
+    if last_resorts and hosts.wrong and checked:
         found.append(Attempt(checked, hosts.nodes(kind.device, "unfit")))
     return found

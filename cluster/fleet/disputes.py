@@ -5,6 +5,8 @@ hosts all give the same bits and two faulty ones do not err alike, so what two h
 the truth. Whoever answered otherwise was wrong.
 
 Each backend digests its rows in its own way, so a case is heard only on the device where it arose.
+In a pipeline it is about one stage. The last stage's answer is that of any group, and an earlier
+one's that of a stage that ends at the same layer.
 """
 
 from collections import Counter
@@ -16,6 +18,7 @@ from lockstep.cluster.errors import RankAnswer
 from lockstep.cluster.fleet.hosts import Hosts
 from lockstep.cluster.fleet.status import AvoidedHost
 from lockstep.cluster.replica.blueprint import Host
+from lockstep.cluster.replica.launch import Launched
 from lockstep.cluster.replica.wire import Check
 from lockstep.cluster.settings import Settings
 
@@ -45,6 +48,7 @@ class Case:
     check: Check
     subject: str  # for messages
     device: str
+    border: int | None = None  # where its stage ends, unless that is the last
     truth: str | None = None
     disagreements: list[Votes] = field(default_factory=list)  # that await the truth
     lone: dict[str, Vote] = field(default_factory=dict)  # what groups on one host agreed on
@@ -64,6 +68,9 @@ class Disputes:
         self._hosts = hosts
         self._standards = [Case(standard, "the check at start", d) for d in dict.fromkeys(devices)]
         self._cases = list(self._standards)
+        # The standard check in a pipeline, by device, border and the answer of the stage before.
+        self._of_stages: dict[tuple[str, int | None, str], Case] = {}
+        self._results: dict[str, tuple[Launched, Votes]] = {}  # by device, the first group's
         self._lost_cases: dict[str, Case] = {}  # the one that showed each wrong host up
         # An error in the residual reaches every rank through the next all-reduce. Then none has the
         # truth, and all that is known is a set of hosts with a faulty one among them.
@@ -74,7 +81,8 @@ class Disputes:
     def cases(self, kind: Settings, avoid: frozenset[str]) -> list[Case]:
         """What a new group must compute. A host that was wrong must get that chunk right."""
         exams = [case for node, case in self._lost_cases.items() if node not in avoid]
-        return [case for case in dict.fromkeys([*self._cases, *exams]) if case.is_for(kind)]
+        cases, implied = dict.fromkeys([*self._cases, *exams]), self._of_stages.values()
+        return [case for case in cases if case.is_for(kind) and case not in implied]
 
     @property
     def parties(self) -> set[str]:
@@ -96,11 +104,47 @@ class Disputes:
                 found.setdefault(vote.node, AvoidedHost(vote.node, vote.host, "suspected", reason))
         return list(found.values())
 
-    def open(self, check: Check, subject: str, device: str, votes: Votes) -> None:
-        self.hear(Case(check, subject, device), votes)
+    def open(self, case: Case, votes: Votes) -> None:
+        self._hear(case, votes)
 
-    def hear(self, case: Case, votes: Votes) -> Votes | None:
-        """Take a group's answers. If they conflict with anything, return the conflict."""
+    def hear(self, case: Case, group: Launched, answers: Sequence[RankAnswer]) -> Votes | None:
+        """Take a new group's answers. If they conflict with anything, return the conflict."""
+        stages = [votes_of(group.ranks, answers[stage]) for stage in group.stages]
+        if case in self._standards:
+            return self._hear_standard(case, group, stages)
+        for votes in stages:
+            border = group.border_after(votes[0].rank)
+            # A stage can answer for its bits only if those that it was given have been checked.
+            if border == case.border and (group.width > 1 or votes is stages[0]):
+                conflict = self._hear(case, votes)
+            elif len({vote.digest for vote in votes}) > 1:
+                conflict = self._hear(Case(case.check, case.subject, case.device, border), votes)
+            else:
+                continue
+            if conflict:
+                return conflict
+        return None
+
+    def _hear_standard(self, case: Case, group: Launched, stages: list[Votes]) -> Votes | None:
+        """Compares a stage with those that had the same input, so it is not blamed for that."""
+        given = ""
+        for votes in stages:
+            own, border = case, group.border_after(votes[0].rank)
+            if group.borders:
+                new = Case(case.check, case.subject, case.device, border)
+                own = self._of_stages.setdefault((case.device, border, given), new)
+            if conflict := self._hear(own, votes):
+                return conflict
+            given = votes[0].digest
+        # Groups with other borders share only their result, which cannot tell who was wrong.
+        first, result = self._results.get(case.device, (None, ()))
+        if first is None or first.nodes & self._hosts.wrong:
+            self._results[case.device] = group, stages[-1]
+        elif (first.borders or group.borders) and result[0].digest != given:
+            return stages[-1][0], result[0]
+        return None
+
+    def _hear(self, case: Case, votes: Votes) -> Votes | None:
         conflict = self._conflict(case, votes)
         if conflict:
             if conflict not in case.disagreements and len(case.disagreements) < _MOST_REMEMBERED:
@@ -117,8 +161,9 @@ class Disputes:
 
     def readmit(self, node: str) -> None:
         self._lost_cases.pop(node, None)
-        for case in self._standards:
+        for case in (*self._standards, *self._of_stages.values()):
             case.lone.pop(node, None)
+        self._results = {d: each for d, each in self._results.items() if node not in each[0].nodes}
         self._drop(frozenset([node]))
 
     def _conflict(self, case: Case, votes: Votes) -> Votes | None:

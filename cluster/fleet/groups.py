@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from lockstep.cluster.errors import RankAnswer, RankMismatchError
 from lockstep.cluster.fleet.attempts import Attempt, attempts
-from lockstep.cluster.fleet.disputes import Case, Disputes, Votes, votes_of
+from lockstep.cluster.fleet.disputes import Case, Disputes, Votes
 from lockstep.cluster.fleet.events import Action, Log, Scout, Serve, Start, Stop
 from lockstep.cluster.fleet.hosts import Hosts, doubling
 from lockstep.cluster.fleet.replica_state import ReplicaState, Search
 from lockstep.cluster.fleet.router import Router
 from lockstep.cluster.fleet.status import AvoidedHost
+from lockstep.cluster.kinds import shapes, size_of
 from lockstep.cluster.replica.launch import Launched, Order, StartFailure
 from lockstep.cluster.replica.wire import Check, Fault, Load
 from lockstep.cluster.settings import Settings
@@ -30,7 +31,7 @@ def _mismatch(case: Case, conflict: Votes, answers: list[RankAnswer]) -> RankMis
 
 
 def first_order(kind: Settings, standard: Check) -> Order:
-    return Order([kind.tensor_parallel_size], kind.placement_timeout, checks=[standard])
+    return Order([size_of(kind)], kind.placement_timeout, checks=[standard])
 
 
 class Groups:
@@ -55,6 +56,7 @@ class Groups:
             )
             for index, kind in enumerate(kinds)
         ]
+        self._garblers: dict[str, AvoidedHost] = {}  # the ends of links that changed bits
         self.setback = ""  # why the latest start came to nothing
         self.past_preemptions = 0
 
@@ -79,7 +81,8 @@ class Groups:
         replica.scouting = False
         if replica.group and has_room and (missing := self._missing(replica)):
             replica.regrowths += 1
-            sizes = list(dict.fromkeys([replica.size, missing]))
+            alone = max(size for size in shapes(replica.kind) if size <= missing)
+            sizes = list(dict.fromkeys([replica.size, alone]))
             self._start(replica, Attempt(sizes, self._avoided(replica), 1.0), patient=False)
         elif replica.group:
             replica.not_before = now + _RETRY_SECONDS
@@ -89,8 +92,11 @@ class Groups:
         replica.starting, last_resort = None, bool(group.nodes & replica.allowed)
         avoided, error = self._avoided(replica), None
         for case, answers in zip(replica.cases, group.answers, strict=True):
-            if conflict := self.disputes.hear(case, votes_of(group.ranks, answers)):
+            if conflict := self.disputes.hear(case, group, answers):
                 error = error or _mismatch(case, conflict, answers)
+                if group.borders:  # What a faulty stage passes on would incriminate the next.
+                    replica.search.doubted = [host.node for host in group.ranks]
+                    break
         self.review()
         rehearsal = replica.group is not None and len(group.ranks) < replica.size
         if error:
@@ -142,6 +148,21 @@ class Groups:
         replica.group, replica.load, replica.due, replica.not_before = None, Load(), None, 0.0
         replica.search = Search()
 
+    def garbled(self, replica: ReplicaState, fault: Fault, now: float) -> None:
+        """The sender, the receiver or their link is at fault. A host that is in it twice rests."""
+        group, device = replica.group, replica.kind.device
+        assert group
+        ends = group.ranks[fault.rank], group.ranks[max(0, fault.rank - group.width)]
+        if again := [host for host in ends if host.node in self._garblers]:
+            host = AvoidedHost(again[0].node, str(again[0]), "failing", fault.message, device)
+            self.hosts.failed(host, now, at_once=True)
+        for end in ends:
+            self._garblers[end.node] = AvoidedHost(end.node, str(end), "suspected", fault.message)
+
+    def suspected(self) -> list[AvoidedHost]:
+        found = {host.node: host for host in self.disputes.suspected()}
+        return [*found.values(), *(h for h in self._garblers.values() if h.node not in found)]
+
     def review(self) -> None:
         """Stop the groups that may no longer serve, given what is now known of their hosts."""
         self._actions += map(Log, self.disputes.findings)
@@ -155,6 +176,7 @@ class Groups:
     def readmit(self, node: str) -> None:
         self.hosts.readmit(node)
         self.disputes.readmit(node)
+        self._garblers.pop(node, None)
         for replica in self.replicas:
             replica.not_before, replica.regrowths, replica.search.attempt = 0.0, 0, 0
 
@@ -175,8 +197,9 @@ class Groups:
 
     def _reason_to_stop(self, group: Launched, last_resort: bool) -> str | None:
         wrong = self.hosts.wrong
-        if len(group.ranks) == 1 and group.nodes & (wrong | self.disputes.doubted):
-            return f"{group.ranks[0]} may compute wrongly, and one rank has nothing to check it"
+        doubted = wrong | self.disputes.doubted
+        if group.width == 1 and (hosts := [host for host in group.ranks if host.node in doubted]):
+            return f"{hosts[0]} may compute wrongly, and one rank has nothing to check it"
         unavoidable = not self._hosts_can_join or (last_resort and not self._sound_group_serves())
         if not unavoidable and (hosts := [host for host in group.ranks if host.node in wrong]):
             return f"{hosts[0]} has computed wrongly"
@@ -185,14 +208,13 @@ class Groups:
     def _objection(self, group: Launched, last_resort: bool, rehearsal: bool) -> str | None:
         if rehearsal and not group.nodes & self.hosts.wrong:
             return None
-        if len(group.nodes) == 1 and group.nodes <= self.disputes.parties:
-            return (
-                f"ranks on {group.ranks[0]} disagreed with others, and no third host can tell why"
-            )
+        for hosts in (group.ranks[stage] for stage in group.stages):
+            if len(nodes := {host.node for host in hosts}) == 1 and nodes <= self.disputes.parties:
+                return f"ranks on {hosts[0]} disagreed with others, and no third host can tell why"
         return self._reason_to_stop(group, last_resort)
 
     def _attempts(self, replica: ReplicaState) -> list[Attempt]:
-        doubted = [*(host.node for host in self.disputes.suspected()), *replica.search.doubted]
+        doubted = [*(host.node for host in self.suspected()), *replica.search.doubted]
         last_resorts = not (self._hosts_can_join and self._sound_group_serves())
         return attempts(replica.kind, replica.search.least, self.hosts, doubted, last_resorts)
 

@@ -13,7 +13,7 @@ from lockstep.cluster.errors import (
     RankMismatchError,
 )
 from lockstep.cluster.fleet import events
-from lockstep.cluster.fleet.disputes import votes_of
+from lockstep.cluster.fleet.disputes import Case, votes_of
 from lockstep.cluster.fleet.events import Action, Deliver, Event, GiveUp, Log, Send
 from lockstep.cluster.fleet.groups import Groups
 from lockstep.cluster.fleet.replica_state import ReplicaState
@@ -60,7 +60,7 @@ class Recovery:
         settings, router = self._settings, self._router
         return Status(
             settings.model,
-            max(each.size for each in self._replicas),
+            max(each.kind.tensor_parallel_size for each in self._replicas),
             [each.status(router.requests_on(each.index), stopped) for each in self._replicas],
             router.queued,
             self._groups.past_preemptions + sum(each.load.preemptions for each in self._replicas),
@@ -71,14 +71,14 @@ class Recovery:
     def _avoided(self) -> list[AvoidedHost]:
         avoided = list(self._groups.hosts.avoided.values())
         known = {host.node for host in avoided}
-        return [h for h in self._groups.disputes.suspected() if h.node not in known] + avoided
+        return [h for h in self._groups.suspected() if h.node not in known] + avoided
 
     def _take(self, event: Event, now: float) -> None:
         match event:
             case events.Reported(index, report):
                 self._reported(self._replicas[index], report, now)
             case events.Disconnected(index, fault):
-                self._broke(self._replicas[index], fault)
+                self._broke(self._replicas[index], fault, now)
             case events.Stopped(index, group, diagnosis):
                 self._stopped(self._replicas[index], group, diagnosis)
             case events.Started(index, group):
@@ -116,7 +116,7 @@ class Recovery:
         for replica in self._replicas:
             if replica.group and replica.due is not None and now > replica.due:
                 message = f"the driver on {replica.group.driver} has requests and reports no steps"
-                self._broke(replica, Fault("late", message))
+                self._broke(replica, Fault("late", message), now)
         limit = self._settings.capacity_timeout
         if self._down_since is not None and now > self._down_since + limit:
             causes = [self._groups.setback]
@@ -128,7 +128,7 @@ class Recovery:
     def _reported(self, replica: ReplicaState, report: Report, now: float) -> None:
         assert replica.group
         if report.fault:
-            self._broke(replica, report.fault)
+            self._broke(replica, report.fault, now)
             return
         whole = report.number <= replica.reports
         replica.reports = max(replica.reports, report.number + 1)
@@ -138,7 +138,7 @@ class Recovery:
         self._deliver(updates)
         if not (whole and in_order):
             message = f"a report from the driver on {replica.group.driver} was lost"
-            self._broke(replica, Fault("gap", message))
+            self._broke(replica, Fault("gap", message), now)
 
     def _deliver(self, updates: list[Update]) -> None:
         if updates:
@@ -149,7 +149,7 @@ class Recovery:
         for replica in self._replicas:
             replica.faults_in_a_row = 0
 
-    def _broke(self, replica: ReplicaState, fault: Fault) -> None:
+    def _broke(self, replica: ReplicaState, fault: Fault, now: float) -> None:
         assert replica.group
         error = _lost_error(fault)
         if mismatch := fault.mismatch:
@@ -158,7 +158,12 @@ class Recovery:
             error = RankMismatchError(mismatch.step, name, mismatch.answers)
             votes = votes_of(replica.group.ranks, mismatch.answers)
             subject = f"step {mismatch.step} of replica {replica.index}"
-            self._groups.disputes.open(mismatch.check, subject, replica.kind.device, votes)
+            border = replica.group.border_after(votes[0].rank)
+            case = Case(mismatch.check, subject, replica.kind.device, border)
+            self._groups.disputes.open(case, votes)
+        elif fault.code == "garbled":
+            self._mismatches += 1
+            self._groups.garbled(replica, fault, now)
         replica.faults_in_a_row += self._router.requests_on(replica.index) > 0
         # A crash that narrows the suspects down is let off, which only the diagnosis can tell.
         deferred = self._router.is_trying(replica.index) and not mismatch

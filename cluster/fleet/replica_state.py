@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from lockstep.cluster.fleet.disputes import Case
 from lockstep.cluster.fleet.status import ReplicaStatus, State
+from lockstep.cluster.kinds import size_of
 from lockstep.cluster.replica.launch import Launched, Order
 from lockstep.cluster.replica.wire import Fault, Load
 from lockstep.cluster.settings import Settings
@@ -51,7 +52,7 @@ class ReplicaState:
     @property
     def size(self) -> int:
         """The ranks that it should have."""
-        return self.kind.tensor_parallel_size
+        return size_of(self.kind)
 
     @property
     def silence(self) -> float:
@@ -61,7 +62,9 @@ class ReplicaState:
     def status(self, requests: int, stopped: bool) -> ReplicaStatus:
         group = None if stopped else self.group
         state: State = "stopped" if stopped else "serving" if group else "recovering"
-        declared = self.kind.device, self.kind.accelerator_type, self.size
+        kind = self.kind
+        sizes = kind.tensor_parallel_size, kind.pipeline_parallel_size
+        declared = kind.device, kind.accelerator_type, *sizes
         if group is None:
             return ReplicaStatus(state, None, [], requests, 0, 0.0, self.restarts, *declared)
         running, usage = self.load.running, self.load.blocks_used / group.profile.limits.blocks

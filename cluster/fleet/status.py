@@ -35,6 +35,7 @@ class ReplicaStatus(Struct):
     device: str = ""
     accelerator_type: str | None = None
     tensor_parallel_size: int = 0
+    pipeline_parallel_size: int = 1
 
 
 class Status(Struct):

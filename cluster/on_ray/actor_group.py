@@ -39,19 +39,21 @@ def names(nodes: Sequence[Node]) -> dict[str, str]:
 @dataclass
 class ActorGroup:
     places: PlacementGroup
+    resources: dict[str, float] = field(default_factory=dict)  # what a rank takes of its bundle
+    bundles: list[int] = field(default_factory=list)  # of each rank
     nodes: list[Node] = field(default_factory=list)  # of each rank; the driver is beside rank 0
     actors: list[Any] = field(default_factory=list)
     serving: list[Any] = field(default_factory=list)
 
     def actor(self, kind: type, rank: int) -> Any:
-        resources = dict(self.places.bundle_specs[rank]) if kind is WorkerActor else {}
+        resources = dict(self.resources) if kind is WorkerActor else {}
         gpus = resources.pop("GPU", 0)
         actor: Any = ray.remote(kind).options(
             num_gpus=gpus,
             runtime_env={"env_vars": KEEP_GPUS_VISIBLE} if gpus else None,
             num_cpus=resources.pop("CPU", 0),
             resources=resources,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self.places, rank),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self.places, self.bundles[rank]),
         )
         self.actors.append(actor.remote())
         return self.actors[-1]

@@ -37,10 +37,23 @@ from lockstep.workers.collectives import (
     StoreAddress,
     TorchGroup,
 )
+from lockstep.workers.pipeline import Links
 from lockstep.workers.worker import Readiness, Seat, Worker
 
 TIMED_RUNS = 3
 _decode = msgspec.msgpack.Decoder(Command).decode
+
+
+class Place(msgspec.Struct, frozen=True):
+    """Where a rank is in its replica, and where it meets its peers."""
+
+    stage: int
+    stages: int
+    rank: int  # within its stage
+    width: int
+    group: MemoryAddress | StoreAddress | None
+    before: StoreAddress | None
+    after: StoreAddress | None
 
 
 def _own_address(interface: str | None) -> str:
@@ -100,12 +113,18 @@ class WorkerActor(_Actor):
         """Find or download the weights before joining, so no peer waits in a collective."""
         self.blueprint.setup.source.weight_files()
 
-    def open_group(self, size: int, shared_memory: bool) -> MemoryAddress | StoreAddress:
-        return SharedMemoryGroup.open(size) if shared_memory else TorchGroup.open(self.host.address)
+    def open(
+        self, width: int, shared_memory: bool, link: bool
+    ) -> tuple[MemoryAddress | StoreAddress | None, StoreAddress | None]:
+        """A rendezvous for its stage, unless `width` is 0, and one for its link to the next."""
+        group: MemoryAddress | StoreAddress | None = None
+        if width and shared_memory:
+            group = SharedMemoryGroup.open(width)
+        elif width:
+            group = TorchGroup.open(self.host.address)
+        return group, TorchGroup.open(self.host.address) if link else None
 
-    def join(
-        self, address: MemoryAddress | StoreAddress | None, rank: int, size: int, seat: Seat
-    ) -> None:
+    def join(self, place: Place, seat: Seat) -> None:
         """Connect to the other ranks. It comes before the load, so that its deadline is short."""
         if self.blueprint.setup.device == "cuda":
             seat = replace(seat, gpu=assigned_gpu())
@@ -113,17 +132,25 @@ class WorkerActor(_Actor):
                 self.host.address
             )
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        self._seat = seat
+        self._seat, address = seat, place.group
+
+        def connected(store: StoreAddress, rank: int, size: int) -> TorchGroup:
+            group = TorchGroup(store, rank, size, self.host.address, seat.gpu)
+            group.connect()
+            return group
+
         self._group: Group = Alone()
         if isinstance(address, MemoryAddress):
             spin = seat.threads * seat.ranks_on_host <= self.host.cores
-            self._group = SharedMemoryGroup(address, rank, size, spin)
+            self._group = SharedMemoryGroup(address, place.rank, place.width, spin)
         elif isinstance(address, StoreAddress):
-            self._group = group = TorchGroup(address, rank, size, self.host.address, seat.gpu)
-            group.connect()
+            self._group = connected(address, place.rank, place.width)
+        before = connected(place.before, 1, 2) if place.before else None
+        after = connected(place.after, 0, 2) if place.after else None
+        self._links = Links(place.stage, place.stages, before, after)
 
     def load(self) -> Readiness:
-        self.worker = Worker(self.blueprint.setup, self._group, self._seat)
+        self.worker = Worker(self.blueprint.setup, self._group, self._seat, self._links)
         return self.worker.readiness
 
     def connect(self, blocks: int, steps: Endpoint) -> Endpoint:

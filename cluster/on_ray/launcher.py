@@ -9,16 +9,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
+from itertools import accumulate
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.placement_group import placement_group_table, remove_placement_group
+from ray.util.placement_group import remove_placement_group
 
 from lockstep.cluster.errors import HostRefusedError, RankAnswer
 from lockstep.cluster.on_ray.actor_group import ActorGroup
-from lockstep.cluster.on_ray.actors import TIMED_RUNS, DriverActor, WorkerActor
-from lockstep.cluster.on_ray.neighbours import Neighbours
+from lockstep.cluster.on_ray.actors import TIMED_RUNS, DriverActor, Place, WorkerActor
+from lockstep.cluster.on_ray.neighbours import Neighbours, bundle_of
 from lockstep.cluster.on_ray.placement import Placer
 from lockstep.cluster.on_ray.status_board import StatusBoard
 from lockstep.cluster.replica.blueprint import Allowance, Blueprint, Host, profile_of
@@ -37,10 +38,13 @@ _TIMED_TOKENS = 32  # They fit the one block that the smallest cache has.
 
 
 class _Start:
-    """The stages by which actors become a group that can serve."""
+    """The phases by which actors become a group that can serve."""
 
     def __init__(self, group: ActorGroup, blueprint: Blueprint, order: Order) -> None:
-        self._group, self._blueprint, self._order = group, blueprint, order
+        self._group, self._order = group, order
+        self._blueprint = blueprint.for_ranks(len(group.nodes))
+        self._layers = self._blueprint.setup.stage_layers or (0,)
+        self._width = len(group.nodes) // len(self._layers)
         self._workers = [group.actor(WorkerActor, rank) for rank in range(len(group.nodes))]
         self._driver = group.actor(DriverActor, 0)
 
@@ -53,17 +57,17 @@ class _Start:
         )
         environment = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
         calls = [actor.describe.remote(blueprint, environment, output) for actor in group.actors]
-        *hosts, driver_host = self._stage("start", calls)
+        *hosts, driver_host = self._phase("start", calls)
         for host in hosts:
             if host.version != (own := version("lockstep-serve")):
                 message = f"{host} has Lockstep {host.version}, and this program has {own}"
                 raise group.error("refused", message, {host.node: str(host)})
         calls = [worker.fetch.remote() for worker in workers]
-        self._stage("fetch the weights", calls, blueprint.settings.capacity_timeout)
+        self._phase("fetch the weights", calls, blueprint.settings.capacity_timeout)
 
         one_host = len({host.node for host in hosts}) == 1
-        self._join(neighbours.seats(hosts, group.nodes), one_host)
-        ranks = self._stage("load", [worker.load.remote() for worker in workers])
+        self._join(neighbours.seats(hosts, group.nodes), hosts)
+        ranks = self._phase("load", [worker.load.remote() for worker in workers])
         try:
             check_identities([rank.identity for rank in ranks], hosts, blueprint.pinned)
         except HostRefusedError as error:
@@ -71,7 +75,7 @@ class _Start:
             raise group.error("refused", str(error), odd) from None
         profile = profile_of(ranks, blueprint)
 
-        connect = partial(self._stage, "connect to their driver")
+        connect = partial(self._phase, "connect to their driver")
         [steps] = connect([driver.open_bus.remote(one_host)])
         replies = connect([w.connect.remote(profile.limits.blocks, steps) for w in workers])
         here = ray.get_runtime_context().get_node_id() == driver_host.node
@@ -79,24 +83,35 @@ class _Start:
         answers = [self._answers(check, profile.limits, hosts) for check in self._order.checks]
         pace = self._pace(profile.limits) if blueprint.speeds_may_differ else 1.0
         group.serving = [actor.serve.remote() for actor in group.actors]
-        return Launched(name, endpoint, profile, driver_host, hosts, answers, pace)
+        borders = list(accumulate(self._layers[:-1]))
+        return Launched(name, endpoint, profile, driver_host, hosts, answers, pace, borders)
 
-    def _stage(self, task: str, calls: Sequence[Any], extra: float = 0) -> list[Any]:
+    def _phase(self, task: str, calls: Sequence[Any], extra: float = 0) -> list[Any]:
         seconds = (self._order.stage_seconds or math.inf) + extra
         return self._group.results(calls, seconds, f"did not {task} within {seconds:.0f} s")
 
-    def _join(self, seats: Sequence[Seat], one_host: bool) -> None:
-        size, address = len(self._workers), None
-        if size > 1:
-            shared_memory = one_host and self._blueprint.setup.device == "cpu"
-            calls = [self._workers[0].open_group.remote(size, shared_memory)]
-            [address] = self._stage("open their rendezvous", calls)
+    def _places(self, hosts: Sequence[Host]) -> list[Place]:
+        """The first rank of a stage opens its group, and each rank its link to the next stage."""
+        workers, width, stages = self._workers, self._width, len(self._layers)
+        on_cpus, calls = self._blueprint.setup.device == "cpu", []
+        for rank, worker in enumerate(workers):
+            one_host = len({host.node for host in hosts[rank : rank + width]}) == 1
+            opens = width > 1 and rank % width == 0
+            calls.append(
+                worker.open.remote(width * opens, on_cpus and one_host, rank < len(workers) - width)
+            )
+        groups, links = zip(*self._phase("open their rendezvous", calls), strict=True)
+        places = []
+        for at in range(len(workers)):
+            (stage, rank), before = divmod(at, width), links[at - width] if at >= width else None
+            places.append(Place(stage, stages, rank, width, groups[at - rank], before, links[at]))
+        return places
+
+    def _join(self, seats: Sequence[Seat], hosts: Sequence[Host]) -> None:
+        each = zip(self._workers, self._places(hosts), seats, strict=True)
         seconds = self._blueprint.settings.rendezvous_timeout
         self._group.results(
-            [
-                w.join.remote(address, rank, size, seats[rank])
-                for rank, w in enumerate(self._workers)
-            ],
+            [worker.join.remote(place, seat) for worker, place, seat in each],
             seconds,
             f"did not connect to each other within rendezvous_timeout ({seconds:g} s). Set "
             "network_interface to one on which they reach each other on every port; on GPUs, "
@@ -116,7 +131,7 @@ class _Start:
 
     def _trial(self, calls: Sequence[Any], check: Check, runs: int = 1) -> list[Any]:
         settings, whole = self._blueprint.settings, check.chunk.start + check.chunk.count
-        allowance = Allowance(self._blueprint.setup, len(calls))([Chunk(0, 0, whole, 0, [])])
+        allowance = Allowance(self._blueprint.setup, self._width)([Chunk(0, 0, whole, 0, [])])
         seconds = settings.rendezvous_timeout + runs * (settings.step_timeout + allowance)
         late = f"did not finish a trial step within {seconds:.0f} s"
         return self._group.results(calls, seconds, late)
@@ -140,16 +155,16 @@ class RayLauncher:
             placer = Placer(blueprint, order.avoid)
             if not blueprint.pinned:
                 self._await_turn(blueprint, placer.neighbours.placed_first())
-            group = ActorGroup(placer.place(order, lambda: self._closed))
+            group = ActorGroup(
+                placer.place(order, lambda: self._closed), bundle_of(blueprint.settings)
+            )
             with self._lock:
                 self._groups[name] = group
                 self._placed[blueprint.kind] += 1
                 self._lock.notify_all()
                 if self._closed:
                     raise group.error("ray_ended", "the engine was shut down", {})
-            nodes = {node["NodeID"]: node for node in ray.nodes()}
-            placed = placement_group_table(group.places)["bundles_to_node_id"]
-            group.nodes = [nodes[placed[rank]] for rank in range(group.places.bundle_count)]
+            group.bundles, group.nodes = placer.ranks_in(group.places)
             return _Start(group, blueprint, order).run(name, placer.neighbours, self._output)
         except BaseException as error:
             self.stop(name, False)
@@ -178,7 +193,8 @@ class RayLauncher:
         return diagnosis
 
     def has_room(self, blueprint: Blueprint, ranks: int, avoid: frozenset[str]) -> bool:
-        if places := Placer(blueprint, avoid).reserve(ranks, _SCOUT_SECONDS, lambda: self._closed):
+        placer = Placer(blueprint, avoid)
+        if places := placer.reserve([1] * ranks, _SCOUT_SECONDS, lambda: self._closed):
             remove_placement_group(places)
         return places is not None
 

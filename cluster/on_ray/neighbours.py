@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from lockstep.cluster.kinds import ranks_of
+from lockstep.cluster.kinds import ranks_of, size_of
 from lockstep.cluster.replica.blueprint import Blueprint, Host
 from lockstep.cluster.settings import Settings
 from lockstep.workers.worker import Seat
@@ -94,5 +94,5 @@ class Neighbours:
         homes = [home["NodeID"] for home in self._homes(kind)]
         if node["NodeID"] not in homes:
             return 0
-        packed = kind.tensor_parallel_size if kind.placement == "pack" else 1
+        packed = size_of(kind) if kind.placement == "pack" else 1
         return min(slots(node, kind), max(packed, math.ceil(ranks_of(kind) / len(homes))))

@@ -9,8 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import (
+    PlacementGroup,
+    placement_group,
+    placement_group_table,
+    remove_placement_group,
+)
 
+from lockstep.cluster.kinds import shapes
 from lockstep.cluster.on_ray.neighbours import ACCELERATOR, Neighbours, Node, bundle_of, slots
 from lockstep.cluster.replica.blueprint import Blueprint
 from lockstep.cluster.replica.launch import Order, StartError, StartFailure
@@ -48,6 +54,30 @@ def _listing(resources: dict[str, float]) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in counted.items())
 
 
+def _times(bundle: dict[str, float], ranks: int) -> dict[str, float]:
+    """Ray cuts amounts off at four decimals, so a fraction must not fall just short."""
+    return {
+        name: need * ranks + 1e-9 * (ranks > 1 and need % 1 > 0) for name, need in bundle.items()
+    }
+
+
+def bundle_sizes(ranks: int, stages: int, room: list[int]) -> list[int]:
+    """A bundle for each stage that hosts with such `room` can hold, and for each other rank."""
+    width = ranks // stages
+    whole = min(stages, sum(each // width for each in room)) if stages > 1 else 0
+    return [width] * whole + [1] * (ranks - whole * width)
+
+
+def by_stage(nodes: list[str], width: int) -> list[int]:
+    """An order of these places in which as many stages as possible have one node."""
+    whole, rest = [], []
+    for node in dict.fromkeys(nodes):
+        own = [at for at, each in enumerate(nodes) if each == node]
+        whole += own[: len(own) - len(own) % width]
+        rest += own[len(own) - len(own) % width :]
+    return whole + rest
+
+
 class Placer:
     """One look at the cluster."""
 
@@ -61,13 +91,23 @@ class Placer:
         self.neighbours = Neighbours(blueprint, self.nodes)
 
     def reserve(
-        self, ranks: int, wait: float, closed: Callable[[], bool], spare: Set[str] = frozenset()
+        self,
+        sizes: list[int],
+        wait: float,
+        closed: Callable[[], bool],
+        spare: Set[str] = frozenset(),
     ) -> PlacementGroup | None:
-        """While this waits, the autoscaler sees the demand. It leaves out the nodes to `spare`."""
+        """A bundle for each of these numbers of ranks, on any node but those to `spare`.
+
+        While this waits, the autoscaler sees the demand.
+        """
         options: dict[str, Any] = {"strategy": self._kind.placement.upper()}
         if avoided := ",".join(sorted(self._avoided | spare)):
-            options["bundle_label_selector"] = [{"ray.io/node-id": f"!in({avoided})"}] * ranks
-        group = placement_group([self._bundle] * ranks, **options)
+            options["bundle_label_selector"] = [{"ray.io/node-id": f"!in({avoided})"}] * len(sizes)
+        group, ranks = (
+            placement_group([_times(self._bundle, n) for n in sizes], **options),
+            sum(sizes),
+        )
         ready, waited, deadline = False, 0, time.monotonic() + wait
         try:
             while not ready and not closed() and time.monotonic() < deadline:
@@ -86,16 +126,34 @@ class Placer:
         suitable = [node for node in self.nodes if slots(node, self._kind)]
         uncontested = self.neighbours.uncontested(self._kind)
         spare = _ids(suitable) - _ids(uncontested)
-        worth_a_try = spare and wanted <= self._slots(uncontested)
-        if worth_a_try and (group := self.reserve(wanted, _BRIEF_SECONDS, closed, spare)):
+        bundles = self._bundles(wanted, suitable)
+        no_worse = wanted <= self._slots(uncontested) and bundles == self._bundles(
+            wanted, uncontested
+        )
+        if spare and no_worse and (group := self.reserve(bundles, _BRIEF_SECONDS, closed, spare)):
             return group
         sizes = [size for size in order.sizes if size <= self._slots(suitable)]
         sizes = sizes or [wanted] * order.patient
         for ranks in sizes:
-            if group := self.reserve(ranks, wait if ranks == sizes[0] else _BRIEF_SECONDS, closed):
+            seconds = wait if ranks == sizes[0] else _BRIEF_SECONDS
+            if group := self.reserve(self._bundles(ranks, suitable), seconds, closed):
                 return group
         message = f"no room after {wait:g} s for {self._wish(wanted)}: {self._stock()}"
         raise StartError(StartFailure("no_room", message))
+
+    def ranks_in(self, group: PlacementGroup) -> tuple[list[int], list[Node]]:
+        """Each rank's bundle and node."""
+        nodes = {node["NodeID"]: node for node in ray.nodes()}
+        placed = placement_group_table(group)["bundles_to_node_id"]
+        sizes = [round(bundle["CPU"] / self._bundle["CPU"]) for bundle in group.bundle_specs]
+        bundles = [at for at, size in enumerate(sizes) for _ in range(size)]
+        if (stages := shapes(self._kind)[len(bundles)]) > 1:
+            order = by_stage([placed[at] for at in bundles], len(bundles) // stages)
+            bundles = [bundles[at] for at in order]
+        return bundles, [nodes[placed[at]] for at in bundles]
+
+    def _bundles(self, ranks: int, nodes: list[Node]) -> list[int]:
+        return bundle_sizes(ranks, shapes(self._kind)[ranks], [slots(n, self._kind) for n in nodes])
 
     def _slots(self, nodes: list[Node]) -> int:
         return sum(slots(node, self._kind) for node in nodes)

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from lockstep.cluster.kinds import shapes
 from lockstep.cluster.settings import Settings
 from lockstep.scheduler.drafts import Speculation
 from lockstep.scheduler.messages import Chunk
 from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.loading.identity import Identity
-from lockstep.workers.model.sharding import Shard
+from lockstep.workers.model.sharding import Shard, stage_layers
 from lockstep.workers.worker import Readiness, WorkerSetup
 
 _CPU_SHARE = 12  # Each row lengthens a CPU's step: by 2 ms for the costliest sampling.
@@ -40,6 +42,13 @@ class Blueprint(Struct, frozen=True):
     @property
     def settings(self) -> Settings:
         return self.kinds[self.kind]
+
+    def for_ranks(self, ranks: int) -> "Blueprint":
+        """With the stages that a group of that many has."""
+        kind, stages = self.settings, shapes(self.settings)[ranks]
+        asked = kind.pipeline_layers if stages == kind.pipeline_parallel_size else None
+        counts = tuple(map(len, stage_layers(self.setup.spec, stages, asked)))
+        return replace(self, setup=replace(self.setup, stage_layers=counts if stages > 1 else None))
 
     @property
     def speeds_may_differ(self) -> bool:

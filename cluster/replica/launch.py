@@ -18,7 +18,7 @@ class Order(Struct, frozen=True):
     avoid: frozenset[str] = frozenset()  # nodes
     patient: bool = True  # Wait even if the cluster is too small, since it may grow.
     checks: list[Check] = []  # for the group to compute once it has loaded
-    stage_seconds: float | None = None  # the most that any one stage of the start may take
+    stage_seconds: float | None = None  # the most that any one phase of the start may take
 
 
 class Launched(Struct, frozen=True, tag=True):
@@ -29,6 +29,19 @@ class Launched(Struct, frozen=True, tag=True):
     ranks: list[Host]
     answers: list[list[RankAnswer]] = []  # for each check, every rank's
     pace: float = 1.0  # the seconds that its trial step took, where speeds may differ
+    borders: list[int] = []  # in a pipeline, the first layer of each stage but the first
+
+    @property
+    def width(self) -> int:
+        """The ranks of each stage. They are numbered stage by stage."""
+        return len(self.ranks) // (len(self.borders) + 1)
+
+    def border_after(self, rank: int) -> int | None:
+        return [*self.borders, None][rank // self.width]
+
+    @property
+    def stages(self) -> list[slice]:
+        return [slice(at, at + self.width) for at in range(0, len(self.ranks), self.width)]
 
     @property
     def nodes(self) -> set[str]:

@@ -72,7 +72,7 @@ def test_what_asks_for_nothing_is_accepted():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"tensor_parallel_size": 4, "pipeline_parallel_size": 2}, "use tensor_parallel_size=8"),
+        ({"pipeline_layers": [2, 0]}, "a list with each stage's number of layers"),
         ({"quantization": "awq"}, "does not support quantization='awq'"),
         ({"enable_lora": True}, "enable_lora"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
@@ -131,7 +131,7 @@ def test_flags_and_arguments_override_the_file(tmp_path, tiny):
         ),
         (b"device: cude", "line 1: device cannot be 'cude'.*did you mean cuda"),
         (b"seed: 1\nseed: 2", "line 2: seed is set twice"),
-        (b"pipeline-parallel-size: 2\ntensor-parallel-size: 4", "line 1: .*tensor_parallel_size=8"),
+        (b"nnodes: 2\ntensor-parallel-size: 4", "line 1: .*set ray_address"),
         (b"max_num_seqs: 1,5", "line 1: max_num_seqs cannot be '1,5'"),
         (b"model: [", "line 1 is not valid YAML"),
         (b"model: !!python/object:os.x {}", "line 1 is not valid YAML"),

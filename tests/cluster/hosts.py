@@ -46,12 +46,12 @@ def why_not():
     return f"cannot make network namespaces: {done.stderr.strip()}" if done.returncode else None
 
 
-def make_environment(folder, wheel=None):
-    """A venv with this one's packages, and with Lockstep only if `wheel` is given."""
+def make_environment(folder, wheel=None, as_here=False):
+    """A venv with this one's packages, and with Lockstep only from a `wheel` or `as_here`."""
     subprocess.check_call([sys.executable, "-m", "venv", "--without-pip", folder])
     [packages] = folder.glob("lib/python*/site-packages")
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if "lockstep" not in entry.name and entry.name != "__pycache__":
+        if (as_here or "lockstep" not in entry.name) and entry.name != "__pycache__":
             (packages / entry.name).symlink_to(entry)
     python = folder / "bin/python"
     (folder / "bin/ray").write_text(RAY.format(python=python))
@@ -107,10 +107,11 @@ class Cluster:
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
         }
-        self._switch = Namespace()
+        self._switch, self._link = Namespace(), None
         self._switch.shell("ip link add switch type bridge; ip link set switch up")
 
-    def add(self, name, cpus=2, venv=None, resources=None):
+    def add(self, name, cpus=2, venv=None, resources=None, core=None):
+        """With a `core`, all of the host's processes run on that one."""
         host = self.hosts[name] = Namespace()
         self._venvs[name] = venv or self.venv
         switch = ["nsenter", "--target", str(self._switch.pid), "--net", "ip", "link"]
@@ -144,7 +145,9 @@ class Cluster:
             json.dumps(resources or {}),
         ]
         with (self.folder / f"{name}.log").open("w") as log:
-            started = self.start(["ray", "start", *role, *options], name, stdout=log, stderr=log)
+            pin = [] if core is None else ["taskset", "--cpu-list", core]
+            command = [*pin, "ray", "start", *role, *options]
+            started = self.start(command, name, stdout=log, stderr=log)
         assert started.wait() == 0, (self.folder / f"{name}.log").read_text()
 
     def start(self, command, host="head", **options):
@@ -163,6 +166,29 @@ class Cluster:
     def link(self, name, up):
         self._switch.shell(f"ip link set to-{name} {'up' if up else 'down'}")
 
+    def shape(self, name, bits_per_second, seconds):
+        """Put a slow link between that host and the others."""
+        program = [
+            sys.executable,
+            Path(__file__).with_name("slow_link.py"),
+            bits_per_second,
+            seconds,
+        ]
+        self._link = link = subprocess.Popen(
+            [*self._switch.enter, *map(str, program)], stdout=subprocess.PIPE, text=True
+        )
+        link.stdout.readline()
+        ports = " ".join(["near", "far", *(f"to-{host}" for host in self.hosts)])
+        self._switch.shell(f"""
+            ip link add name beyond up type bridge
+            ip link set dev to-{name} master beyond
+            ip link set dev far master beyond
+            ip link set dev near master switch
+            for port in {ports}; do ip link set dev $port mtu 9000 up; done
+        """)
+        for host in self.hosts.values():
+            host.shell("ip link set eth0 mtu 9000")
+
     def lose(self, name):
         self.link(name, False)  # First, so that its peers hear nothing, as in a power cut.
         self.hosts.pop(name).end()
@@ -170,6 +196,8 @@ class Cluster:
     def end(self):
         for namespace in (*self.hosts.values(), self._switch):
             namespace.end()
+        if self._link:  # It has ended with the switch.
+            self._link.communicate()
 
 
 def eventually(probe, seconds=90):

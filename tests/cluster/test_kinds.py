@@ -105,25 +105,25 @@ def test_plan_shows_each_kind(tiny, capsys):
     [title], _, one, two, *_ = cells(sizes)
     assert title.endswith("arithmetic 2") and two[4] == "136 B"
     assert cells(kinds)[1:] == [
-        ["0", "2", "cuda H100", "1", "shared", one[3], "from free memory"],
-        ["1", "1", "cuda A100", "2", "shared", two[3], "from free memory"],
-        ["2", "1", "cpu", "2", "32", two[3], f"8.0 GiB, at most {(8 << 30) // 136} tokens"],
+        ["0", "2", "cuda H100", "1", "1", "shared", one[3], "from free memory"],
+        ["1", "1", "cuda A100", "2", "1", "shared", two[3], "from free memory"],
+        ["2", "1", "cpu", "2", "1", "32", two[3], f"8.0 GiB, at most {(8 << 30) // 136} tokens"],
     ]
 
 
 def test_status_shows_each_kind_also_while_it_recovers(capsys):
     host = Host("n", "a", "10.0.0.1", 7, 1, "")
     replicas = [
-        ReplicaStatus("recovering", None, [], 0, 0, 0.0, 1, "cuda", "H100", 4),
+        ReplicaStatus("recovering", None, [], 0, 0, 0.0, 1, "cuda", "H100", 4, 2),
         ReplicaStatus("serving", host, [host], 3, 3, 0.5, 0, "cpu", None, 1),
     ]
     avoided = [AvoidedHost("n", "a", "unfit", "why", "cuda")]
     print_status("d", Status("m", 4, replicas, 0, 0, 0, avoided))
     title, heads, *rows = cells(capsys.readouterr().out)
-    assert (title, heads[5:7]) == (["d: m, TP 1 and 4, 0 queued"], ["device", "TP"])
+    assert (title, heads[5:7]) == (["d: m, TP 1 and 4, PP 1 and 2, 0 queued"], ["device", "TP"])
     assert rows == [
-        ["0", "recovering", "0", "0%", "1", "cuda H100", "4", "driver"],
-        ["1", "serving", "3", "50%", "0", "cpu", "1", "driver", str(host), "7"],
+        ["0", "recovering", "0", "0%", "1", "cuda H100", "4", "2", "driver"],
+        ["1", "serving", "3", "50%", "0", "cpu", "1", "1", "driver", str(host), "7"],
         ["rank 0", str(host), "7"],
         ["avoids a for cuda, unfit: why"],
     ]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from lockstep import LLM, ClusterError, RankMismatchError, SamplingParams
-from tests.cluster.workload import Workload, undisturbed
+from tests.cluster.workload import Workload, undisturbed, varied
 
 pytestmark = pytest.mark.slow
 
@@ -70,6 +70,10 @@ def test_a_fault_mid_generation(pair, expected, sabotage, caplog, capfd, victim,
     if how == "flip a bit":
         [host] = pair.status()["avoided"]
         assert host["code"] == "wrong" and host["reason"].startswith("rank 1 computed step")
+
+
+def test_two_steps_in_flight_with_a_grammar_and_drafts(pair, llm):
+    assert varied(pair.engine) == varied(llm.llm_engine)
 
 
 def test_a_frozen_driver_is_noticed_while_idle(pair, expected):

@@ -24,7 +24,7 @@ def test_a_sample_of_runs_meets_every_fault_and_keeps_every_promise():
         met, ended = met + counts, ended + endings
     assert set(met) == {*FAULTS, *CONSEQUENCES}
     assert ended["blamed"] and ended["hosts_named"] and ended["gave_up"] < len(SEEDS) / 3
-    assert ended["changed_device"] and ended["left_a_slow_replica"]
+    assert ended["changed_device"] and ended["left_a_slow_replica"] and ended["behind_another_step"]
 
 
 def test_a_run_replays_from_its_seed():

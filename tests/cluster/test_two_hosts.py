@@ -92,13 +92,14 @@ def test_the_package_is_the_installed_one_and_a_token_is_needed(cluster):
     assert code != 0 and "uthentication" in output
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_a_job_gives_the_hash_of_one_rank_in_process(cluster, example_hash, ranks):
-    code, log = submit(cluster, *EXAMPLE, "-tp", ranks)
+@pytest.mark.parametrize(("stages", "ranks"), [(2, 2), (1, 3)])
+def test_a_job_gives_the_hash_of_one_rank_in_process(cluster, example_hash, stages, ranks):
+    code, log = submit(cluster, *EXAMPLE, "-pp", stages, "-tp", ranks)
     assert code == 0, log
     assert example_hash in log
     placed = re.findall(r"(\w+) \(10\.77", re.search("ranks: .*", log)[0])
-    assert len(placed) == ranks and len(set(placed)) == 2 and "head" not in placed
+    assert len(placed) == stages * ranks and set(placed) == {"b", "c"}
+    assert stages == 1 or placed[::2] == placed[1::2]  # Each stage has one host.
 
 
 def test_a_placement_that_cannot_be_met_fails_the_job(cluster, tiny):
@@ -136,7 +137,7 @@ def test_replicas_that_differ_get_their_own_hosts_and_keep_their_kind(cluster, p
     program.until(state="serving", replica=1, restarts=1)
     table = cluster.run("lockstep", "status")[1]
     assert re.search(
-        r"\n0 +serving .* 0 +cpu +1 +driver +c .*\n.*\n1 .* 1 +cpu +2 +driver +b ", table
+        r"\n0 +serving .* 0 +cpu +1 +1 +driver +c .*\n.*\n1 .* 1 +cpu +2 +1 +driver +b ", table
     )
     program.close()
 

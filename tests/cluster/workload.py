@@ -64,6 +64,32 @@ def undisturbed(model, **options):
     return workload.finish()
 
 
+def varied(engine, midway=lambda: None):
+    """Grammars, texts that drafts can guess, and aborts. Returns the hash of each answer."""
+    for seed in range(12):
+        kind = [
+            {"structured_outputs": {"regex": "[a-c]{30}-[0-9]{30}"}},
+            {"allowed_token_ids": [5, 6], "temperature": 0},
+            {"ignore_eos": True, "top_p": 0.9, "repetition_penalty": 1.2},
+        ][seed % 3]
+        params = SamplingParams(seed=seed, max_tokens=70, **kind)
+        engine.add_request(str(seed), [5 + seed, 6] * 20, params)
+    answers, interrupted = {}, False
+    while engine.has_unfinished_requests():
+        for result in engine.step():
+            assert result.error is None, result.error
+            [answer] = result.outputs
+            if result.request_id == "2" and not result.finished and len(answer.token_ids) > 9:
+                engine.abort_request(["2", "11"])
+                if not interrupted:
+                    midway()
+                interrupted = True
+            elif result.finished and result.request_id not in ("2", "11"):
+                answers[result.request_id] = digest(answer.token_ids, answer.token_logprobs)
+    assert len(answers) == 10 and interrupted
+    return answers
+
+
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(message)s")
     workload = Workload()

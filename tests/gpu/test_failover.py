@@ -1,7 +1,8 @@
-"""One stream, on a real Ray, goes from the CPU to Triton's interpreter and back."""
+"""A stream on a real Ray goes from the CPU to two stages under the Triton interpreter, and back."""
 
 import os
 import runpy
+import sys
 import time
 from pathlib import Path
 
@@ -9,44 +10,46 @@ import pytest
 
 HERE = Path(__file__).parent
 PROMPT, TOKENS, SEED = [5, 6, 7], 9, 11
-DIES_AT = {"cpu": 5, "cuda": 8}  # The first rank on each device dies in place of that position.
+DIES_AT = {"cpu": 5, "cuda": 8}  # The first rank on each device to reach that position does.
 SITE = """
-import os, sys
-if "lockstep.cluster.on_ray.keeper" in sys.orig_argv:
-    os.environ["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 1}'
-elif any(word.endswith("default_worker.py") for word in sys.orig_argv):
+import sys
+if any(word.endswith(("default_worker.py", ".keeper")) for word in sys.orig_argv):
     from tests.gpu.test_failover import install
-    install()
+    for_good = install()
 """
 
 
 def install():
-    """In each of Ray's workers. A rank notes which backend draws each token, and dies on cue."""
+    """In Ray's processes. A rank notes what it draws tokens at, and dies on cue."""
+    stand_in = runpy.run_path(str(HERE / "fake_host/sitecustomize.py"))
+    if "lockstep.cluster.on_ray.keeper" in sys.orig_argv:
+        return stand_in
+    from lockstep.workers.step.runner import Runner
     from lockstep.workers.worker import Worker
 
-    notes, load, run = Path(os.environ["SEATS"]), Worker.__init__, Worker.run
+    notes, load, start = Path(os.environ["SEATS"]), Worker.__init__, Runner.start
 
     def load_in_turn(self, setup, *others):
-        self.device, self.has_stream = setup.device, False
-        if self.device == "cuda":  # Only here, since it takes seconds.
-            self.stand_in = runpy.run_path(str(HERE / "fake_host/sitecustomize.py"))
         # A successor waits, or the stream would move back to the quicker CPU too soon.
-        while (notes / f"{self.device} died").exists() and not (notes / "cuda died").exists():
+        while (notes / f"{setup.device} died").exists() and not (notes / "cuda died").exists():
             time.sleep(0.05)
         load(self, setup, *others)
+        self.runner.device, self.runner.has_stream = setup.device, False
 
-    def run_or_die(self, step):
+    def start_or_die(self, step, answer):
         self.has_stream |= any(each.sampling.seed == SEED for each in step.admitted)
         for chunk in step.chunks if self.has_stream else ():
             last, died = chunk.start + chunk.count - 1, notes / f"{self.device} died"
             if last == DIES_AT[self.device] and not died.exists():
                 died.touch()
                 os._exit(1)
-            with (notes / "backends").open("a") as file:
-                print(type(self.decoder.backend).__name__, file=file)
-        return run(self, step)
+            if self._decoder.shard.last:
+                with (notes / "backends").open("a") as file:
+                    print(type(self._backend).__name__, file=file)
+        start(self, step, answer)
 
-    Worker.__init__, Worker.run = load_in_turn, run_or_die
+    Worker.__init__, Runner.start = load_in_turn, start_or_die
+    return stand_in
 
 
 def stream(engine):
@@ -77,15 +80,17 @@ def test_a_stream_that_fails_over_to_triton_and_back_keeps_its_bytes(
     (tmp_path / "sitecustomize.py").write_text(SITE)
     (config := tmp_path / "mixed.yaml").write_text(f"""
         model: {tiny}
+        max_model_len: 64
+        max_num_seqs: 1
         speculative_config: {{num_speculative_tokens: 0}}
         replicas:
-          - {{device: cuda, enforce_eager: true, kv_cache_memory_bytes: 20K}}
-          - {{device: cpu, cpus_per_rank: 1}}
+          - {{device: cuda, pipeline_parallel_size: 2, enforce_eager: true}}
+          - {{device: cpu, cpus_per_rank: 1, async_scheduling: false}}
     """)
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{HERE.parents[1]}")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     monkeypatch.setenv("SEATS", str(tmp_path))
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     engine = LLMEngine(EngineArgs.from_config(config))
     try:
         assert stream(engine) == stream(llm_2.llm_engine)

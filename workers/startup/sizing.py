@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lockstep.workers.model.blocks.attention import AttentionShard
-from lockstep.workers.model.sharding import Shard, most_ranks
+from lockstep.workers.model.sharding import Shard
 from lockstep.workers.model.spec import ModelError, ModelSpec
 
 WORKING_MEMORY = 256 << 20
@@ -48,10 +48,6 @@ def footprint(
         max(shard.kv_bytes_per_token(arithmetic) for shard in shards),
         max(shard.wire_bytes_per_token for shard in shards),
     )
-
-
-def footprints(spec: ModelSpec, arithmetic: int) -> list[Footprint]:
-    return [footprint(spec, ranks, arithmetic) for ranks in range(1, most_ranks(spec) + 1)]
 
 
 def cache_blocks(

@@ -109,7 +109,8 @@ class Runner:
             work.sent = backend.digests(sent)
         work.flags = backend.download(stream.flags)
         if self.with_digests:
-            own = backend.digests(hidden) if work.sent is None else work.sent
+            # Not of the rows that were sent, whose padding depends on the number of ranks.
+            own = backend.digests(hidden if sent is None else stream.residual)
             work.checks = [own, backend.download(stream.checksums)]
         return hidden
 

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from lockstep.cluster.fleet import events
+from lockstep.cluster.kinds import shapes, size_of
 from lockstep.cluster.replica.blueprint import Endpoint, Host, Profile
 from lockstep.cluster.replica.driver import Driver
 from lockstep.cluster.replica.launch import Diagnosis, Launched, StartFailure
@@ -61,11 +62,14 @@ class Group:
     def __init__(self, cluster, replica, machines):
         self.cluster, self.replica, self.machines = cluster, replica, machines
         self.id, self.kind = f"group {next(cluster.numbers)}", cluster.kinds[replica]
-        self.settings, self.limits = self.kind.settings, self.kind.limits
+        self.settings = self.kind.settings
+        stages = shapes(self.settings)[len(machines)]
+        self.limits, self.width = replace(self.kind.limits, stages=stages), len(machines) // stages
+        self.borders = [model.LAYERS * stage // stages for stage in range(1, stages)]
         self.ranks = model.Ranks(self.limits, self.settings.device)
         names = [str(machine.host) for machine in machines]
         self.driver = Driver(self.limits, self, names)
-        self._answered = deque()
+        self.answered = deque()
         self.reporter = Reporter(self.driver, names[0], self._send)
         self.inbox, self.outbox = deque(), deque()
         self.serving = self.stepping = self.broken = self.died = False
@@ -75,30 +79,41 @@ class Group:
         self._delay = 0.0
 
     def replies(self, reply):
-        """Each rank's reply, given the right one."""
-        rng, noises = self.cluster.rng, [0] * len(self.machines)
-        for machine in dict.fromkeys(self.machines):
+        """Each rank's reply, given the right one. A stage's error reaches all of the next alike."""
+        replies, inherited, received = [], 0, 0
+        for stage, border in enumerate([*self.borders, None]):
+            noises = self._noises(self.machines[stage * self.width :][: self.width])
+            right = (
+                [model.handed_on(o, border) for o in reply.outcomes] if border else reply.outcomes
+            )
+            noises = [hash((noise, inherited)) if inherited else noise for noise in noises]
+            for noise in noises:
+                outcomes = [model.spoilt(o, noise) for o in right] if noise else right
+                replies.append(Reply(reply.step, outcomes, received, hash(noise) if border else 0))
+            inherited, received = next(filter(None, noises), 0), replies[-self.width].sent
+        return replies
+
+    def _noises(self, machines):
+        rng, noises = self.cluster.rng, [0] * len(machines)
+        for machine in dict.fromkeys(machines):
             # Nothing can catch a lone rank's passing error, so none is made.
-            visible = len(self.machines) > 1 or machine.error_rate == 1
+            visible = len(machines) > 1 or machine.error_rate == 1
             if machine.error_rate and visible and rng.random() < machine.error_rate:
                 machine.errors += 1
                 self.cluster.count("wrong result")
-                for rank, own in enumerate(self.machines):
+                for rank, own in enumerate(machines):
                     if own is machine:
                         alike = machine.errs_alike and machine.error_rate == 1
                         noises[rank] = hash((int(own.node), 1)) if alike else rng.random()
                     elif machine.errors_spread:
                         noises[rank] = noises[rank] or hash((int(machine.node), 2))
-        return [
-            Reply(reply.step, [model.spoilt(o, noise) for o in reply.outcomes]) if noise else reply
-            for noise in noises
-        ]
+        return noises
 
     def send(self, step):
-        self._answered.append(self._run(step))
+        self.answered.append(self._run(step))
 
     def receive(self, in_flight):
-        return self._answered.popleft()
+        return self.answered.popleft()
 
     def _run(self, step):
         cluster, fault = self.cluster, None
@@ -128,7 +143,11 @@ class Group:
             raise Faulted(
                 Fault(code, f"rank {rank} on {self.machines[rank].host}: {fault}", rank=rank)
             )
-        return self.replies(reply)
+        replies = self.replies(reply)
+        if self.borders and self.next_fault == "garble a link":
+            self.next_fault = None
+            replies[-1].received += 1
+        return replies
 
     def _send(self, report):
         copies = 1
@@ -218,14 +237,14 @@ class Cluster:
 
     def start(self, replica, order, waited=False):
         settings, free = self.kinds[replica].settings, self.free(replica, order.avoid)
-        assert order.sizes[0] <= settings.tensor_parallel_size, "a replica has changed its kind"
+        assert order.sizes[0] <= size_of(settings), "a replica has changed its kind"
         total = sum(m.slots for m in self.usable(replica, order.avoid))
         sizes = [size for size in order.sizes if size <= total] or order.sizes[:1] * order.patient
         if sizes and sizes[0] > len(free) and not waited:
             self.later(order.wait, self.start, replica, order, True)
         elif size := next((size for size in sizes if size <= len(free)), None):
             places = {machine: self.rng.random() for machine in free}
-            if settings.placement == "spread":
+            if settings.placement == "spread" and settings.pipeline_parallel_size == 1:
                 free.sort(key=lambda _: self.rng.random())
             else:
                 free.sort(key=places.get)
@@ -265,8 +284,8 @@ class Cluster:
                 [answer_of(r, str(host), reply.outcomes[0]) for r, (host, reply) in each]
             )
         profile = Profile(None, group.limits, [])
-        pace = group.kind.step_seconds
-        launched = Launched(group.id, Endpoint(""), profile, hosts[0], hosts, answers, pace)
+        found = answers, group.kind.step_seconds, group.borders
+        launched = Launched(group.id, Endpoint(""), profile, hosts[0], hosts, *found)
         self.handle(events.Started(group.replica, launched))
 
     def serve(self, replica, launched):

@@ -1,10 +1,12 @@
 """A random run: a cluster, a load and a storm of faults, and then calm, in which all must mend."""
 
+import math
 import random
 from collections import Counter
 
 from lockstep.cluster.errors import NoCapacityError, RankLostError, RankMismatchError
 from lockstep.cluster.fleet import events
+from lockstep.cluster.kinds import size_of
 from lockstep.scheduler.drafts import Speculation
 from lockstep.scheduler.scheduler import Limits
 from tests.cluster.simulator import model
@@ -18,11 +20,13 @@ CRASHES += ["lose a report"]  # If it is the last, the driver's silence looks li
 HARMLESS = ["repeat a report", "large step"]
 CONSEQUENCES = ["wrong result", "failed start", "poison"]  # of a spoilt host, or of a request
 FAULTS = [*CRASHES, *HARMLESS, "freeze a rank", "freeze the driver", "kill a start"]
-FAULTS += ["partition", "replace a host", "spoil a host", "hinder starts"]
+FAULTS += ["partition", "replace a host", "spoil a host", "hinder starts", "garble a link"]
 
 
 def _entry(rng, device, count):
-    size = rng.choice([1, 2, 2, 3, 4])
+    stages = rng.choice([1, 1, 1, 2, 3])
+    width = rng.choice([1, 2, 2, 3, 4] if stages == 1 else [1, 2, 2])
+    size = stages * width
     limits = Limits(
         blocks=rng.choice([12, 200, 200]),
         block_size=rng.choice([2, 4]),
@@ -30,11 +34,13 @@ def _entry(rng, device, count):
         token_budget=rng.choice([6, 64, 64]),
         prefix_caching=rng.random() < 0.8,
         speculation=rng.choice([None, Speculation(prompt_lookup_min=1)]),
+        ahead=rng.random() < 0.6,
     )
     return {
         "device": device,
         "count": count,
-        "tensor_parallel_size": size,
+        "tensor_parallel_size": width,
+        "pipeline_parallel_size": stages,
         "placement": rng.choice(["pack", "spread"]),
         "limits": limits,
         "least_ranks": rng.choice([1, 1, min(2, size), size]),
@@ -45,8 +51,9 @@ def _entry(rng, device, count):
 def _machines(rng, entries):
     """Room for every replica, and perhaps more. Some hosts may have both devices."""
     slots, needed = rng.randint(1, 2), Counter()
+    sizes = "tensor_parallel_size", "pipeline_parallel_size", "count"
     for entry in entries:
-        needed[entry["device"]] += entry["tensor_parallel_size"] * entry["count"]
+        needed[entry["device"]] += math.prod(entry[name] for name in sizes)
     hosts = Counter({d: -(-n // slots) + rng.choice([0, 1, 1, 2]) for d, n in needed.items()})
     total = rng.randint(max(hosts.values()), hosts.total())
     return [
@@ -102,12 +109,14 @@ class Run(Engine):
             self.last_ran_on[chunk.request] = group
             self.handovers["changed_device"] += before.settings.device != group.settings.device
             self.handovers["left_a_slow_replica"] += before is not group and not before.broken
+        self.handovers["behind_another_step"] += bool(group.answered)
         places, held = group.limits.max_requests, self.router.requests_on(group.replica)
         slow = any(4 * g.kind.step_seconds < group.kind.step_seconds for g in self.serving.values())
         if self.router.queued and not slow and held < places and len(step.chunks) < places:
             self.narrow_steps[group.id] += 1
         # The suspects are at most all that the replicas held, and each needs only its prefill.
-        prefill = -(-LONGEST // group.limits.token_budget) + 2
+        stages = group.limits.stages
+        prefill = stages * (-(-LONGEST * stages // group.limits.token_budget) + 2)
         most = 2 * sum(kind.limits.max_requests for kind in self.kinds) * prefill
         assert self.narrow_steps[group.id] <= most, "batching did not come back"
 
@@ -158,6 +167,7 @@ class Run(Engine):
         if fault in ("spoil a host", "hinder starts"):
             return self.trouble is None and self.spoil(machine, fault == "spoil a host")
         whole = [g for g in self.serving.values() if not (g.broken or g.next_fault)]
+        whole = [group for group in whole if group.borders or fault != "garble a link"]
         return bool(whole) and fault != "partition" and self.harm(rng.choice(whole), fault)
 
     def harm(self, group, fault):
@@ -185,9 +195,9 @@ class Run(Engine):
         rng = self.rng
         if wrongly:
             # Ranks that all err alike, or one rank alone, pass the rank check: that is its limit.
-            alone = [g for g in self.groups.values() if set(g.machines) == {machine}]
+            widths = [g.width for g in self.groups.values() if machine in g.machines]
             kinds = [k.settings for k in self.kinds if k.settings.device in machine.devices]
-            if 1 in [*(k.tensor_parallel_size for k in kinds), *(len(g.machines) for g in alone)]:
+            if 1 in [*(k.tensor_parallel_size for k in kinds), *widths]:
                 return False
             machine.error_rate = rng.choice([1, 1, 0.3, 0.05])
             machine.errors_spread = rng.random() < 0.3
@@ -226,9 +236,7 @@ class Run(Engine):
     def serve(self, replica, launched):
         super().serve(replica, launched)
         wrong = {host.node for host in self.status().avoided if host.code == "wrong"}
-        assert not launched.nodes & wrong or len(launched.ranks) > 1, (
-            "a wrong host serves unchecked"
-        )
+        assert not launched.nodes & wrong or launched.width > 1, "a wrong host serves unchecked"
 
     def _could_serve(self, replica):
         """Whether the sound hosts have room, and enough of them are up to outvote a wrong one."""
@@ -249,7 +257,7 @@ class Run(Engine):
             assert self.outside_faults + own > self.max_restarts, "it gave up too soon"
 
     def whole(self):
-        sizes = [kind.settings.tensor_parallel_size for kind in self.kinds]
+        sizes = [size_of(kind.settings) for kind in self.kinds]
         return [len(replica.ranks) for replica in self.status().replicas] == sizes
 
 

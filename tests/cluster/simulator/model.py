@@ -2,7 +2,7 @@
 
 from lockstep.scheduler.messages import Outcome, Reply, Score
 
-TOKENS = 4
+TOKENS, LAYERS = 4, 12
 CRASH, HANG, CRASH_DRIVER = POISONS = 7, 8, 9  # prompt tokens that do so when they are reached
 
 
@@ -66,6 +66,11 @@ class Ranks:
                 scores.append(Score(tokens[position + 1], logprob))
         # As in the real model, the digest depends on the chunk's bounds and on the device.
         return Outcome(scores, hidden_digest=hash((state, chunk.count, self.salt)) % (1 << 63))
+
+
+def handed_on(outcome, border):
+    """What a stage that ends there makes of the chunk."""
+    return Outcome([], hidden_digest=hash((outcome.hidden_digest, border)) % (1 << 63))
 
 
 def spoilt(outcome, noise):
