@@ -25,7 +25,7 @@ _WATCH_SECONDS = 0.5
 
 class AsyncLLM:
     def __init__(self, engine_args: EngineArgs) -> None:
-        self.engine = LLMEngine(engine_args)
+        self.engine = LLMEngine(engine_args, serving=True)
         self.model_config, self.fingerprint = self.engine.model_config, self.engine.fingerprint
         self.tokenizer = self.engine.tokenizer
         self.dead_error: Exception | None = None

@@ -68,7 +68,8 @@ def _close(deployment: Deployment, owner: int) -> None:
 class LLMEngine:
     """One thread uses it at a time, though any may call `prepare`, `chat.render` and `wake`."""
 
-    def __init__(self, engine_args: EngineArgs) -> None:
+    def __init__(self, engine_args: EngineArgs, *, serving: bool = False) -> None:
+        """With `serving`, even a lone GPU's rank gets a process of its own."""
         self.args = args = EngineArgs(**vars(engine_args))  # Fields may have been assigned to.
         if args.dtype not in ("auto", "bfloat16"):
             logger.warning("dtype is %s, but Lockstep's arithmetic is always bf16", args.dtype)
@@ -79,7 +80,7 @@ class LLMEngine:
         model = find_model(args)
         self.model_config = ModelConfig(args, model)
 
-        self._deployment = deploy(args, model)
+        self._deployment = deploy(args, model, serving)
         self._finalizer = weakref.finalize(self, _close, self._deployment, os.getpid())
         try:
             self.text = load_tokenizer(args, model)  # While the ranks start.
@@ -199,7 +200,9 @@ class LLMEngine:
             if update.request not in self._samples:
                 continue
             answer, sample = self._samples[update.request]
-            answer.take(sample, self._unless_outgrown(answer.request, update))
+            if update.finish_reason == "length":
+                update = self._unless_outgrown(answer.request, update)
+            answer.take(sample, update)
             advanced[answer.name] = answer
             if sample.finish_reason:
                 del self._samples[sample.id]
@@ -224,7 +227,7 @@ class LLMEngine:
 
     def _unless_outgrown(self, request: Prepared, update: Update) -> Update:
         """An answer that the cache cut short is an error: `length` would depend on the cluster."""
-        if update.finish_reason != "length" or request.sampling.max_tokens <= self._room(request):
+        if request.sampling.max_tokens <= self._room(request):
             return update
         error = (
             f"the answer outgrew the KV cache, which has {self._positions} positions, after a "

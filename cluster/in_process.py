@@ -1,5 +1,6 @@
 """One rank and its driver in the caller's process. Each poll runs a step."""
 
+import gc
 import math
 import os
 import socket
@@ -57,6 +58,8 @@ class InProcess(Deployment):
         worker.allocate(self.profile.limits.blocks)
         self.router = Router(1)
         self._start_driver()
+        if worker.runner.overlaps:  # The GPU would idle while a collection walked all of torch.
+            gc.freeze()
         return self.profile
 
     def _start_driver(self) -> None:
@@ -107,5 +110,7 @@ class InProcess(Deployment):
         )
 
     def _close(self) -> None:
+        if self.blueprint.setup.device == "cuda":
+            gc.unfreeze()
         for holder_of_weights in ("_driver", "_worker"):
             vars(self).pop(holder_of_weights, None)

@@ -26,7 +26,8 @@ def _holds_own_device(settings: Settings) -> bool:
     return holds_own_device(settings)
 
 
-def deploy(settings: Settings, model: Model) -> Deployment:
+def deploy(settings: Settings, model: Model, serving: bool = False) -> Deployment:
+    """`serving` says that other threads of this process will be busy, as a server's are."""
     # Refuse what can be told without looking for a GPU.
     choose_arithmetic(settings, model, gpus=asks_for_gpus(settings))
     backend, kinds = settings.distributed_executor_backend, kinds_of(settings)
@@ -55,7 +56,9 @@ def deploy(settings: Settings, model: Model) -> Deployment:
 
         chosen_instruction_set()
     Checkpoint(model.source.weight_files(), model.spec)
-    if single:
+    # A GPU would idle while its rank waited for Python's lock.
+    apart = serving and device == "cuda" and backend != "uni" and not at_hand
+    if single and not apart:
         return InProcess(settings, model, device)
 
     from lockstep.cluster.on_ray.private_ray import PrivateRay

@@ -28,6 +28,9 @@ class RequestState:
         self.computed = 0  # positions that the ranks have agreed on
         self.sent = 0  # those, and the ones in flight
         self.since = 0  # the step that last admitted it
+        self.length = len(request.prompt) + request.sampling.max_tokens  # at most
+        self._enders = siblings.enders(request.sampling.eos_token_ids)
+        self._safe_length = self.length if request.claim is None else 0
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []
         self.cached: int | None = None  # tokens found in the prefix cache when it first ran
@@ -46,10 +49,7 @@ class RequestState:
 
     def wants(self, ahead: bool) -> int:
         """The positions that it could compute now, or `ahead` of the token that is being drawn."""
-        if count := len(self.tokens) - self.sent:
-            return count
-        request = self.request
-        return int(ahead and self.sent + 1 < len(request.prompt) + request.sampling.max_tokens)
+        return len(self.tokens) - self.sent or (1 if ahead and self.sent + 1 < self.length else 0)
 
     def block_hashes(self, begin: int, end: int, block_size: int) -> Iterator[bytes]:
         for index in range(begin, end):
@@ -68,26 +68,28 @@ class RequestState:
         return self.drafter.propose(self.tokens, most, speculation) if speculation else []
 
     def advance(self, chunk: Chunk, outcome: Outcome) -> Update:
-        update = Update(self.request.id, cached_tokens=self.cached or 0, offset=self.delivered)
-        for score in outcome.scores:
-            self.next_scored += 1
-            if self.next_scored < len(self.request.prompt):
-                update.prompt_scores.append(score)
-                continue
+        scores, tokens = outcome.scores, self.tokens
+        update = Update(self.request.id, [], [], self.cached or 0, offset=self.delivered)
+        if (in_prompt := len(self.request.prompt) - 1 - self.next_scored) > 0:
+            update.prompt_scores, scores = scores[:in_prompt], scores[in_prompt:]
+        for score in scores:
             update.scores.append(score)
-            self.tokens.append(score.token)
-            if reason := self._finish_reason(score.token):
-                update.finish_reason = reason
-                break
+            tokens.append(token := score.token)
+            # Most tokens cannot end an answer, and this is a step's hottest loop.
+            if token in self._enders or len(tokens) >= self._safe_length:
+                update.finish_reason = self._finish_reason(token)
+                if update.finish_reason:
+                    break
             if self.constraint:
-                self.constraint.advance(score.token)
-        self.delivered += len(update.prompt_scores) + len(update.scores)
-        # A right draft was computed with the token that was then drawn.
-        right = max(len(update.scores) - 1, 0)
-        self.computed += chunk.count - len(chunk.drafts) + right
-        if chunk.drafts:
-            self.sent = self.computed
-            self.drafter.record(len(chunk.drafts), right)
+                self.constraint.advance(token)
+        taken = len(update.prompt_scores) + len(update.scores)
+        self.next_scored, self.delivered = self.next_scored + taken, self.delivered + taken
+        self.computed += chunk.count
+        if drafts := len(chunk.drafts):
+            # A right draft was computed with the token that was then drawn.
+            right = max(len(update.scores) - 1, 0)
+            self.computed = self.sent = self.computed - drafts + right
+            self.drafter.record(drafts, right)
         if (failure := outcome.failure) and not update.finish_reason:
             update.finish_reason = "error"
             update.error = _CAUSES[failure.cause].format(failure.position)

@@ -161,10 +161,11 @@ class Scheduler:
         decodes = -(-len(self._running) // self.limits.stages)
         for state in list(self._running.values()):
             own, wanted = self._groups.of(state), state.wants(ahead)
-            count = min(wanted, budget, own.allowance)
-            if count <= 0 or not state.blocks or state.awaits_mask or (wanted == 1 and not decodes):
+            count, held = wanted, len(state.blocks)
+            if count > budget or count > own.allowance:
+                count = min(budget, own.allowance)
+            if count <= 0 or not held or (wanted == 1 and not decodes) or state.awaits_mask:
                 continue
-            held = len(state.blocks)
             if state.sent + count > held * size and not self._make_room(state, count):
                 if state.blocks:  # Younger ones must land before they can give up their blocks.
                     return budget, False
@@ -282,8 +283,8 @@ class Scheduler:
         state.sent = end = start + count
         if end > len(state.blocks) * self.limits.block_size:
             self._grow(state)
-        scored = max(0, end - max(state.next_scored, start))
-        chunk = Chunk(state.request.id, start, count, scored, state.blocks[blocks_sent:])
+        scored = count if state.next_scored <= start else max(0, end - state.next_scored)
+        chunk = Chunk(state.request.id, start, count, scored, state.blocks[blocks_sent:], [], [])
         if self.limits.stages > 1:
             chunk.token = state.tokens[start]
         return chunk

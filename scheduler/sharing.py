@@ -62,8 +62,15 @@ class Siblings:
     def __init__(self, sampling: Sampling) -> None:
         self.lists = _lists(sampling)
         self.stop_token_ids = frozenset(sampling.stop_token_ids)
+        self._enders: dict[tuple[int, ...], frozenset[int]] = {}
         self._long = list_items(sampling) >= _WORTH_SHARING
         self._on_ranks: dict[int, list[int]] = {}  # each one's prompt, oldest first
+
+    def enders(self, eos_token_ids: tuple[int, ...]) -> frozenset[int]:
+        """The tokens that may end an answer."""
+        if eos_token_ids not in self._enders:
+            self._enders[eos_token_ids] = self.stop_token_ids.union(eos_token_ids)
+        return self._enders[eos_token_ids]
 
     def admit(self, request: Request, tokens: list[int]) -> Admission:
         """What the ranks need to be told. They never need the grammar, only its masks."""

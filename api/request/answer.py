@@ -71,6 +71,7 @@ class Answer:
         self._stop_tokens = _shared_set(
             request.sampling.stop_token_ids if self.engine_stops else ()
         )
+        self._final_only = request.params.output_kind is RequestOutputKind.FINAL_ONLY
         self._prompt_sent = False
         self._cached_tokens: int | None = None
         self._unfinished = len(samples)
@@ -95,7 +96,7 @@ class Answer:
     def take(self, sample: Sample, update: Update) -> None:
         """Tokens past a stop string are dropped, so how many a step brings changes nothing."""
         self._advanced.add(index := self._index_of[sample])
-        if index == 0:
+        if index == 0 and not sample.tokens:
             if self._cached_tokens is None:
                 self._cached_tokens = update.cached_tokens
             if self._prompt_logprobs is not None:
@@ -162,9 +163,9 @@ class Answer:
 
     def output(self) -> RequestOutput | None:
         """What the request's `output_kind` calls for now, if anything."""
-        kind, first = self.request.params.output_kind, self.samples[0]
-        if kind is RequestOutputKind.FINAL_ONLY and not self.finished:
+        if self._final_only and self._unfinished:
             return None
+        kind, first = self.request.params.output_kind, self.samples[0]
         prompt_logprobs = self._prompt_logprobs
         if prompt_logprobs and not (first.tokens or first.finish_reason):
             return None  # They go out whole, with the first tokens.

@@ -101,7 +101,8 @@ class Router:
             if update is None or repeated < 0:
                 continue
             wanted.append(update)
-            request.output += [score.token for score in update.scores]
+            for score in update.scores:
+                request.output.append(score.token)
             request.prompt_scored += len(update.prompt_scores)
             if update.finish_reason and ticket.moves:
                 self.abort(request.id)  # It may have ended on the replica that it left.

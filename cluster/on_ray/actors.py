@@ -1,5 +1,6 @@
 """The Ray actors. Ray starts and ends them, and carries none of their steps."""
 
+import gc
 import os
 import socket
 import time
@@ -65,8 +66,9 @@ def _interface_of(address: str) -> str:
 
 
 @contextmanager
-def _exit_on_failure() -> Iterator[None]:
-    """Ray would keep the process, whose sockets would go on answering heartbeats."""
+def _serving() -> Iterator[None]:
+    """Exits on a failure: Ray would keep the process, whose sockets would answer heartbeats."""
+    gc.freeze()  # Or each full collection would hold up a step while it walked every module.
     try:
         yield
     except Exception:  # Not `SystemExit`, which is how Ray ends an actor.
@@ -146,7 +148,7 @@ class WorkerActor(_Actor):
         return min(timeit.repeat(run, number=1, repeat=TIMED_RUNS))
 
     def serve(self) -> None:
-        with _exit_on_failure():
+        with _serving():
             self._bus.serve(self.worker.runner)
 
 
@@ -185,7 +187,7 @@ class DriverActor(_Actor):
 
     def serve(self) -> None:
         """Never returns: Ray ends the process, after the engine has looked into any fault."""
-        with _exit_on_failure():
+        with _serving():
             engine, encode = self._engine.socket, msgspec.msgpack.Encoder().encode
             peer, _ = engine.recv_multipart()  # The engine greets with an empty command.
             self._engine.remove_folder()

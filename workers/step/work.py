@@ -71,9 +71,9 @@ class StepWork:
 
     def feed_from(self, last: "StepWork") -> tuple[list[int], list[int]]:
         """The rows that are fed, and for each, which of the `last` step's samples is its token."""
-        draws = {last.chunks[at].request: nth for nth, (at, _) in enumerate(last.wanted)}
-        rows = [self.starts[at] for at in self.fed]
-        return rows, [draws[self.chunks[at].request] for at in self.fed]
+        starts, sequences, earlier = self.starts, self.sequences, last.sequences
+        draws = {earlier[at]: nth for nth, (at, _) in enumerate(last.wanted)}
+        return [starts[at] for at in self.fed], [draws[sequences[at]] for at in self.fed]
 
     def stand_in_for_failed_draws(self) -> None:
         """Such a request has ended, and the driver will pass over its chunk."""
