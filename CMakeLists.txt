@@ -24,10 +24,10 @@ function(add_with_flags name)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  # A full tile needs all 16 registers, and GCC's usual allocator spills some.
-  set(avx2 -mavx2 -mfma $<$<CXX_COMPILER_ID:GNU>:-fira-algorithm=priority>)
+  set(avx2 -mavx2 -mfma)
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
-  add_with_flags(isa/avx2 ${avx2})
+  # A full tile needs all 16 registers, and GCC's usual allocator spills some.
+  add_with_flags(isa/avx2 ${avx2} $<$<CXX_COMPILER_ID:GNU>:-fira-algorithm=priority>)
   add_with_flags(isa/avx512 ${avx512})
   add_with_flags(isa/avx512_bf16 ${avx512} -mavx512bf16)
   add_with_flags(multipliers/avx2 ${avx2})

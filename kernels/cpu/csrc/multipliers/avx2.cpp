@@ -6,10 +6,10 @@ namespace {
 // With the intrinsics, GCC reorders a full tile and then spills its sums.
 template <class Pairs, class Sums>
 LOCKSTEP_INLINE Sums add_products(Pairs a, Pairs b, Sums c) {
-  Sums products;
-  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-               : "+x"(c), "=&x"(products)
-               : "x"(a), "x"(b));
+  asm volatile("vpmaddwd %2, %1, %%ymm15; vpaddd %%ymm15, %0, %0"
+               : "+x"(c)
+               : "x"(a), "x"(b)
+               : "xmm15");
   return c;
 }
 
