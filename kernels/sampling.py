@@ -52,6 +52,10 @@ class SampleBatch:
     bans: NDArray[np.int32]
     masks: NDArray[np.uint32]  # [masks, ceil(width / 32)]: a set bit allows its token
 
+    @property
+    def most_alternatives(self) -> int:
+        return int(self.rows["alternatives"].max(initial=0))
+
 
 @dataclass(slots=True)
 class Samples:
@@ -63,3 +67,12 @@ class Samples:
     top_tokens: NDArray[np.int32]  # [rows, most alternatives], best first
     top_logprobs: NDArray[np.float32]
     on_device: Any = None  # a GPU's own `tokens`, for a step that starts before these arrive
+
+    @staticmethod
+    def of_words(words: NDArray[np.int32], on_device: Any = None) -> "Samples":
+        """Views of rows that hold each field in turn. `on_device` is a GPU's copy of them."""
+        floats, end = words.view(np.float32), 3 + (words.shape[1] - 3) // 2
+        tokens = None if on_device is None else on_device[:, 0]
+        return Samples(
+            words[:, 0], floats[:, 1], words[:, 2], words[:, 3:end], floats[:, end:], tokens
+        )

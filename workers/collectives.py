@@ -1,4 +1,4 @@
-"""How the ranks of a group sum and gather. Sums are int64, so no order can change them.
+"""How the ranks of a group sum and gather. Sums are integers, so no order can change them.
 
 Rank 0 opens a rendezvous, its address reaches the others by any means, and all of them join.
 """
@@ -21,7 +21,7 @@ class Group(Protocol):
     size: int
 
     def all_reduce(self, values: Array) -> None:
-        """Replace int64 `values` with their sum over the ranks."""
+        """Replace int64 `values` with their sum over the ranks. `TorchGroup` takes int32 too."""
 
     def all_gather(self, values: Array) -> Array:
         """Every rank's `values`, along a new first axis. It lasts until the next gather."""
@@ -134,9 +134,10 @@ class TorchGroup:
             self._group = dist.ProcessGroupNCCL(store, rank, size, options)
         kinds = dist.distributed_c10d
         self._reduce, self._gather = kinds.AllreduceOptions(), kinds.AllgatherOptions()
-        self._scatter = kinds.ReduceScatterOptions()
+        self._scatter, self._exchange = kinds.ReduceScatterOptions(), kinds.AllToAllOptions()
         # NCCL then runs on the kernels' own stream, with no events between the two.
-        self._reduce.asyncOp = self._gather.asyncOp = self._scatter.asyncOp = False
+        for kind in (self._reduce, self._gather, self._scatter, self._exchange):
+            kind.asyncOp = False
 
     def connect(self) -> None:
         """Run each kind of collective once, since NCCL only connects when it is first used."""
@@ -147,9 +148,10 @@ class TorchGroup:
             where = Gpu(self._gpu).where
         ones = torch.ones(self.size, dtype=torch.int64, device=where)
         gathered, own = self.all_gather(ones), self.reduce_scatter(ones)
+        exchanged = self.all_to_all(ones)
         self.all_reduce(ones)
         # Reading the results waits for the GPU.
-        sums = [*ones.tolist(), *own.tolist(), *gathered.sum(0).tolist()]
+        sums = [*ones.tolist(), *own.tolist(), *gathered.sum(0).tolist(), int(exchanged.sum())]
         if set(sums) != {self.size}:
             raise ConnectionError(f"{self.size} ranks each added 1, and got {sums}")
 
@@ -160,6 +162,13 @@ class TorchGroup:
         gathered = empty_beside(values, self.size, *values.shape)
         finish(self._group._allgather_base(*map(self._bytes, (gathered, values)), self._gather))
         return gathered
+
+    def all_to_all(self, values: Array) -> Array:
+        """Send `values[r]` to rank `r`. Returns what each rank sent to this one."""
+        received = empty_beside(values, *values.shape)
+        both = map(self._bytes, (received, values))
+        finish(self._group.alltoall_base(*both, [], [], self._exchange))
+        return received
 
     def send(self, values: Array) -> Any:
         """To the other of two ranks. Leave `values` as they are until the result is finished."""
@@ -175,7 +184,7 @@ class TorchGroup:
         return slice(min(self.rank * share, rows), min((self.rank + 1) * share, rows))
 
     def reduce_scatter(self, values: Array) -> Array:
-        """This rank's rows of the sum of int64 `values`."""
+        """This rank's rows of the sum of integer `values`."""
         share, own = -(-len(values) // self.size), self.own_rows(len(values))
         sums = empty_beside(values, share, *values.shape[1:])
         tensors = map(self._torch.as_tensor, (sums, _padded(values, share * self.size)))

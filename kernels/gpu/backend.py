@@ -126,21 +126,15 @@ class GpuBackend:
     def join_columns(self, shards: Array, width: int) -> Array:
         return shards.transpose(0, 1).flatten(1)[:, :width].contiguous()
 
-    def sample(self, logits: Array, batch: SampleBatch) -> Samples:
+    def sample_words(self, logits: Array, batch: SampleBatch, most: int) -> Array:
+        """On the device, what `Samples.of_words` takes, with room for `most` alternatives."""
         arrays: list[NDArray[Any]] = [batch.rows, batch.edits, batch.bans, batch.masks]
         words = [np.frombuffer(array.tobytes() or bytes(4), np.int32) for array in arrays]
-        most = int(batch.rows["alternatives"].max(initial=0))
-        results = sampler.sample(logits, Staging(self.gpu, words).send(), most)
-        out = self.download(results)
-        floats = out.view(np.float32)
-        return Samples(
-            out[:, 0],
-            floats[:, 1],
-            out[:, 2],
-            out[:, 3 : 3 + most],
-            floats[:, 3 + most :],
-            results[:, 0],
-        )
+        return sampler.sample(logits, Staging(self.gpu, words).send(), most)
+
+    def sample(self, logits: Array, batch: SampleBatch) -> Samples:
+        words = self.sample_words(logits, batch, batch.most_alternatives)
+        return Samples.of_words(self.download(words), words)
 
     def digests(self, rows: Array) -> NDArray[np.uint64]:
         return self.download(rowwise.digests(rows)).view(np.uint64)

@@ -90,7 +90,12 @@ def test_ranks_that_join_run_each_collective_once():
 
     with ThreadPoolExecutor(3) as pool:
         for _, calls in list(pool.map(join, range(3))):
-            assert calls == ["_allgather_base", "_reduce_scatter_base", "allreduce"]
+            assert calls == [
+                "_allgather_base",
+                "_reduce_scatter_base",
+                "allreduce",
+                "alltoall_base",
+            ]
 
 
 @pytest.mark.parametrize("spoilt", [1, 4], ids=["a prompt's second piece", "a decode"])

@@ -160,6 +160,32 @@ def test_the_check_finds_what_tritons_defaults_do(architecture):
     assert departures(flawed.careless, torch.float32) == careless | {"a flush", "a contraction"}
 
 
+@pytest.mark.parametrize("architecture", MMA)
+@compiled
+def test_the_narrow_wire_has_one_pair_of_binaries_for_every_step(architecture, tmp_path):
+    """So the check at start, which has few rows, runs those that serve."""
+    import torch
+
+    from lockstep.kernels.gpu.narrow import narrow, widen
+    from lockstep.kernels.narrow import Packing
+    from tests.gpu.machine_code import binaries
+
+    def work(_):
+        counts = torch.empty((3, 7), dtype=torch.int32, device="meta")
+        for nth, (rows, pieces) in enumerate([(50, 7), (513, 1), (8192, 7)]):
+            packing = Packing(rows, 8192 + 16, nth, 7, pieces)
+            sums = torch.empty((rows, packing.width), dtype=torch.int64, device="meta")
+            piece = narrow(sums, packing, counts[nth])[: packing.shape[1]]
+            widen(piece, packing, sums[: packing.share])
+
+    fresh_cache(tmp_path)
+    packs, adds = binaries(architecture, work)
+    for binary in (packs, adds):
+        check(binary, architecture)
+        assert binary.stack == 0, binary
+    assert re.search(r"ld\.global\.v[24]\.b64", packs.code["ptx"]), "its loads are not vectors"
+
+
 @compiled
 def test_every_matmul_of_a_narrow_shard_has_100_programs():
     from tests.gpu.machine_code import launches, serve

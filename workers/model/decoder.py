@@ -1,5 +1,6 @@
 """The forward pass of every family on one rank: the embedding, each block, and the logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,15 @@ from numpy.typing import NDArray
 
 from lockstep.kernels.interface import Array, Backend, Layout, Stream
 from lockstep.kernels.rotary import Angles
-from lockstep.workers.collectives import Group, TorchGroup
+from lockstep.workers.collectives import Group, TorchGroup, empty_beside
 from lockstep.workers.model.blocks.block import Block, Rows
 from lockstep.workers.model.sharding import Shard
 from lockstep.workers.model.weights import Weights
 from lockstep.workers.pipeline import handover_width, unpacked
+from lockstep.workers.wire import MOST_SUMS, NarrowWire
+
+_NARROW_ROWS = 16
+"""With fewer, a collective's latency outweighs its bytes, even at 1 Gbit/s."""
 
 
 @dataclass(slots=True)
@@ -35,11 +40,11 @@ class _Scattered:
 
     def __init__(self, group: TorchGroup, stream: Stream) -> None:
         self._group, self._stream, self._rows = group, stream, len(stream.flags)
-        own = group.own_rows(self._rows)
+        self.reduce_scatter, own = group.reduce_scatter, group.own_rows(self._rows)
         self._own = Stream(stream.residual[own], stream.flags[own], stream.checksums[own])
 
     def add_norm(self, backend: Backend, sums: Array, by: Block, norm: Array, eps: float) -> Array:
-        sums = self._group.reduce_scatter(sums)
+        """`sums` are of this rank's rows."""
         x = backend.add_norm(self._own, norm, eps, sums, by.bias, by.post_norm)
         return self._group.gather_rows(x, self._rows)
 
@@ -48,6 +53,12 @@ class _Scattered:
         gather, own, rows = self._group.gather_rows, self._own, self._rows
         residual = gather(own.residual, rows) if with_residual else self._stream.residual
         return Stream(residual, gather(own.flags, rows), gather(own.checksums, rows))
+
+
+def _copy(values: Array) -> Array:
+    copy = empty_beside(values, *values.shape)
+    copy[...] = values
+    return copy
 
 
 class Decoder:
@@ -62,8 +73,16 @@ class Decoder:
         self.caches: list[Array | None] = []  # of each block
         self.scatter_rows: int | None = None
         """Steps of at least this many rows take the reduce-scatter form, in a `TorchGroup`."""
+        self.wire: NarrowWire | None = None
+        if isinstance(group, TorchGroup) and group.size > 1 and backend.arithmetic == 2:
+            self.wire = NarrowWire(group, backend, len(weights.blocks))
+        self.narrow_rows = _NARROW_ROWS
+        """Steps of at least this many rows take the `wire`, and end with a wait for the device."""
+        self.before_wait: Callable[[], None] | None = None
 
     def allocate(self, blocks: int) -> None:
+        if self.wire:
+            self.wire.forget()
         self.caches = [block.new_cache(self.backend, blocks) for block in self._weights.blocks]
 
     def inputs(
@@ -98,6 +117,20 @@ class Decoder:
         return stream
 
     def layers(self, inputs: Inputs, stream: Stream) -> tuple[Array, Stream]:
+        wire, rows = self.wire, len(stream.flags)
+        if wire and self.narrow_rows <= rows <= MOST_SUMS // self.spec.hidden_size:
+            first_try = Stream(*map(_copy, (stream.residual, stream.flags, stream.checksums)))
+            wire.begin()
+            results = self._blocks(inputs, first_try, wire)
+            if wire.complete(self.before_wait):
+                return results
+            # Some sums were wrong. The second try overwrites all that they put in the cache.
+            del first_try, results
+        return self._blocks(inputs, stream, None)
+
+    def _blocks(
+        self, inputs: Inputs, stream: Stream, wire: NarrowWire | None
+    ) -> tuple[Array, Stream]:
         """Only kernels and collectives may touch an array here, since this may be recorded."""
         backend, blocks, eps = self.backend, self._weights.blocks, self.spec.norm_eps
         angles = dict(zip(self._angles, inputs.angles, strict=True))
@@ -107,13 +140,19 @@ class Decoder:
         # A stage that hands its stream on has no use for the last norm, so any weight will do.
         last_norm = self._weights.final_norm if self.shard.last else blocks[0].norm
         next_norms = [block.norm for block in blocks[1:]] + [last_norm]
-        for block, cache, next_norm in zip(blocks, self.caches, next_norms, strict=True):
+        for nth, (block, cache, norm) in enumerate(
+            zip(blocks, self.caches, next_norms, strict=True)
+        ):
             sums = block.forward(rows, x, cache)
             if scattered:
-                x = scattered.add_norm(backend, sums, block, next_norm, eps)
+                sums = wire.reduce_scatter(sums, nth) if wire else scattered.reduce_scatter(sums)
+                x = scattered.add_norm(backend, sums, block, norm, eps)
+                continue
+            if wire:
+                wire.all_reduce(sums, nth)
             else:
                 self.group.all_reduce(sums)
-                x = backend.add_norm(stream, next_norm, eps, sums, block.bias, block.post_norm)
+            x = backend.add_norm(stream, norm, eps, sums, block.bias, block.post_norm)
         return x, scattered.gathered(not self.shard.last) if scattered else stream
 
     def _scattered(self, stream: Stream) -> "_Scattered | None":
@@ -123,9 +162,13 @@ class Decoder:
             return _Scattered(group, stream) if group.size > 1 else None
         return None
 
+    def own_logits(self, hidden: Array) -> Array:
+        """Of this rank's part of the vocabulary."""
+        return self.backend.matmul(hidden, self._weights.lm_head, self.spec.logit_cap)
+
     def logits(self, hidden: Array) -> Array:
         """Every token's logit for each row, on every rank."""
-        own = self.backend.matmul(hidden, self._weights.lm_head, self.spec.logit_cap)
+        own = self.own_logits(hidden)
         if self.group.size == 1:
             return own
         return self.backend.join_columns(self.group.all_gather(own), self.spec.vocab_size)

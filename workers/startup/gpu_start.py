@@ -25,6 +25,7 @@ from lockstep.workers.startup.sizing import (
     footprint,
     in_units,
 )
+from lockstep.workers.startup.wire_check import check_wire
 from lockstep.workers.step.gpu_runner import GpuRunner
 from lockstep.workers.step.graphs import graph_sizes, padding
 
@@ -63,6 +64,7 @@ def check_model(
         *audited.findings(),
         check_sampler(backend, decoder.spec.vocab_size, 4),
         *probe.compare(wanted, runner.eager, runner.forward if runner.graph_sizes else None),
+        *check_wire(decoder, runner, probe, wanted),
     ]
 
 
@@ -164,10 +166,9 @@ class GpuStart:
         blank = decoder.blank_handover(rows)
         handed = None if blank is None else self._backend.upload(blank)
         hidden, _ = runner.eager(*padding(rows, 1, 1), handed)
-        # Two full pieces, since one lives until the next is made. Small ones compile their tiles.
-        for count in (17, 1, runner.piece, runner.piece) if decoder.shard.last else ():
-            logits = decoder.logits(hidden[:count])
-            self._backend.sample(logits, nucleus_batch(*logits.shape))
+        # Small pieces compile their tiles.
+        for count in (17, 1, runner.piece) if decoder.shard.last else ():
+            runner.sample(hidden[:count], nucleus_batch(min(count, rows), decoder.spec.vocab_size))
         return self._free - gpu.memory()[0]
 
 

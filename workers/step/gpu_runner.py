@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lockstep.kernels.gpu import rowwise
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.transfers import Staging
 from lockstep.kernels.interface import Array, Layout, Stream
+from lockstep.kernels.sampling import SampleBatch
 from lockstep.workers.model.decoder import Decoder, Inputs
 from lockstep.workers.step.graphs import Feed, Graphs
 from lockstep.workers.step.runner import Runner
@@ -17,6 +19,9 @@ from lockstep.workers.step.work import StepWork
 
 SCATTER_ROWS = 256
 """From here on, the bytes on the wire matter more than the number of collectives."""
+
+NARROW_ROWS = 513
+"""More than any graph has, since a narrow step waits for the device."""
 
 
 class GpuRunner(Runner):
@@ -30,7 +35,7 @@ class GpuRunner(Runner):
         self.backend, self.graph_sizes, self._max_length = backend, graph_sizes, max_length
         self._graphs: Graphs | None = None
         self._feed: Feed | None = None  # while a step is launched
-        decoder.scatter_rows = SCATTER_ROWS
+        decoder.scatter_rows, decoder.narrow_rows = SCATTER_ROWS, NARROW_ROWS
 
     def release(self) -> None:
         """Give back the cache, and the graphs that hold its addresses."""
@@ -62,6 +67,10 @@ class GpuRunner(Runner):
         if graph := self._graphs and self._graphs.fitting(layout):
             return graph.forward(tokens, layout, handed, self._feed)
         return self.eager(tokens, layout, handed)
+
+    def _sample_words(self, logits: Array, batch: SampleBatch, most: int) -> Array:
+        digests = rowwise.digests(logits).view(torch.int32).view(-1, 2)
+        return torch.cat([digests, self.backend.sample_words(logits, batch, most)], 1)
 
     @contextmanager
     def _launching(self, work: StepWork) -> Iterator[None]:

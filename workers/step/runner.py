@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels.interface import Array, Layout, Stream
+from lockstep.kernels.sampling import SampleBatch, Samples
 from lockstep.scheduler.messages import Reply, Step
 from lockstep.workers.model.decoder import Decoder
 from lockstep.workers.pipeline import Links
 from lockstep.workers.step.sequence import Sequence, sample_batch
+from lockstep.workers.step.shared_rows import least_shared_rows, sample_shared
 from lockstep.workers.step.work import StepWork
 
 
@@ -26,6 +29,7 @@ class Runner:
         self._width = decoder.spec.vocab_size
         self.piece = max(32, self.logits_bytes // (4 * self._width))
         self.with_digests = decoder.group.size > 1  # for the rank check
+        self.share_rows = least_shared_rows(decoder)
         self._sequences: dict[int, Sequence] = {}
         self._links = Links()
         self._under_way: StepWork | None = None
@@ -55,16 +59,24 @@ class Runner:
 
     def start(self, step: Step, answer: Callable[[Reply], object]) -> None:
         """If the step before has not been finished, `answer` gets its reply."""
-        if self.busy and not (self.overlaps and step.chunks):
-            answer(self.finish())
+
+        def answer_last() -> None:
+            if self.busy:
+                answer(self.finish())
+
+        if not (self.overlaps and step.chunks):
+            answer_last()
         work = StepWork(step, self._sequences_of(step))
         if step.chunks:
             with self._launching(work):
-                hidden = self._launch_forward(work)
+                self._decoder.before_wait = answer_last  # Its tokens need not wait for this step.
+                try:
+                    hidden = self._launch_forward(work)
+                finally:
+                    self._decoder.before_wait = None
                 # The device now has work, so the host can wait for the last step's tokens. The
                 # sampler's penalties and bad words need them.
-                if self.busy:
-                    answer(self.finish())
+                answer_last()
                 if self._decoder.shard.last:
                     self._launch_sampler(work, hidden)
         self._under_way = work
@@ -82,6 +94,28 @@ class Runner:
         self, tokens: NDArray[np.int32], layout: Layout, handed: Array | None = None
     ) -> tuple[Array, Stream]:
         return self._decoder.forward(self._decoder.inputs(tokens, layout, handed))
+
+    def sample(
+        self, hidden: Array, batch: SampleBatch
+    ) -> tuple[Samples, NDArray[np.uint64] | None]:
+        """Each row's sample, and the digest of its logits. All ranks must call this together."""
+        backend = self._backend
+        if self.share_rows is None or len(hidden) < self.share_rows:
+            logits = self._decoder.logits(hidden)
+            samples = backend.sample(logits, batch)
+            return samples, backend.digests(logits) if self.with_digests else None
+        own = partial(self._sample_words, most=batch.most_alternatives)
+        words = sample_shared(self._decoder, hidden, batch, own)
+        on_host = backend.download(words)
+        return Samples.of_words(on_host[:, 2:], words[:, 2:]), on_host[:, :2].view(np.uint64)[:, 0]
+
+    def _sample_words(self, logits: Array, batch: SampleBatch, most: int) -> Array:
+        """On the device: two words of each row's digest, and then those of `Samples.of_words`."""
+        got, digests = self._backend.sample(logits, batch), self._backend.digests(logits)
+        spare = (0, 0), (0, most - batch.most_alternatives)
+        columns = [field[:, None] for field in (digests, got.tokens, got.logprobs, got.ranks)]
+        columns += [np.pad(field, spare) for field in (got.top_tokens, got.top_logprobs)]
+        return np.hstack([column.view(np.int32) for column in columns])
 
     def _launching(self, work: StepWork) -> AbstractContextManager[None]:
         """Around all of a step's work on the device, none of which reads a result."""
@@ -121,10 +155,6 @@ class Runner:
         for begin in range(0, len(work.wanted), self.piece):
             piece = work.wanted[begin : begin + self.piece]
             whole = len(piece) == len(hidden)
-            logits = self._decoder.logits(
-                hidden if whole else hidden[backend.upload(work.rows_of(piece))]
-            )
+            rows = hidden if whole else hidden[backend.upload(work.rows_of(piece))]
             batch = sample_batch([(sequences[at], chunks[at], p) for at, p in piece], self._width)
-            samples = backend.sample(logits, batch)
-            digests = backend.digests(logits) if self.with_digests else None
-            work.pieces.append((piece, samples, digests))
+            work.pieces.append((piece, *self.sample(rows, batch)))

@@ -66,7 +66,10 @@ class _SharingGroup(TorchGroup):
         values.copy_(self.all_gather(values).sum(0))
 
     def reduce_scatter(self, values: Array) -> Array:
-        return self.all_gather(values)[:, self.own_rows(len(values))].sum(0)
+        return self.all_gather(values)[:, self.own_rows(len(values))].sum(0, dtype=values.dtype)
+
+    def all_to_all(self, values: Array) -> Array:
+        return self.all_gather(values)[:, self.rank]
 
 
 def _in_threads(size: int, work: Callable[[Group], Answers]) -> list[Answers]:
@@ -93,7 +96,8 @@ def _answers(context: Context, setup: WorkerSetup, group: Group, gpu: int = 0) -
     worker = Worker(setup, group, Seat(gpu=gpu))
     lengths, tokens = context.size(([1100, 300, 65, 64, 2, *range(10, 26)], 12), ([62, 3], 2))
     if context.mode == "rehearsal":
-        worker.decoder.scatter_rows = 1  # So that the first step takes that form.
+        # So that the first step takes those forms.
+        worker.decoder.scatter_rows, worker.decoder.narrow_rows = 1, 60
     return Answers(worker, setup, lengths, max_tokens=tokens, top_p=0.9, logprobs=2)
 
 
