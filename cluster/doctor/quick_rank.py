@@ -82,6 +82,10 @@ def check_collectives(backend: Backend, group: Group) -> list[Finding]:
     if isinstance(group, TorchGroup):
         scattered = group.gather_rows(group.reduce_scatter(up(given[group.rank])), rows)
         findings.append(same_bits("collective: reduce-scatter", (down(scattered), total)))
+        received = down(group.all_to_all(up(given[group.rank][: group.size])))
+        findings.append(
+            same_bits("collective: all-to-all", (received, np.stack(given)[:, group.rank]))
+        )
     return findings
 
 

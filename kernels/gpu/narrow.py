@@ -7,6 +7,7 @@ from lockstep.kernels.gpu.functions import ceil_div, kernel, launch
 from lockstep.kernels.narrow import LOW_BITS, Packing
 
 _LOW_BITS = tl.constexpr(LOW_BITS)
+_LOW_MASK = tl.constexpr((1 << LOW_BITS) - 1)
 _ELEMENTS = 2048  # that a program takes
 
 
@@ -29,7 +30,7 @@ def _narrow(
     parts = tl.load(sums + nth * share * WIDTH + index, index < held, 0)
     large = tl.abs(parts) > limit
     piece = words + nth * (share + side_rows) * WIDTH
-    low = tl.where(large, parts & ((1 << _LOW_BITS) - 1), parts)
+    low = tl.where(large, parts & _LOW_MASK, parts)
     tl.store(piece + index, low.to(tl.int32), index < share * WIDTH)
     count = tl.sum(large.to(tl.int32))
     if count > 0:

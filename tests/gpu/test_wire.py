@@ -4,10 +4,13 @@ from unittest import mock
 
 import pytest
 
+from lockstep.scheduler.drafts import Speculation
 from lockstep.scheduler.messages import Sampling
 from tests import models
+from tests.golden import family_jobs, golden
 from tests.gpu.apart import interpreted
 from tests.gpu.ranks import gpu_ranks, quick_start
+from tests.gpu.test_families import good_drafts
 from tests.threaded import ThreadedRanks
 from tests.workers import test_wire as on_cpu
 from tests.workers.test_shared_rows import JOBS, results
@@ -41,6 +44,21 @@ def test_large_parts_a_full_side_buffer_and_flags_change_no_bit(massive):
     for worker in ranks.workers:
         worker.decoder.scatter_rows = worker.decoder.narrow_rows = 1
     on_cpu.check_large_parts(ranks, ThreadedRanks(massive, arithmetic=2))
+
+
+@pytest.mark.slow
+@interpreted
+def test_a_golden_hash(tiny):
+    """The prompt takes the reduce-scatter form, and the steps after it the all-reduce."""
+    with quick_start(), good_drafts(tiny):
+        ranks = gpu_ranks(tiny, 3, max_length=192)
+        for worker in ranks.workers:
+            worker.decoder.scatter_rows, worker.decoder.narrow_rows = 100, 1
+        seen = on_cpu.completions(ranks)
+        hashes = ranks.digests(
+            family_jobs()[1:2], speculation=Speculation(num_speculative_tokens=15)
+        )
+    assert hashes == golden("families", 2)["llama"][1:2] and len(seen) > 1 and all(seen)
 
 
 @interpreted
@@ -95,7 +113,8 @@ def test_the_check_at_start_names_a_fault_in_each_form(four_slices):
         return {finding.name: finding.passed for finding in found}
 
     def checked():
-        return [future.result() for future in ranks.each(check)][0]
+        first, *_ = [future.result() for future in ranks.each(check)]
+        return first
 
     def widen(piece, packing, sums, sound=narrow.widen):
         sound(piece, packing, sums)

@@ -95,7 +95,7 @@ class Shard:
 
     @property
     def wire_bytes_per_token(self) -> int:
-        """What a rank puts into the collectives for one generated token."""
+        """What a rank puts into the collectives for one generated token, in a small step."""
         if self.ranks == 1:
             return 0
         sums = len(self.blocks) * (self.spec.hidden_size + TAIL) * 8

@@ -113,9 +113,9 @@ class Runner:
         """On the device: two words of each row's digest, and then those of `Samples.of_words`."""
         got, digests = self._backend.sample(logits, batch), self._backend.digests(logits)
         spare = (0, 0), (0, most - batch.most_alternatives)
-        columns = [field[:, None] for field in (digests, got.tokens, got.logprobs, got.ranks)]
-        columns += [np.pad(field, spare) for field in (got.top_tokens, got.top_logprobs)]
-        return np.hstack([column.view(np.int32) for column in columns])
+        tops = [np.pad(top, spare) for top in (got.top_tokens, got.top_logprobs)]
+        fields: list[Array] = [digests, got.tokens, got.logprobs, got.ranks]
+        return np.hstack([part.view(np.int32) for part in [f[:, None] for f in fields] + tops])
 
     def _launching(self, work: StepWork) -> AbstractContextManager[None]:
         """Around all of a step's work on the device, none of which reads a result."""
