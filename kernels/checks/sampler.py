@@ -10,6 +10,8 @@ from lockstep.kernels.interface import Backend
 from lockstep.kernels.reference import sampler as reference
 from lockstep.kernels.sampling import EDIT, ROW, SampleBatch
 
+RESULTS = "tokens", "logprobs", "ranks", "top_tokens", "top_logprobs"
+
 # The first rows of every batch: each way to choose a token, even if the batch is small.
 _WAYS: list[dict[str, Any]] = [
     {"temperature": 1, "top_p": 0, "top_k": 0, "min_weight": 0, "alternatives": 2},
@@ -60,5 +62,5 @@ def check_sampler(backend: Backend, width: int, rows: int) -> Finding:
     rng = np.random.default_rng(width)
     logits, batch = random_logits(rng, rows, width), random_batch(rng, rows, width)
     got, wanted = backend.sample(backend.upload(logits), batch), reference.sample(logits, batch)
-    pairs = [(getattr(got, name), getattr(wanted, name)) for name in got.__slots__]
+    pairs = [(getattr(got, name), getattr(wanted, name)) for name in RESULTS]
     return same_bits(f"sampler: {rows} rows of {width} ids", *pairs)

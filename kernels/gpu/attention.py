@@ -9,6 +9,13 @@ import torch
 import triton.language as tl
 
 from lockstep.kernels import grid
+from lockstep.kernels.gpu.attention_plan import (
+    SEARCH,
+    SEGMENT,
+    assignment,
+    first_visible,
+    segments_seen,
+)
 from lockstep.kernels.gpu.cache import BLOCK, page_of
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.gpu.functions import (
@@ -28,17 +35,10 @@ from lockstep.kernels.gpu.grids import exact_dot, exponent, multiples
 from lockstep.kernels.gpu.tiles import has_mma_sync_only
 from lockstep.kernels.interface import AttentionShape, Layout
 
-_SEGMENT = tl.constexpr(grid.SEGMENT)
 _NO_TOP = tl.constexpr(-(2.0**100))  # below every score
-_SEARCH = tl.constexpr(128)  # sequences or heads looked at in one go
 _STATS = tl.constexpr(16)  # floats after a segment's sums: its maximum, its denominator, padding
 _MOST_VALUES = 128  # columns of the result that a program has registers for
 _MOST_PARTS_BYTES = 192 << 20
-
-
-@inline
-def _first_visible(position: tl.tensor, window: tl.tensor) -> tl.tensor:
-    return tl.where(window > 0, tl.maximum(position - window + 1, 0), 0)
 
 
 @inline
@@ -91,38 +91,22 @@ def _result(sums: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @inline
-def _sequence_of(
-    tile: tl.tensor,
-    starts: tl.tensor,
-    sequences: tl.tensor,
-    group: tl.tensor,
-    QUERIES: tl.constexpr,
-) -> tl.tensor:
-    """Sequence i has the tiles from `starts[i] * group // QUERIES + i` on, which is enough."""
-    found = -1
-    for base in range(0, sequences, _SEARCH):
-        nth = base + tl.arange(0, _SEARCH)
-        first = tl.load(starts + nth, nth < sequences, 0) * group // QUERIES + nth
-        found += tl.sum(((nth < sequences) & (first <= tile)).to(tl.int32))
-    return found
-
-
-@inline
 def _heads_of(kv_head: tl.tensor, head_map: tl.tensor, heads: tl.tensor) -> tl.tensor:
     """Where the query heads that read `kv_head` begin and end."""
     begin, end = 0, 0
-    for base in range(0, heads, _SEARCH):
-        nth = base + tl.arange(0, _SEARCH)
+    for base in range(0, heads, SEARCH):
+        nth = base + tl.arange(0, SEARCH)
         read = tl.load(head_map + nth, nth < heads, kv_head + 1)
         begin += tl.sum((read < kv_head).to(tl.int32))
         end += tl.sum((read <= kv_head).to(tl.int32))
     return begin, end
 
 
-@kernel("starts positions tables sequences table_width heads kv_heads group segments window")
+@kernel("starts positions tables sequences table_width heads kv_heads group spare slots window")
 def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
+    cache_integers: tl.tensor,
     cache_floats: tl.tensor,
     head_map: tl.tensor,
     starts: tl.tensor,
@@ -130,12 +114,14 @@ def _attend(
     tables: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
+    first_slots: tl.tensor,
     sequences: tl.tensor,
     table_width: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
-    segments: tl.tensor,
+    spare: tl.tensor,
+    slots: tl.tensor,
     window: tl.tensor,
     cap: tl.tensor,
     SIZE: tl.constexpr,
@@ -144,14 +130,16 @@ def _attend(
     QUERIES: tl.constexpr,
     TENSOR_CORES: tl.constexpr,
 ) -> None:
-    """Given `parts`, programs share a tile's segments out and leave the folding to `_merge`."""
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # A prompt's last tiles take longest.
-    sequence = _sequence_of(tile, starts, sequences, group, QUERIES)
-    start = tl.load(starts + sequence)
-    count = (tl.load(starts + sequence + 1) - start) * group
-    first_query = (tile - start * group // QUERIES - sequence) * QUERIES
-    if first_query >= count:
+    """A row's entry in `first_slots` becomes that of its first segment, or -1 if it needs none."""
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # A prompt's last tiles take longest.
+    sequence, place, lanes, first_slot = assignment(
+        program, starts, positions, sequences, window, group, spare, slots, QUERIES
+    )
+    if sequence < 0:
         return
+    start = tl.load(starts + sequence)
+    tokens = tl.load(starts + sequence + 1) - start
+    count, first_query = tokens * group, place // lanes * QUERIES
     kv_head = tl.program_id(1) % kv_heads
     first_head, end_head = _heads_of(kv_head, head_map, heads)
     query = first_query + tl.arange(0, QUERIES)[:, None]
@@ -161,30 +149,37 @@ def _attend(
 
     base = tl.load(positions + start)
     position = base + query // group
-    earliest = _first_visible(position, window)
+    earliest = first_visible(position, window)
     first, last = (
         base + first_query // group,
         base + (tl.minimum(first_query + QUERIES, count) - 1) // group,
     )
     # Some query sees each position from `begin` to `last`, and all see `common` to `first`.
-    begin, common = _first_visible(first, window), _first_visible(last, window)
+    begin, common = first_visible(first, window), first_visible(last, window)
+    # Each token has a slot for every segment that its sequence sees.
+    slot_0 = first_slot - first_visible(base, window) // SEGMENT
+    slot_0 += query // group * segments_seen(base, tokens, window)
+    own_slot = tl.where(lanes > 1, slot_0 + earliest // SEGMENT, -1)
+    tl.store(first_slots + start + query // group, own_slot, query < count)
 
     depth, within = tl.arange(0, PADDED), tl.arange(0, BLOCK)
-    column = tl.program_id(1) // kv_heads * VALUES + tl.arange(0, VALUES)[None, :]
+    column = tl.arange(0, VALUES)[None, :]
+    if VALUES < PADDED:
+        column += tl.program_id(1) // kv_heads * VALUES
     q = tl.load(queries + head_row * SIZE + depth[None, :], real & (depth[None, :] < SIZE), 0.0)
     table = tables + sequence.to(tl.int64) * table_width
     all_sums, all_top, all_total = _empty(QUERIES, VALUES)
-    first_segment = begin // _SEGMENT + tl.program_id(2)
-    for segment in range(first_segment, last // _SEGMENT + 1, tl.num_programs(2)):
+    lines = within.to(tl.int64) * SIZE  # As int32, addresses would take more instructions.
+    for segment in range(begin // SEGMENT + place % lanes, last // SEGMENT + 1, lanes):
         sums, top, total = _empty(QUERIES, VALUES)
-        first_block = tl.maximum(segment * _SEGMENT, begin) // BLOCK
-        end_block = tl.minimum((segment + 1) * _SEGMENT - 1, last) // BLOCK + 1
+        first_block = tl.maximum(segment * SEGMENT, begin) // BLOCK
+        end_block = tl.minimum((segment + 1) * SEGMENT - 1, last) // BLOCK + 1
         # The table is read a block ahead. Or Triton gives it stages that the cache's loads need.
         entry = tl.load(table + first_block)
         for block in range(first_block, end_block):
             page, units_at = page_of(entry, kv_head, kv_heads, SIZE)
             entry = tl.load(table + block + 1, block + 1 < end_block, 0)
-            keys_at = cache + page + depth[:, None] + within[None, :].to(tl.int64) * SIZE
+            keys_at = cache + page + depth[:, None] + lines[None, :]
             scores = exact_dot(q, tl.load(keys_at, depth[:, None] < SIZE, 0.0), TENSOR_CORES)
             if cap is not None:
                 scores = soft_cap(scores, cap)
@@ -193,55 +188,52 @@ def _attend(
                 past_earliest = (within[None, :] + (at - earliest)).to(tl.uint32)
                 visible = past_earliest <= (position - earliest).to(tl.uint32)
                 scores = tl.where(visible, scores, -INFINITY)
-            # Slots that no query sees may hold NaN, which a probability of zero would not hide.
-            # The nearest one that is seen is read in their place. A page has values from line
-            # `BLOCK` on. Addresses that are added up in this order take the fewest instructions.
-            line = tl.minimum(tl.maximum(within + BLOCK, begin + BLOCK - at), last + BLOCK - at)
-            integers_at = cache + page + column + line[:, None].to(tl.int64) * SIZE
+            # What no query sees is finite, so a probability of zero hides it.
+            integers_at = cache_integers + page + column + lines[:, None]
             integers = tl.load(integers_at, (column < SIZE) | (SIZE == PADDED), 0.0)
-            units = tl.load(cache_floats + (units_at - BLOCK) + line)[None, :]
+            units = tl.load(cache_floats + units_at + within)[None, :]
             sums, top, total = _with_block(sums, top, total, scores, integers, units, TENSOR_CORES)
-        if parts is None:
+        if lanes == 1:
             all_sums, all_top, all_total = _fold(all_sums, all_top, all_total, sums, top, total)
         else:
-            part = parts + (head_row * segments + segment) * (PADDED + _STATS)
+            part = parts + ((slot_0 + segment) * heads + head) * (PADDED + _STATS)
             tl.store(part + column, sums, real)
             tl.store(part + PADDED, top, real)
             tl.store(part + PADDED + 1, total, real)
-    if parts is None:
+    if lanes == 1:
         tl.store(
             out + head_row * SIZE + column, _result(all_sums, all_total), real & (column < SIZE)
         )
 
 
-@kernel("positions count heads segments window")
+@kernel("starts positions sequences heads window")
 def _merge(
     parts: tl.tensor,
+    first_slots: tl.tensor,
+    starts: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
-    count: tl.tensor,
+    sequences: tl.tensor,
     heads: tl.tensor,
-    segments: tl.tensor,
     window: tl.tensor,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """`count` is rows times heads."""
     head_row = own_rows(ROWS)
-    column = tl.arange(0, PADDED)[None, :]
-    position = tl.load(positions + tl.minimum(head_row, count - 1) // heads)
-    first, last = _first_visible(position, window) // _SEGMENT, position // _SEGMENT
+    row, column = head_row // heads, tl.arange(0, PADDED)[None, :]
+    slot = tl.load(first_slots + row, row < tl.load(starts + sequences), -1)
+    position = tl.load(positions + row, slot >= 0, 0)
+    count = tl.where(slot >= 0, segments_seen(position, 1, window), 0)
     sums, top, total = _empty(ROWS, PADDED)
-    for segment in tl.range(tl.min(first), tl.max(last) + 1, num_stages=4):
-        seen = (head_row < count) & (segment >= first) & (segment <= last)
-        part = parts + (head_row * segments + segment) * (PADDED + _STATS)
+    for nth in tl.range(tl.max(count), num_stages=4):
+        seen = nth < count
+        part = parts + ((slot + nth) * heads + head_row % heads) * (PADDED + _STATS)
         next_sums = tl.load(part + column, seen, 0.0)
         next_top = tl.where(seen, tl.load(part + PADDED, seen, 0.0), _NO_TOP)
         next_total = tl.load(part + PADDED + 1, seen, 0.0)
         sums, top, total = _fold(sums, top, total, next_sums, next_top, next_total)
-    inside = (head_row < count) & (column < SIZE)
-    tl.store(out + head_row * SIZE + column, _result(sums, total), inside)
+    tl.store(out + head_row * SIZE + column, _result(sums, total), (slot >= 0) & (column < SIZE))
 
 
 def _tile_queries(gpu: Gpu, tensor_cores: bool, padded: int, each: int) -> int:
@@ -271,21 +263,27 @@ def attention(
     height = _tile_queries(gpu, tensor_cores, padded, rows * group // sequences)
     tiles, across = rows * group // height + sequences, kv_heads * padded // values
 
-    # Only shapes decide, so that a graph captured now serves contexts of any length.
-    segments = ceil_div(table_width * grid.BLOCK, grid.SEGMENT)
-    lanes = min(segments, 4 * gpu.processors // (tiles * across))
-    floats = rows * heads * segments * (padded + _STATS.value)
-    split = lanes > 1 and 4 * floats <= _MOST_PARTS_BYTES
-    parts = queries.new_empty(floats, dtype=torch.float32) if split else None
+    segments, floats = ceil_div(table_width * grid.BLOCK, grid.SEGMENT), padded + _STATS.value
+    spare = min(4 * gpu.processors // across, tiles * segments) if segments > 1 else 0
+    slots = min(rows * segments, _MOST_PARTS_BYTES // (4 * heads * floats)) if spare > 1 else 0
+    parts = queries.new_empty((max(slots, 1), heads, floats), dtype=torch.float32)
+    first_slots = queries.new_empty(rows, dtype=torch.int32)
 
     out = torch.empty_like(queries)
     stage_bytes = 2 * grid.BLOCK * (padded + values)
     launch(
         _attend,
-        (tiles, across, lanes if split else 1),
-        *(queries, cache, cache.view(torch.float32), shape.head_map),
-        *(layout.starts, layout.positions, layout.tables, out, parts, sequences, table_width),
-        *(heads, kv_heads, group, segments, shape.window, float(shape.softcap) or None),
+        (tiles + spare, across),
+        *(
+            queries,
+            cache,
+            cache[..., grid.BLOCK * size :],
+            cache.view(torch.float32),
+            shape.head_map,
+        ),
+        *(layout.starts, layout.positions, layout.tables, out, parts, first_slots, sequences),
+        *(table_width, heads, kv_heads, group, spare, slots),
+        *(shape.window, float(shape.softcap) or None),
         SIZE=size,
         PADDED=padded,
         VALUES=values,
@@ -295,12 +293,13 @@ def attention(
         maxnreg=255,
         num_stages=3 if tensor_cores and 3 * stage_bytes < gpu.shared_memory else 1,
     )
-    if split:
+    if slots:
         together = max(1, 1024 // padded)
         launch(
             _merge,
             (ceil_div(rows * heads, together),),
-            *(parts, layout.positions, out, rows * heads, heads, segments, shape.window),
+            *(parts, first_slots, layout.starts, layout.positions),
+            *(out, sequences, heads, shape.window),
             SIZE=size,
             PADDED=padded,
             ROWS=together,

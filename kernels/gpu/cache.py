@@ -26,8 +26,9 @@ _ELEMENTS = 2048  # that a program takes
 
 
 def new_cache(gpu: Gpu, blocks: int, heads: int, head_dim: int) -> torch.Tensor:
+    """Attention reads whole blocks, so every slot must be finite. All that is written here is."""
     shape = blocks, heads, grid.BLOCK * (2 * head_dim + 2)
-    return torch.empty(shape, dtype=torch.bfloat16, device=gpu.where)
+    return torch.zeros(shape, dtype=torch.bfloat16, device=gpu.where)
 
 
 def parts(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -20,9 +20,9 @@ FAULTS = {  # Only the cases named for it can reach each of these.
         "<= (position - earliest + SIZE // 128 * (group - 1))",
     ),
     "a draw above 65,536": (
-        "kernels/gpu/sampler.py",
-        "token = start + tl.sum((tl.cumsum(weight, 0)",
-        "token = start % 65536 + tl.sum((tl.cumsum(weight, 0)",
+        "kernels/gpu/sampler/draw.py",
+        "return start + tl.sum((tl.cumsum(weight, 0)",
+        "return start % 65536 + tl.sum((tl.cumsum(weight, 0)",
     ),
     "a shard's offset": (
         "workers/model/sharding.py",
@@ -88,11 +88,12 @@ def cases(report, state):
 def test_every_step_rehearses_with_no_ray_zmq_or_extension(checkout):
     code, text, report = run(checkout, "--rehearse", "--speed", "--sanitize")
     assert (code, report["verdict"], report["left_out"]) == (0, "passed", []), text
-    assert len(cases(report, "passed")) == len(report["cases"]) >= 24, text
+    assert len(cases(report, "passed")) == len(report["cases"]) >= 25, text
     assert "no ray" in report["versions"][1] and "says nothing about one" in text
     hashes = re.findall(r"the GPU's hash is (\w+), and that of the numpy reference (\w+)", text)
     assert len(hashes) >= 10 and all(gpu == cpu for gpu, cpu in hashes), text
-    assert "of cuBLAS's time" in text
+    assert "of cuBLAS's time" in text and re.search("ok +two steps in flight", text), text
+    assert re.findall(r"the goal of (\d+)% of (\w+)", text) == [("85", "cuBLAS"), ("90", "memory")]
 
 
 @pytest.mark.slow
@@ -113,7 +114,7 @@ def test_each_planted_fault_is_caught_by_its_step(checkout):
     assert "without graphs, in chunks, through preemption" in wrong["the main job"], text
     assert "against the CPU" in wrong["the main job"], text
     assert set(cases(report, "passed")) == {"this host", "NCCL's collectives"}, text
-    assert list(cases(report, "cannot run here")) == ["TP across GPUs"], text
+    assert list(cases(report, "cannot run here")) == ["TP across GPUs", "two stages"], text
 
 
 @pytest.mark.slow

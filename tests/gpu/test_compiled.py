@@ -26,7 +26,7 @@ _GEMMA_7B = replace(
 _FEATURES = replace(
     _8B, qkv_bias=True, mlp_bias=True, qk_norm=True, post_norms=True, score_cap=50.0, logit_cap=30.0
 )
-# Rows, sequences and blocks a sequence: every tile, and attention both split and whole.
+# Rows, sequences and blocks a sequence: every tile, and matmuls both split and whole.
 STEPS = [
     (1, 1, 2048),
     (3, 3, 1),
@@ -106,17 +106,17 @@ def test_kernels_compile_to_the_definition_and_fit_the_chip(architecture, tmp_pa
     fresh_cache(tmp_path)
     found = binaries(architecture, work)
     kernels = "embed add_norm columns add_spans to_grids slices rotate_and_cache attend merge"
-    assert {binary.kernel[1:] for binary in found} == {*kernels.split(), "sample", "digests"}
+    kernels += " edit weigh shortlist finish digests"
+    assert {binary.kernel.lstrip("_") for binary in found} == set(kernels.split())
     for binary in found:
         check(binary, architecture)
         if binary.kernel == ATTENTION and (architecture, binary.constants["SIZE"]) == (90, 128):
             loop, masking = binary.inner_loop()
-            assert "cap" not in binary.constants or len(loop) - len(masking) < 900, binary
+            assert "cap" not in binary.constants or len(loop) - len(masking) <= 850, binary
     for kernel in MATMULS:
         own = [binary.constants for binary in found if binary.kernel == kernel]
         assert len({(constants["OUTPUTS"], constants["ROWS"]) for constants in own}) == 3
         assert {constants["SPLIT"] for constants in own} == {True, False}
-    assert {"parts" in b.constants for b in found if b.kernel == ATTENTION} == {True, False}
 
 
 @pytest.mark.slow
@@ -164,10 +164,12 @@ def test_the_check_finds_what_tritons_defaults_do(architecture):
 def test_every_matmul_of_a_narrow_shard_has_100_programs():
     from tests.gpu.machine_code import launches, serve
 
-    grids = []
-    launches(90, lambda backend: serve(backend, _70B, 8, STEPS), grids)
+    # A tile and a count of programs change only at these sizes, and the latter grows between.
+    sizes = [1, 16, 17, *(n + more for n in range(64, 1025, 64) for more in (0, 1)), 8192]
+    grids, steps = [], [(rows, min(rows, 512), 2) for rows in sizes]
+    launches(90, lambda backend: serve(backend, _70B, 8, steps), grids)
     programs = [math.prod(grid) for kernel, grid in grids if kernel in MATMULS]
-    assert len(programs) == 5 * len(STEPS) and min(programs) >= 100, programs
+    assert len(programs) == 5 * len(steps) and min(programs) >= 100, programs
 
 
 @pytest.mark.slow

@@ -92,6 +92,14 @@ def test_every_family_has_a_case():
     assert {config["model_type"] for config in CONFIGS.values()} == set(FAMILIES)
 
 
+@compiled
+def test_a_goal_is_met_or_missed():
+    from lockstep.cluster.doctor.full.steps.speed import goal
+
+    assert goal("it", 0.9, 0.9).endswith("is met: 90%")
+    assert goal("it", 0.899, 0.9).endswith("is MISSED: 89%")
+
+
 def test_one_bit_of_a_logprob_changes_the_hash():
     from lockstep.cluster.doctor.full.steps.answers import same_hash
 
@@ -109,7 +117,7 @@ def test_the_worst_cases_reach_every_tile_and_loop_that_serves_the_large_models(
     from tests.gpu.machine_code import launches
 
     def with_tensor_cores(binaries):
-        telling = "ACTIVATION", "SPLIT", "DEPTH", "OUTPUTS", "ROWS", "QUERIES", "VALUES", "parts"
+        telling = "ACTIVATION", "SPLIT", "DEPTH", "OUTPUTS", "ROWS", "QUERIES", "VALUES"
         return {
             (binary.kernel, *(binary.constants.get(name, "given") for name in telling))
             for binary in binaries.values()
@@ -118,7 +126,7 @@ def test_the_worst_cases_reach_every_tile_and_loop_that_serves_the_large_models(
 
     checked = launches(90, lambda backend: check_worst_cases(backend, backend.tile_rows))
     served = with_tensor_cores(binaries_of(STEPS["binaries"][0], Context("dry", None, None)))
-    assert len(served) >= 12 and not served - with_tensor_cores(checked)
+    assert len(served) >= 11 and not served - with_tensor_cores(checked)
 
 
 @pytest.mark.parametrize(

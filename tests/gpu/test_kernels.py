@@ -1,12 +1,13 @@
 """Each Triton kernel under the interpreter, against the reference's bits."""
 
+from collections import Counter
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from lockstep.kernels import bf16, host
-from lockstep.kernels.checks.sampler import random_batch
+from lockstep.kernels.checks.sampler import RESULTS, random_batch
 from lockstep.kernels.grid import group_borders
 from lockstep.kernels.interface import TAIL, AttentionShape, Layout
 from lockstep.kernels.reference import numbers
@@ -15,6 +16,7 @@ from lockstep.kernels.sampling import NOT_FINITE, NOTHING_TO_DRAW
 from tests.gpu.apart import interpreted
 
 F = np.float32
+STALE = 2.0**31
 both_ways = pytest.mark.parametrize("tensor_cores", [True, False])
 
 
@@ -179,7 +181,7 @@ def test_norms(width):
 
 
 class Context:
-    """One sequence's positions from `first` on. Every other slot of a GPU's cache is NaN."""
+    """One sequence's positions from `first` on. Every other slot of a GPU's cache is stale."""
 
     def __init__(
         self, backend, qkv, head_map, size, first=0, norms=(None, None), cache=None, **options
@@ -187,6 +189,9 @@ class Context:
         self.backend, self.first, up = backend, first, backend.upload
         kv_heads, end = max(head_map) + 1, first + len(qkv)
         self.cache = backend.cache(end // 64 + 1, kv_heads, size) if cache is None else cache
+        if cache is None and not isinstance(backend, ReferenceBackend):
+            assert not self.cache.any()
+            self.cache.fill_(STALE)
         self.table = np.int32(options.get("table", np.arange(end // 64 + 1)[::-1]))
         gains = up(np.abs(spread(len(head_map) + kv_heads, size // 2)) + F(0.5))
         cap, window = options.get("cap", 0), options.get("window", 0)
@@ -229,13 +234,13 @@ def test_heads_are_turned_rounded_and_cached(size, normed):
     held = np.concatenate([keys, integers, units[..., None]], 3).swapaxes(1, 2).reshape(128, 2, -1)
     slots = wanted.layout([range(60, 69)]).slots
     assert_same_bits(held[slots], wanted.cache[slots])
-    assert np.isnan(np.delete(held, slots, 0)[..., :-1]).all()
+    assert np.isfinite(held).all() and (np.delete(held, slots, 0)[..., :-1] == STALE).all()
     assert got.cache.nbytes == 128 * 2 * (4 * size + 4)
 
 
 @pytest.mark.parametrize(
     ("tensor_cores", "architecture", "processors"),
-    [(True, 90, 1), (True, 90, 99), (True, 80, 99), (False, 90, 1)],
+    [(True, 90, 0), (True, 90, 99), (True, 80, 99), (False, 90, 0)],
 )
 @pytest.mark.parametrize(
     ("size", "head_map", "options"),
@@ -258,8 +263,42 @@ def test_attention(tensor_cores, architecture, processors, size, head_map, optio
 
     with watching("attention") as launches:
         [out] = agreed(work, tensor_cores, architecture=architecture, processors=processors)
-    assert launches.call_count == (2 if processors > 1 else 1)
+    assert launches.call_count == (2 if processors else 1)
     assert np.isfinite(bf16.widen(out)).all()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "slots", "programs"),
+    [
+        pytest.param([9] * 200 + [32000] + [70] * 55, 99, {200: 13}, marks=pytest.mark.slow),
+        ([600, 5, 3000, 1100, 1500], 5, {0: 2, 3: 3}),  # The others find no room in the slots.
+    ],
+)
+@interpreted
+def test_a_graph_shares_long_contexts_among_programs(lengths, slots, programs):
+    from lockstep.kernels.gpu import attention
+
+    def assignment(*arguments, sound=attention.assignment):
+        sequence, *_ = found = sound(*arguments)
+        working.update([int(sequence)] if sequence >= 0 else [])
+        return found
+
+    working, (gpu, reference), qkv = Counter(), backends(processors=16), spread(192, 64)
+    table = np.append(np.arange(3), np.random.default_rng(0).integers(3, size=497))
+    got, wanted = (Context(b, qkv, [0, 0], 16, table=table) for b in (gpu, reference))
+    rows, spans = [at % 192 for at in lengths], [range(at - 1, at) for at in lengths]
+    queries, layout = got.queries[rows], got.layout([range(1)] * len(lengths))
+    with mock.patch.multiple(attention, assignment=assignment, _MOST_PARTS_BYTES=slots * 256):
+        replay, out = gpu.gpu.capture(
+            lambda: gpu.attention(queries, got.cache, layout, got.shape), None
+        )
+        layout.positions.copy_(got.layout(spans).positions)
+        replay()
+    assert working == dict.fromkeys(range(len(lengths)), 1) | programs
+    alone = reference.attention(
+        wanted.queries[rows], wanted.cache, wanted.layout(spans), wanted.shape
+    )
+    assert_same_bits(gpu.download(out), alone)
 
 
 @both_ways
@@ -282,7 +321,30 @@ def test_the_same_logits_give_the_same_draws_and_logprob_bits(rows, width):
     got, wanted = (backend.sample(backend.upload(logits), batch) for backend in backends())
     assert wanted.tokens[[1, 3, 5]].tolist() == [NOT_FINITE, NOT_FINITE, NOTHING_TO_DRAW]
     assert len(set(wanted.tokens.tolist())) > rows // 2
-    for field in got.__slots__:
+    for field in RESULTS:
+        assert_same_bits(getattr(got, field), getattr(wanted, field))
+
+
+@interpreted
+def test_cuts_are_found_among_few_tokens_of_a_row_that_many_programs_take():
+    from lockstep.kernels.gpu.sampler import draw
+
+    def from_list(row, logits, width, count, *others, sound=draw._draw_from_list):
+        listed.append(int(count))
+        return sound(row, logits, width, count, *others)
+
+    rng, listed = np.random.default_rng(0), []
+    logits, batch = F(rng.normal(0, 4, (4, 20000))), random_batch(rng, 4, 20000)
+    logits[2] /= 100  # Every token is likely.
+    logits[3, 5:] -= 100  # The cut lies below every level but the last.
+    for name, value in {"temperature": 1, "min_weight": 0, "mask": -1, "vocabulary": 20000}.items():
+        batch.rows[name] = value
+    batch.rows["top_p"], batch.rows["top_k"] = [14 << 60, 0, 14 << 60, 0], [0, 40, 0, 40]
+    with mock.patch.object(draw, "_draw_from_list", from_list), watching("sampler") as launches:
+        got, wanted = (backend.sample(backend.upload(logits), batch) for backend in backends())
+    assert [call.args[1] for call in launches.call_args_list] == [(4, 5)] * 3 + [(4,)]
+    assert max(listed[:2]) < 1000 and min(listed[2:]) > 15000, listed
+    for field in RESULTS:
         assert_same_bits(getattr(got, field), getattr(wanted, field))
 
 

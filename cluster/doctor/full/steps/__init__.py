@@ -12,6 +12,7 @@ from lockstep.cluster.doctor.full.steps import (
     sanitizer,
     shards,
     speed,
+    stages,
 )
 
 STEPS: dict[str, list[Case]] = {
@@ -25,6 +26,7 @@ STEPS: dict[str, list[Case]] = {
         *(Case(f"TP {n} on one GPU", partial(shards.on_one_gpu, n)) for n in (2, 3, 8)),
         Case("NCCL's collectives", shards.collectives),
         Case("TP across GPUs", shards.across_gpus),
+        Case("two stages", stages.run),
     ],
     "grids": [Case("worst cases", grids.exact), Case("off the grid", grids.control)],
     "fallback": [Case("the float32 fallback", fallback.run)],

@@ -3,28 +3,47 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from lockstep.cluster.doctor.cpu import cpu_name
 from lockstep.kernels.checks.findings import Finding, digest_of, same_bits
-from lockstep.scheduler.messages import Request, Sampling, Score
+from lockstep.scheduler.messages import Outcome, Request, Sampling, Score
 from lockstep.scheduler.scheduler import Limits, Scheduler
+from lockstep.workers.pipeline import Links
 from lockstep.workers.worker import Worker, WorkerSetup
 
 KV_CACHE_BYTES = 256 << 20
+
+
+def _of_last_stage(worker: Worker, links: Links, own: list[Outcome]) -> list[Outcome]:
+    backend, sent = worker.decoder.backend, msgspec.json.encode(own)
+    size = int.from_bytes(links.from_last(backend, (len(sent) + -len(sent) % 4).to_bytes(4)))
+    return msgspec.json.decode(
+        links.from_last(backend, sent.ljust(size)[:size]), type=list[Outcome]
+    )
 
 
 class Answers:
     """Every rank of a group schedules alike, so each can run this for itself."""
 
     def __init__(
-        self, worker: Worker, setup: WorkerSetup, lengths: Sequence[int], **sampling: Any
+        self,
+        worker: Worker,
+        setup: WorkerSetup,
+        lengths: Sequence[int],
+        links: Links | None = None,
+        **sampling: Any,
     ) -> None:
         """A made-up prompt of each length, all at once."""
         size, width = worker.readiness.block_size, setup.spec.vocab_size
         blocks = len(lengths) * -(-setup.max_length // size)
         worker.allocate(blocks)
-        scheduler = Scheduler(Limits(blocks, size, len(lengths), setup.token_budget))
+        scheduler = Scheduler(
+            Limits(
+                blocks, size, len(lengths), setup.token_budget, stages=links.stages if links else 1
+            )
+        )
         self.prompts = [
             np.random.default_rng(nth).integers(1, width, length).tolist()
             for nth, length in enumerate(lengths)
@@ -37,6 +56,8 @@ class Answers:
         self.identity = worker.readiness.identity
         while step := scheduler.schedule():
             outcomes = worker.run(step).outcomes
+            if links:
+                outcomes = _of_last_stage(worker, links, outcomes)
             self.digests += [d for o in outcomes for d in (o.hidden_digest, o.logits_digest)]
             for update in scheduler.finish(step, outcomes):
                 if update.error:

@@ -15,6 +15,7 @@ from lockstep.cluster.doctor.full.steps.answers import (
 from lockstep.cluster.doctor.full.steps.models import shape, write_model
 from lockstep.kernels.checks.findings import Finding
 from lockstep.workers.collectives import Alone
+from lockstep.workers.pipeline import Links
 from lockstep.workers.worker import Seat, Worker, WorkerSetup
 
 _SCALED = {"factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
@@ -71,10 +72,9 @@ def config_of(name: str, context: Context) -> dict[str, Any]:
     return config
 
 
-def run(name: str, context: Context, tensor_cores: bool = True) -> Iterator[Result]:
+def setup_of(name: str, context: Context) -> WorkerSetup:
     source, spec = write_model(context, config_of(name, context))
-    lengths, tokens = context.size(([600, 70, 3], 12), ([24], 2))
-    setup = WorkerSetup(
+    return WorkerSetup(
         *(source, spec, 640, KV_CACHE_BYTES),
         device="cuda",
         token_budget=512,
@@ -82,17 +82,24 @@ def run(name: str, context: Context, tensor_cores: bool = True) -> Iterator[Resu
         arithmetic=2,
     )
 
-    def answers(worker: Worker) -> Answers:
-        return Answers(worker, setup, lengths, max_tokens=tokens, logprobs=2, prompt_logprobs=0)
 
+def answers(
+    context: Context, worker: Worker, setup: WorkerSetup, links: Links | None = None
+) -> Answers:
+    lengths, tokens = context.size(([600, 70, 3], 12), ([24], 2))
+    return Answers(worker, setup, lengths, links, max_tokens=tokens, logprobs=2, prompt_logprobs=0)
+
+
+def run(name: str, context: Context, tensor_cores: bool = True) -> Iterator[Result]:
+    setup = setup_of(name, context)
     with later_start(context):
         worker: Any = Worker(setup, Alone(), Seat(gpu=0))
     if tensor_cores:
         kept = worker.decoder.backend.tensor_cores
         yield Finding("start", kept, "with tensor cores" if kept else "it fell back to float32")
     worker.decoder.backend.tensor_cores &= tensor_cores
-    gpu = answers(worker)
+    gpu = answers(context, worker, setup)
     if context.mode != "dry":
-        cpu = answers(cpu_worker(setup))
+        cpu = answers(context, cpu_worker(setup), setup)
         yield same_hash(gpu.numbers(), cpu.numbers())
         yield same_identity(gpu, cpu)

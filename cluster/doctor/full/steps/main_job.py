@@ -70,11 +70,12 @@ def _numbers(results: list[Any]) -> list[float]:
 
 
 @contextmanager
-def _counting_replays() -> Iterator[Any]:
-    real = graphs._Graph.forward
-    with mock.patch.object(graphs._Graph, "forward", autospec=True, side_effect=real) as replays:
-        yield replays
-        replays.reset_mock()  # It holds the graphs, and they the weights.
+def _counting(owner: type, method: str) -> Iterator[Any]:
+    with mock.patch.object(
+        owner, method, autospec=True, side_effect=getattr(owner, method)
+    ) as calls:
+        yield calls
+        calls.reset_mock()  # It holds the graphs, and they the weights.
 
 
 class _Job:
@@ -143,12 +144,18 @@ class _Job:
 def run(context: Context) -> Iterator[Result]:
     model, name = choose_model(context)
     job = _Job(context, model)
-    with job.engine() as llm, _counting_replays() as replays:
+    with (
+        job.engine() as llm,
+        _counting(graphs._Graph, "forward") as replays,
+        _counting(graphs.Feed, "into") as fed,
+    ):
         yield f"{name} has started as {(fingerprint := llm.fingerprint)}"
         together = job.answer(llm)
         wanted = _numbers(together)
         yield f"its first answer is {together[0].outputs[0].text!r}"
         yield Finding("graphs", replays.call_count > 0, f"{replays.call_count} steps replayed one")
+        detail = f"{fed.call_count} steps were launched before the host had their tokens"
+        yield Finding("two steps in flight", fed.call_count > 0, detail)
         yield same_numbers("again, with the prefix cache", wanted, _numbers(job.answer(llm)))
         alone = []
         for nth in range(len(together)):
@@ -165,8 +172,9 @@ def run(context: Context) -> Iterator[Result]:
     ]
     yield against_transformers(context, model, texts)
 
+    plain = {"enforce_eager": True, "async_scheduling": False}
     drafts = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
-    for how, settings in (("without graphs", {"enforce_eager": True}), ("with drafts", drafts)):
+    for how, settings in (("without graphs", plain), ("with drafts", drafts)):
         with later_start(context), job.engine(**job.cramped() | settings) as llm:
             got, preempted = _numbers(job.answer(llm)), llm.llm_engine.status().preemptions
         yield same_numbers(f"{how}, in chunks, through preemption", wanted, got)

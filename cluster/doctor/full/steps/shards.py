@@ -135,8 +135,8 @@ def _rank(place: Place, context: Context, work: Callable[..., Iterator[Any]], *g
         yield from work(place, *given)
 
 
-def _on_each_gpu(context: Context, *work: Any) -> list[list[Any]]:
-    return in_processes(min(context.gpus, _MOST_GPUS), True, _NO_LIMIT, _rank, context, *work)
+def on_each_gpu(context: Context, most: int, *work: Any) -> list[list[Any]]:
+    return in_processes(min(context.gpus, most), True, _NO_LIMIT, _rank, context, *work)
 
 
 def _collectives(place: Place) -> Iterator[Finding]:
@@ -166,7 +166,7 @@ def collectives(context: Context) -> Iterator[Result]:
         return
     if context.gpus == 1:
         yield "with one GPU a collective is a copy: this shows only NCCL's start and capture"
-    for same in zip(*_on_each_gpu(context, _collectives), strict=True):
+    for same in zip(*on_each_gpu(context, _MOST_GPUS, _collectives), strict=True):
         yield min(same, key=lambda finding: finding.passed)
 
 
@@ -183,7 +183,9 @@ def across_gpus(context: Context) -> Iterator[Result]:
         if context.mode == "dry":
             _in_threads(min(context.gpus, _MOST_GPUS), functools.partial(_answers, context, own))
             continue
-        ranks = [answers for [answers] in _on_each_gpu(context, _own_answers, context, own)]
+        ranks = [
+            answers for [answers] in on_each_gpu(context, _MOST_GPUS, _own_answers, context, own)
+        ]
         how = f"TP {len(ranks)}, {'without' if eager else 'in'} graphs"
         for finding in _compare(alone, ranks):
             yield Finding(f"{how}: {finding.name}", finding.passed, finding.detail)

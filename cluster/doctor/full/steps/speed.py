@@ -1,5 +1,6 @@
 """Kernels beside cuBLAS and PyTorch's SDPA, and whole steps of a model of Llama-3.1-8B's shape."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +40,7 @@ from lockstep.workers.step.graphs import graph_sizes
 
 _COLD_BYTES = 256 << 20  # of weights between two uses of one matrix, so that none stays in L2
 _WORKING_BYTES = 2 << 30
+_DECODE_GOAL, _PREFILL_GOAL = 0.9, 0.85
 _REHEARSED = ModelSpec(64, 64, 64, 2, 1, 16, LLAMA_8B.layers[:1], 1e-5, 0.25)
 
 
@@ -46,7 +48,7 @@ def _set_up(context: Context) -> tuple[GpuBackend, ModelSpec, SpeedOptions]:
     backend, spec, options = GpuBackend(Gpu(0)), LLAMA_8B, context.speed
     backend.tensor_cores = not options.float32
     if context.mode == "rehearsal":
-        spec, options = _REHEARSED, changed(options, batches=(2,), context=3, steps=2)
+        spec, options = _REHEARSED, changed(options, batches=(1, 2), context=3, steps=2)
     elif context.mode == "dry":  # More layers or steps would launch the same binaries.
         spec, options = replace(spec, layers=spec.layers[:1]), changed(options, steps=1)
     return backend, spec, options
@@ -54,6 +56,12 @@ def _set_up(context: Context) -> tuple[GpuBackend, ModelSpec, SpeedOptions]:
 
 def _beside(name: str, peer: str, ours: float, theirs: float) -> Measurement:
     return Measurement(name, ours, theirs / ours, peer)
+
+
+def goal(what: str, share: float, least: float) -> str:
+    """A note, since a slow GPU is not a wrong one."""
+    verdict = "met" if share >= least else "MISSED"
+    return f"the goal of {least:.0%} of {what} is {verdict}: {math.floor(share * 100)}%"
 
 
 def _each(gpu: Gpu, work: Callable[[Any], object], matrices: Sequence[object]) -> float:
@@ -96,6 +104,8 @@ def _matmuls(
     for rows, (ours, theirs) in zip(batches, layer.tolist(), strict=True):
         yield _beside(f"all four, batch {rows}", "cuBLAS", ours, theirs)
         yield f"at batch {rows}, matmuls by exact groups take {ours / theirs:.2f} of cuBLAS's time"
+    ours, theirs = layer[-1]
+    yield goal(f"cuBLAS's speed in a prefill of {batches[-1]}", theirs / ours, _PREFILL_GOAL)
 
 
 def _attention(
@@ -183,6 +193,9 @@ def steps(context: Context) -> Iterator[Result]:
         name = f"decode, batch {requests}, {requests / seconds:.0f} tokens/s"
         moved, work = read + seen * shard.kv_bytes_per_token(2), requests * read + seen * pair
         yield _against(ceiling, name, seconds, moved, work)
+        if requests == 1:
+            share = moved / seconds / ceiling.bytes_per_second
+            yield goal("memory bandwidth in decode at batch 1", share, _DECODE_GOAL)
     seconds = statistics.median(prefills)
     name = f"prefill of {prompt_length}, {prompt_length / seconds:.0f} tokens/s"
     work = prompt_length * (read - table) + pair * prompt_length**2 // 2
