@@ -22,6 +22,7 @@ from lockstep.workers.model.decoder import Decoder
 from lockstep.workers.model.sharding import Shard
 from lockstep.workers.model.spec import ModelError, UnfitError
 from lockstep.workers.model.weights import load_weights
+from lockstep.workers.pipeline import Links
 from lockstep.workers.startup import cpu_start
 from lockstep.workers.startup.probe import Probe, model_result
 
@@ -120,21 +121,21 @@ def loaded(backend, weights=None):
 def test_the_audit_names_the_kernel_with_a_wrong_last_bit(method, name, brief):
     decoder = loaded(audited := Audited(spoilt(method), brief))
     for _ in range(2):  # A rank that falls back asks again.
-        model_result(decoder, 64)
+        model_result(decoder, 64, Links())
         findings = audited.findings()
         assert len(findings) == 8 and failing(findings) == {name}
 
 
 def test_the_models_result_tells_a_changed_weight_and_not_what_follows_an_overflow():
     weights, backend = MadeUpWeights(SPEC), ReferenceBackend()
-    usual = model_result(loaded(backend), 64)
-    assert model_result(loaded(backend), 9) == usual
+    usual = model_result(loaded(backend), 64, Links())
+    assert model_result(loaded(backend), 9, Links()) == usual
     name = "model.layers.1.mlp.down_proj.weight"
     weights.tensors[name] = weights.tensors[name].copy()
     weights.tensors[name][3, 5] ^= 0x8000
-    assert model_result(loaded(backend, weights), 64) != usual
+    assert model_result(loaded(backend, weights), 64, Links()) != usual
     weights.tensors[name][3, 5] = 0x7F80
-    flagged = {model_result(loaded(b, weights), 64) for b in (backend, spoilt("add_norm"))}
+    flagged = {model_result(loaded(b, weights), 64, Links()) for b in (backend, spoilt("add_norm"))}
     assert len(flagged) == 1 and usual not in flagged
 
 

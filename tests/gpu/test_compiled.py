@@ -15,7 +15,6 @@ _8B = replace(LLAMA_8B, layers=LLAMA_8B.layers[:1])
 _70B = replace(_8B, hidden_size=8192, intermediate_size=28672, heads=64)
 _GEMMA_7B = replace(
     _8B,
-    vocab_size=256000,
     hidden_size=3072,
     intermediate_size=24576,
     heads=16,
