@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from lockstep.cluster.replica.rank_check import answer_of
-from lockstep.cluster.replica.recompute import recompute
+from lockstep.cluster.replica.recompute import recompute, standard_check
 from lockstep.cluster.replica.wire import Command, Faulted
+from lockstep.cluster.settings import Settings
 from lockstep.scheduler.messages import Request, Sampling
 from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.collectives import TorchGroup
@@ -115,3 +116,13 @@ def test_a_disputed_step_computed_again_at_any_size_gives_the_sound_ranks_digest
 
         with ThreadPoolExecutor(size) as pool:
             assert set(pool.map(again, workers)) == {sound} != {wrong}
+
+
+def test_an_early_stages_digest_is_the_same_at_any_size(tiny):
+    check, digests = standard_check(261, 64, [Settings()]), set()
+    for size in (2, 3, 4):
+        group = ThreadedRanks(tiny, size, stages=2)
+        limits = Limits(96, group.workers[0].readiness.block_size, 8, 64)
+        outcomes = group.each(lambda _, worker, limits=limits: recompute(check, worker.run, limits))
+        digests |= {answer_of(0, "", each.result()).digest for each in outcomes}
+    assert len(digests) == 2  # one for each stage

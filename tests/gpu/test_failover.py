@@ -10,7 +10,7 @@ import pytest
 
 HERE = Path(__file__).parent
 PROMPT, TOKENS, SEED = [5, 6, 7], 9, 11
-DIES_AT = {"cpu": 5, "cuda": 8}  # The first rank on each device to reach that position does.
+DIES_AT = {"cpu": 5, "cuda": 8}  # On each device, the last stage dies once at that position.
 SITE = """
 import sys
 if any(word.endswith(("default_worker.py", ".keeper")) for word in sys.orig_argv):
@@ -20,7 +20,7 @@ if any(word.endswith(("default_worker.py", ".keeper")) for word in sys.orig_argv
 
 
 def install():
-    """In Ray's processes. A rank notes what it draws tokens at, and dies on cue."""
+    """In Ray's processes. A last stage notes its backend at each step, and dies on cue."""
     stand_in = runpy.run_path(str(HERE / "fake_host/sitecustomize.py"))
     if "lockstep.cluster.on_ray.keeper" in sys.orig_argv:
         return stand_in
@@ -38,14 +38,13 @@ def install():
 
     def start_or_die(self, step, answer):
         self.has_stream |= any(each.sampling.seed == SEED for each in step.admitted)
-        for chunk in step.chunks if self.has_stream else ():
+        for chunk in step.chunks if self.has_stream and self._decoder.shard.last else ():
             last, died = chunk.start + chunk.count - 1, notes / f"{self.device} died"
             if last == DIES_AT[self.device] and not died.exists():
                 died.touch()
                 os._exit(1)
-            if self._decoder.shard.last:
-                with (notes / "backends").open("a") as file:
-                    print(type(self._backend).__name__, file=file)
+            with (notes / "backends").open("a") as file:
+                print(type(self._backend).__name__, file=file)
         start(self, step, answer)
 
     Worker.__init__, Runner.start = load_in_turn, start_or_die
