@@ -43,10 +43,10 @@ def install():
             if last == DIES_AT[self.device] and not died.exists():
                 died.touch()
                 os._exit(1)
-            if self._decoder.shard.last:
-                with (notes / "backends").open("a") as file:
-                    print(type(self._backend).__name__, file=file)
-        start(self, step, answer)
+        start(self, step, answer)  # It does not return if the stage before has died.
+        if self.has_stream and step.chunks and self._decoder.shard.last:
+            with (notes / "backends").open("a") as file:
+                print(type(self._backend).__name__, file=file)
 
     Worker.__init__, Runner.start = load_in_turn, start_or_die
     return stand_in
