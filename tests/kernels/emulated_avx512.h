@@ -22,6 +22,13 @@ __attribute__((noinline)) __m512 fma(__m512 a, __m512 b, __m512 c) {
 
 LOCKSTEP_INLINE __m512 exact_fma(__m512 a, __m512 b, __m512 c) { return fma(a, b, c); }
 
+LOCKSTEP_INLINE __m512bh nearest_integers(__m512 v) {
+  __m512bh nearest;
+  for (int i = 0; i < kLanes; ++i)
+    nearest[i] = __builtin_fabsf(v[i]) < 0x1p+31f ? int32_t(__builtin_rintf(v[i])) : INT32_MIN;
+  return nearest;
+}
+
 LOCKSTEP_INLINE __m512d load_doubles(const float* p) {
   return __m512d{p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]};
 }

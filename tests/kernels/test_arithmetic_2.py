@@ -118,6 +118,18 @@ def test_exact_matmul(backends, rng):
     agree(backends, work)
 
 
+@pytest.mark.parametrize("size", [63.75, 64, 64.5, 127.5, 128, 2040, 2048, -64, -128.0])
+def test_slices_whose_total_is_about_what_32_bits_hold(backends, size):
+    x, w = np.zeros((2, 128), np.float32), np.ones((16, 128), np.float32)
+    x[0, ::8], x[1, :64:8], x[1, 64::8] = size, size, 2.0**-19
+
+    def work(backend):
+        return [backend.exact_matmul(halves(x), backend.projection(w, range(0, 129, 8)), stream(2))]
+
+    [sums] = agree(backends, work)
+    assert sums[:, 0].tolist() == [size * 2**24, size * 2**23 + 16]
+
+
 @seeded
 def test_add_norm(backends, rng):
     rows, width = rng.choice([1, 3, 40]), int(rng.choice([2, 70, 128, 576, 2306]))

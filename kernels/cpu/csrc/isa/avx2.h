@@ -18,6 +18,8 @@ LOCKSTEP_INLINE __m256 exact_fma(__m256 a, __m256 b, __m256 c) {
   return c;
 }
 
+LOCKSTEP_INLINE __m256i nearest_integers(__m256 v) { return _mm256_cvtps_epi32(v); }
+
 LOCKSTEP_INLINE __m256d load_doubles(const float* p) { return _mm256_cvtps_pd(_mm_loadu_ps(p)); }
 
 }  // namespace

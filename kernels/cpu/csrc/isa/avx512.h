@@ -18,6 +18,8 @@ LOCKSTEP_INLINE __m512 exact_fma(__m512 a, __m512 b, __m512 c) {
   return c;
 }
 
+LOCKSTEP_INLINE __m512i nearest_integers(__m512 v) { return _mm512_cvtps_epi32(v); }
+
 LOCKSTEP_INLINE __m512d load_doubles(const float* p) { return _mm512_cvtps_pd(_mm256_loadu_ps(p)); }
 
 template <class Pairs, class Sums>

@@ -18,6 +18,8 @@ LOCKSTEP_INLINE float32x4_t exact_fma(float32x4_t a, float32x4_t b, float32x4_t 
   return fma(a, b, c);
 }
 
+LOCKSTEP_INLINE int32x4_t nearest_integers(float32x4_t v) { return vcvtnq_s32_f32(v); }
+
 LOCKSTEP_INLINE float64x2_t load_doubles(const float* p) { return vcvt_f64_f32(vld1_f32(p)); }
 
 }  // namespace

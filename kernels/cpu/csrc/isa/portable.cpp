@@ -6,6 +6,7 @@ namespace {
 constexpr int kLanes = 4, kAccumulators = 12;
 
 typedef float Four __attribute__((vector_size(16)));
+typedef int32_t FourInts __attribute__((vector_size(16)));
 typedef double TwoDoubles __attribute__((vector_size(16)));
 typedef double FourDoubles __attribute__((vector_size(32)));
 
@@ -21,6 +22,12 @@ LOCKSTEP_INLINE Four exact_fma(Four a, Four b, Four c) {
       __builtin_convertvector(a, FourDoubles) * __builtin_convertvector(b, FourDoubles) +
           __builtin_convertvector(c, FourDoubles),
       Four);
+}
+
+LOCKSTEP_INLINE FourInts nearest_integers(Four v) {
+  FourInts nearest;
+  for (int i = 0; i < kLanes; ++i) nearest[i] = __builtin_bit_cast(int64_t, v[i] + 0x1.8p+52);
+  return nearest;
 }
 
 LOCKSTEP_INLINE TwoDoubles load_doubles(const float* p) { return TwoDoubles{p[0], p[1]}; }

@@ -68,7 +68,8 @@ inline void run_chains(const Chains& all) {
                       : Paced{next, share, all.panel_stride * sizeof(uint32_t), slow};
 #ifdef LOCKSTEP_WIDEN_ONCE
     // From five tiles on, each is at most one row short.
-    if (column.tiles >= 5 && c.panels == kTilePanels && c.pairs % kLongStride == 0) {
+    if (column.tiles >= 5 && c.panels == kTilePanels && c.pairs % kLongStride == 0 &&
+        !c.groups.count) {
       run_widened(c, column, ahead);
       continue;
     }

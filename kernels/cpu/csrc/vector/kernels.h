@@ -3,6 +3,7 @@
 //   kLanes, kAccumulators  floats in a vector, and vectors that a tile may keep in registers
 //   fma(a, b, c)           a * b + c with one rounding
 //   load_doubles(p)        kLanes / 2 floats, widened
+//   nearest_integers(v)    as int32, ties to even; any fixed value for what is out of range
 //   exact_fma(a, b, c)     fma for bf16 `a` and `b`, or else LOCKSTEP_PAIRED_DOT and
 //   paired_dot(a, b, c)    two of those on a pair of bf16 in each lane, the odd element first
 //

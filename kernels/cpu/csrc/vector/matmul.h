@@ -108,6 +108,27 @@ inline void add_slice(const Patch& patch, double magic, Words* totals, int64_t* 
   }
 }
 
+// Arithmetic 2's unit is coarse enough for most results to be added as 32-bit integers, which takes
+// a third of the instructions. Adds a slice's results to `totals` if all of them are that small.
+inline bool add_small_slice(const Patch& patch, float unit, int slices, Ints* totals) {
+  const float scale = 1 / unit;
+  const int32_t bound = bits_of(0x1p+30f / slices * unit);
+  const float* results = patch.chains.out;
+  const int vectors = patch.size() / kLanes;
+  const auto fixed = [=](int i) {
+    return nearest_integers(load<Floats>(results + i * kLanes) * scale);
+  };
+  Ints largest = {};
+  for (int i = 0; i < vectors; ++i) {
+    const Ints size = magnitude(load<Floats>(results + i * kLanes));
+    largest = size > largest ? size : largest;
+    totals[i] = (Ints)((Bits)totals[i] + (Bits)fixed(i));
+  }
+  if (!any(largest > bound)) return true;
+  for (int i = 0; i < vectors; ++i) totals[i] = (Ints)((Bits)totals[i] - (Bits)fixed(i));
+  return false;
+}
+
 void exact_matmul(const Context& context, const ExactMatmul& op) {
   const int outputs = op.matrix.outputs;
   const size_t stride = outputs + kTail;
@@ -122,22 +143,35 @@ void exact_matmul(const Context& context, const ExactMatmul& op) {
     constexpr int kHalf = kLanes / 2;
     const int vectors = patch.chains.rows * patch.width / kHalf;
     int64_t* sums = op.sums + patch.row * stride;
+    // Each slice goes into one of these. The wide ones are set up when a slice first needs them.
+    Ints small[kPatchRows * kPatchWidth / kLanes];
     Words totals[kPatchRows * kPatchWidth / kHalf];
-    const Words start = Words{} - op.slices * point.bits;
-    for (int i = 0; i < vectors; ++i) totals[i] = start;
+    const bool try_small = context.version == 2;
+    for (int i = 0; try_small && i < vectors / 2; ++i) small[i] = Ints{};
+    int wide = 0;
     for (int s = 0, group = 0; s < op.slices; ++s) {
       // The sums' rows lie far apart, so nothing else would fetch them before they are written.
       for (int r = s; r < patch.chains.rows; r += op.slices)
         for (int i = 0; i < patch.width; i += kLine / sizeof(int64_t))
           __builtin_prefetch(sums + r * stride + patch.column + i, 1);
       patch.dot(op.borders[s], op.borders[s + 1], group, patch.chains.out);
+      if (try_small && add_small_slice(patch, point.unit, op.slices, small)) continue;
+      for (int i = 0; !wide && i < vectors; ++i) totals[i] = Words{};
       add_slice(patch, point.magic, totals, sums + outputs, stride);
+      ++wide;
     }
-    const Words* total = totals;
+    using Half = VectorOf<int32_t, kHalf>::type;
+    using Longs = VectorOf<int64_t, kHalf>::type;
+    const int32_t* halves = reinterpret_cast<const int32_t*>(small);
     const int width = patch.width, left = outputs - patch.column;
-    for (int r = 0; r < patch.chains.rows; ++r) {
+    for (int r = 0, at = 0; r < patch.chains.rows; ++r) {
       int64_t* out = sums + r * stride + patch.column;
-      for (int i = 0; i < width; i += kHalf) store(out + i, *total++, left - i);
+      for (int i = 0; i < width; i += kHalf, ++at) {
+        Words total = wide ? totals[at] - wide * point.bits : Words{};
+        if (try_small)
+          total += (Words) __builtin_convertvector(load<Half>(halves + at * kHalf), Longs);
+        store(out + i, total, left - i);
+      }
     }
   });
 }

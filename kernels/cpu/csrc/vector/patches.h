@@ -35,7 +35,8 @@ struct Patch {
   // The dot products over inputs `begin` to `end`. `group` is the one at `begin`, and moves on.
   void dot(int begin, int end, int& group, float* out) const {
     if (!groups.count) return chain(begin / 2, end / 2, out, nullptr);
-    for (int at = begin; at < end; at = groups.borders[++group]) {
+    if (!multiplier) leading_groups(end, group, out);
+    for (int at = groups.borders[group]; at < end; at = groups.borders[++group]) {
       const int first = at / 2, pairs = groups.borders[group + 1] / 2 - first;
       const float* fades = at == begin ? nullptr : kOnes.values;
       if (!multiplier || pairs % multiplier->pairs) {
@@ -51,6 +52,22 @@ struct Patch {
   }
 
  private:
+  // As many groups as one pass of the tiles can take, if that is several.
+  void leading_groups(int end, int& group, float* out) const {
+    const int32_t* borders = groups.borders + group;
+    int count = 0;
+    while (borders[count] < end && borders[count + 1] <= 2 * turn &&
+           (borders[count + 1] - borders[count]) % (2 * kLongStride) == 0)
+      ++count;
+    if (count < 2) return;
+    const int first = borders[0] / 2;
+    Chains part = chains;
+    part.x += borders[0], part.w += first * kPanel, part.ahead += first * kPanel;
+    part.pairs = borders[count] / 2 - first, part.out = out, part.groups = {borders, count};
+    run_chains(part);
+    group += count;
+  }
+
   // One chain over some of the pairs. With `fades`, it is added to `out`.
   void chain(int begin, int end, float* out, const float* fades) const {
     Chains part = chains;

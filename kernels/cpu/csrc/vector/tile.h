@@ -52,6 +52,9 @@ struct Chains {
   // there, as `fma(total, fades[row], result)`.
   const float* fades = nullptr;
   ptrdiff_t onto = 0;
+  // If set, the inputs are these groups, each a multiple of kLongStride pairs. Each is a chain from
+  // zero, and `out` gets their sum in order.
+  Groups groups = {};
 };
 
 // Prefetches a line for each of a tile's panels at every turn.
@@ -193,6 +196,38 @@ __attribute__((noinline)) void tile(const Chains& c, Weights w, const Ahead& wan
   }
 }
 
+// The same for several groups. One's sums are added to `out` while the next one's chains begin.
+template <int Rows, int Panels, int Stride>
+__attribute__((noinline)) void grouped_tile(const Chains& c, const Paced& wanted) {
+  constexpr int kVectors = Panels * kPerPanel;
+  const Input* x[Rows];
+  LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) x[r] = c.x + r * c.x_stride;
+  Packed w{c.w, c.panel_stride};
+  Paced ahead = wanted;
+  ptrdiff_t at = 0;
+  for (int g = 0; g < c.groups.count; ++g) {
+    Floats acc[Rows][kVectors];
+    LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
+      LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) acc[r][v] = Floats{};
+    }
+    const ptrdiff_t end = c.groups.borders[g + 1] - c.groups.borders[0];
+    do {
+      ahead.turn<Panels, Stride>();
+      LOCKSTEP_UNROLL for (int pair = 0; pair < Stride; ++pair) add_pair(acc, x, at, w, pair);
+      at += 2 * Stride, w.skip(Stride);
+      asm("" : "+r"(at));
+    } while (at != end);
+    float* out = c.out;
+    const size_t stride = c.out_stride, from_stride = g ? stride : 0;
+    const float* from = g ? out : kZeros;
+    LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r, out += stride, from += from_stride) {
+      LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        store(out + v * kLanes, load<Floats>(from + v * kLanes) + acc[r][v]);
+      }
+    }
+  }
+}
+
 // How many panels fit the registers beside this many rows.
 constexpr int panels_for(int rows) {
   const int fit = kAccumulators / (min(rows, kTileRows) * kPerPanel);
@@ -203,8 +238,11 @@ template <int Rows, int Panels>
 LOCKSTEP_INLINE void strided_tile(const Chains& c, const Paced& ahead) {
   if constexpr (Rows >= kTileRows - 1) {
     if (c.pairs % kLongStride == 0 && ahead.slow)
-      return tile<Rows, Panels, kLongStride>(c, Packed{c.w, c.panel_stride}, ahead);
+      return c.groups.count
+                 ? grouped_tile<Rows, Panels, kLongStride>(c, ahead)
+                 : tile<Rows, Panels, kLongStride>(c, Packed{c.w, c.panel_stride}, ahead);
   }
+  if (c.groups.count) return grouped_tile<Rows, Panels, 1>(c, ahead);
   tile<Rows, Panels, 1>(c, Packed{c.w, c.panel_stride}, ahead);
 }
 
