@@ -24,6 +24,8 @@ from lockstep.scheduler.sharing import SiblingFinder
 _MOST_ROWS_TO_FOLLOW = 512
 """Behind a longer step, another would hide little of the host's work and delay new requests."""
 
+_LONGEST_STAGE_STEP = 32  # times `full_rows`
+
 
 class Limits(Struct, frozen=True):
     blocks: int
@@ -36,10 +38,21 @@ class Limits(Struct, frozen=True):
     share: int | None = None  # the tokens of a step for groups that want more than another does
     stages: int = 1  # of the pipeline
     ahead: bool = False  # With one stage: schedule each step while the one before it runs.
+    full_rows: int | None = None
+    """From about this many rows on, a step's time grows with its rows. Cutting such steps finer
+    then costs little, so a pipeline keeps one more of them than stages, to hide its links' delay."""
 
     @property
     def steps_in_flight(self) -> int:
-        return self.stages if self.stages > 1 else 1 + self.ahead
+        return self.stages + bool(self.ahead if self.stages == 1 else self.full_rows)
+
+    @property
+    def step_budget(self) -> int:
+        """A pipeline's steps share the budget. Short ones fill it sooner."""
+        if self.stages == 1:
+            return self.token_budget
+        share = max(self.token_budget // self.stages, 1)
+        return min(share, _LONGEST_STAGE_STEP * self.full_rows) if self.full_rows else share
 
     @property
     def positions(self) -> int:
@@ -69,8 +82,8 @@ class Scheduler:
         self._dropped: list[int] = []
         self._steps = self._in_flight = 0
         self._ahead = limits.ahead and limits.stages == 1
-        self._budget = max(limits.token_budget // limits.stages, 1)  # Stages share the budget.
-        self._awaited = False  # The next step cannot be made without the last one's tokens.
+        self._budget = limits.step_budget
+        self._depth = 1  # how many may be in flight, given what the last step was
 
     def __len__(self) -> int:
         return len(self._states)
@@ -106,8 +119,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, if one can be made now. `finish` must get steps back in their order."""
-        full = self._in_flight == self.limits.steps_in_flight
-        if not self or full or (self._in_flight and self._awaited):
+        if not self or self._in_flight >= self._depth:
             return None
         step = Step(self._steps, [], [], [])
         self._groups.allow(self._budget, self.limits.share)
@@ -126,8 +138,7 @@ class Scheduler:
         if not step.chunks:  # Every request awaits a mask or a token, or gave way to a stalled one.
             return self.schedule() if self.preemptions > preemptions else None
         self._steps, self._in_flight = self._steps + 1, self._in_flight + 1
-        waits = self._complete(step, budget)
-        self._awaited = self._ahead and (waits or self._budget - budget > _MOST_ROWS_TO_FOLLOW)
+        self._depth = self._depth_after(self._budget - budget, self._complete(step, budget))
         step.dropped, self._dropped = self._dropped, []
         return step
 
@@ -154,11 +165,24 @@ class Scheduler:
                 updates.append(update)
         return updates
 
+    def _depth_after(self, rows: int, awaits_tokens: bool) -> int:
+        limits = self.limits
+        if limits.stages > 1:
+            return limits.stages + bool(limits.full_rows and rows >= limits.full_rows)
+        return 1 if awaits_tokens or rows > _MOST_ROWS_TO_FOLLOW else limits.steps_in_flight
+
+    def _decodes_in_a_step(self) -> int:
+        """A pipeline's steps should each have as many."""
+        limits, running = self.limits, len(self._running)
+        steps = limits.stages
+        if steps > 1 and limits.full_rows and running >= limits.full_rows * (steps + 1):
+            steps += 1
+        return -(-running // steps)
+
     def _continue_running(self, step: Step) -> tuple[int, bool]:
         """Returns the budget that is left, and whether every request could be given room."""
         budget, size, ahead = self._budget, self.limits.block_size, self._ahead
-        # Each stage should have as many to decode as the others.
-        decodes = -(-len(self._running) // self.limits.stages)
+        decodes = self._decodes_in_a_step()
         for state in list(self._running.values()):
             own, wanted = self._groups.of(state), state.wants(ahead)
             count, held = wanted, len(state.blocks)

@@ -174,9 +174,9 @@ class TorchGroup:
         """To the other of two ranks. Leave `values` as they are until the result is finished."""
         return self._group.send([self._torch.as_tensor(values)], 1 - self.rank, 0)
 
-    def receive(self, into: Array) -> None:
-        """From the other of two ranks. With NCCL, it is the device that waits."""
-        finish(self._group.recv([self._torch.as_tensor(into)], 1 - self.rank, 0))
+    def receive(self, into: Array) -> Any:
+        """From the other of two ranks, once the result is finished. With NCCL, the device waits."""
+        return self._group.recv([self._torch.as_tensor(into)], 1 - self.rank, 0)
 
     def own_rows(self, rows: int) -> slice:
         """The rows that `reduce_scatter` leaves with this rank. The last ranks' may be fewer."""

@@ -57,6 +57,7 @@ class Links:
     ) -> None:
         self.stage, self.stages, self._before, self._after = stage, stages, before, after
         self._sending: deque[tuple[Any, Array]] = deque()
+        self._expected: deque[tuple[Any, Array]] = deque()
         self._like: Array | None = None
 
     def send(self, group: Group, stream: Stream) -> Array | None:
@@ -66,19 +67,28 @@ class Links:
         packed = _packed(stream, group.size)
         own = packed.reshape(group.size, -1)[group.rank]
         self._sending.append((self._after.send(own), own))
-        # No more steps than stages are in flight, so this one has long arrived.
-        if len(self._sending) > self.stages:
+        # At most one more step than stages is in flight, so this one has long arrived.
+        if len(self._sending) > self.stages + 1:
             finish(self._sending.popleft()[0])
         return packed
+
+    def expect(self, backend: Backend, group: Group, rows: int, hidden: int) -> None:
+        """Let a step's rows arrive while earlier steps run. Tell it of steps in their order."""
+        if self._before is None:
+            return
+        if self._like is None:
+            self._like = backend.upload(np.zeros(1, np.int32))
+        own = empty_beside(self._like, 1, rows * handover_width(hidden, group.size) // group.size)
+        self._expected.append((self._before.receive(own), own))
 
     def receive(self, backend: Backend, group: Group, rows: int, hidden: int) -> Array | None:
         """The rows that the stage before hands over. They last until the group's next gather."""
         if self._before is None:
             return None
-        if self._like is None:
-            self._like = backend.upload(np.zeros(1, np.int32))
-        own = empty_beside(self._like, 1, rows * handover_width(hidden, group.size) // group.size)
-        self._before.receive(own)
+        if not self._expected:
+            self.expect(backend, group, rows, hidden)
+        arrival, own = self._expected.popleft()
+        finish(arrival)
         return group.all_gather(own).reshape(rows, -1)
 
     def from_last(self, backend: Backend, words: bytes) -> bytes:
@@ -97,7 +107,7 @@ class Links:
             return words
         values = backend.upload(np.frombuffer(words, np.int32).copy())
         if source:
-            source.receive(values)
+            finish(source.receive(values))
         if sink:
             finish(sink.send(values))
         return backend.download(values).tobytes()

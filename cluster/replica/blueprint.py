@@ -15,6 +15,7 @@ from lockstep.workers.model.sharding import Shard, stage_layers
 from lockstep.workers.worker import Readiness, WorkerSetup
 
 _CPU_SHARE = 12  # Each row lengthens a CPU's step: by 2 ms for the costliest sampling.
+_FULL_ROWS = {"cpu": 8, "cuda": 128}
 # Far below any real device, so only a step that hangs is late.
 _SLOWEST_FLOPS = {"cpu": 2e8, "cuda": 1e12}
 
@@ -87,6 +88,7 @@ def profile_of(ranks: Sequence[Readiness], blueprint: Blueprint, ahead: bool = T
         settings.max_step_share or (_CPU_SHARE if blueprint.setup.device == "cpu" else half_a_step),
         len(blueprint.setup.stage_layers or [0]),
         ahead if settings.async_scheduling is None else settings.async_scheduling,
+        _FULL_ROWS[blueprint.setup.device],
     )
     faster_in_2 = all(rank.faster_in_2 for rank in ranks)  # The slowest rank sets the pace.
     return Profile(first.identity, limits, first.rounded_types, faster_in_2)

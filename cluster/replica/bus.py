@@ -102,6 +102,7 @@ class RankBus:
         self._replies.remove_folder()
         encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Step).decode
         steps, replies = self._steps.socket, self._replies.socket
+        waiting: deque[Step] = deque()
 
         def answer(reply: Reply) -> None:
             replies.send(encode(RankMessage(reply)))
@@ -110,10 +111,13 @@ class RankBus:
             while True:
                 if runner.done:
                     answer(runner.finish())
-                elif runner.busy and not steps.poll(0):
-                    time.sleep(_GLANCE_SECONDS)
+                elif not (waiting or runner.busy) or steps.poll(0):
+                    waiting.append(decode(steps.recv()))
+                    runner.expect(waiting[-1])
+                elif waiting:
+                    runner.start(waiting.popleft(), answer)
                 else:
-                    runner.start(decode(steps.recv()), answer)
+                    time.sleep(_GLANCE_SECONDS)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             replies.send(encode(RankMessage(None, cause, traceback.format_exc())))

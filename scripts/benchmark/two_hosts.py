@@ -54,9 +54,9 @@ def measure(args: argparse.Namespace, workload: Workload) -> None:
     print("RESULT", json.dumps([rates[1:], ranks, hashes]))
 
 
-def compare(cluster: hosts.Cluster) -> None:
+def compare(cluster: hosts.Cluster, shapes: list[str]) -> None:
     alone, expected = 0.0, None
-    for shape in SHAPES:
+    for shape in dict.fromkeys(["one host", *shapes]):
         command = "python", Path(__file__).resolve(), *sys.argv[1:], "--on-head", shape
         code, output = cluster.run(*command)
         if code:
@@ -77,6 +77,7 @@ def main() -> None:
     w2, parser = WORKLOADS["W2"], argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Cached.")
     parser.add_argument("--arithmetic", type=int, choices=(1, 2))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--runs", type=int, default=3)
     for size in ("requests", "prompt", "generated"):
         parser.add_argument(f"--{size}", type=int, default=getattr(w2, size))
@@ -100,7 +101,7 @@ def main() -> None:
             cluster.add("b", 1, resources={"near": 1}, core=cores[0])
             cluster.add("c", 1, core=cores[-1])
             cluster.shape("c", args.gbits * 1e9, args.ms / 1000)
-            compare(cluster)
+            compare(cluster, args.shapes)
         finally:
             cluster.end()
 

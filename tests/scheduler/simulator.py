@@ -127,6 +127,7 @@ def simulate(seed, scheduler_type=Scheduler):
         speculation=rng.choice([None, Speculation(prompt_lookup_min=1)]),
         stages=rng.choice([1, 1, 1, 2, 4]),
         ahead=rng.random() < 0.6,
+        full_rows=rng.choice([None, 1, 3]),
     )
     scheduler, rank = scheduler_type(limits), FakeRank(limits)
     prefixes = [rng.choices([*range(TOKENS)] * 20 + [POISON], k=24) for _ in range(2)]
@@ -167,7 +168,7 @@ def simulate(seed, scheduler_type=Scheduler):
             assert not live, "a request was lost"
             continue
 
-        full += len(flights) == limits.stages > 1
+        full += len(flights) > limits.stages > 1
         step, outcomes = flights.popleft()
         wasted += sum(not scheduler.counts(step, chunk) for chunk in step.chunks)
         for update in scheduler.finish(step, outcomes):

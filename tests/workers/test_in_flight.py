@@ -116,7 +116,7 @@ def test_a_wrong_bit_in_any_stage_is_caught_there(deep, rank):
 
 def test_a_wrong_bit_on_a_link_is_caught(deep):
     group = ThreadedRanks(deep, stages=3)
-    spoil(group.workers[2].runner._links._before, "receive", 2, lambda _, into: lowest_bit(into[0]))
+    spoil(group.workers[2].runner._links, "receive", 2, lambda rows, *_: lowest_bit(rows[0]))
     with pytest.raises(Faulted, match="in step 1, rank 2 on host-2 got other bits"):
         group.updates(family_jobs())
 

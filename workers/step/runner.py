@@ -57,6 +57,13 @@ class Runner:
         work = self._under_way
         return work is not None and (work.arrival is None or work.arrival.done())
 
+    def expect(self, step: Step) -> None:
+        """Hear of a step before its turn. If this is called for any step, it must be for all."""
+        # On a GPU, a receive that waits would hold multiprocessors that the steps before it need.
+        if self._links.stage and step.chunks and not self.overlaps:
+            rows, decoder = sum(chunk.count for chunk in step.chunks), self._decoder
+            self._links.expect(self._backend, decoder.group, rows, decoder.spec.hidden_size)
+
     def start(self, step: Step, answer: Callable[[Reply], object]) -> None:
         """If the step before has not been finished, `answer` gets its reply."""
 
