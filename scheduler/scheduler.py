@@ -40,7 +40,7 @@ class Limits(Struct, frozen=True):
     ahead: bool = False  # With one stage: schedule each step while the one before it runs.
     full_rows: int | None = None
     """From about this many rows on, a step's time grows with its rows. Cutting such steps finer
-    then costs little, so a pipeline keeps one more of them than stages, to hide its links' delay."""
+    then costs little, so a pipeline keeps one more than stages, to hide its links' delay."""
 
     @property
     def steps_in_flight(self) -> int:
