@@ -51,8 +51,9 @@ def test_a_family_has_its_golden_hashes(model, family, adder):
     from lockstep.kernels.gpu.simulated.interpreter import adding_with
 
     with quick_start(), good_drafts(model), adding_with(ADDERS[adder]):
-        ranks = gpu_ranks(model, blocks=24, max_length=576)
+        # Two stages cost no more to interpret than one.
+        ranks = gpu_ranks(model, blocks=24, max_length=576, stages=1 + (adder == "H100"))
         # An A100 has other tiles, too.
         ranks.workers[0].decoder.backend.gpu.architecture = 80 if adder == "A100" else 90
-        hashes = ranks.digests(family_jobs(), speculation=Speculation())
+        hashes = ranks.digests(family_jobs(), speculation=Speculation(), ahead=True)
     assert hashes == golden("families", 2)[family]

@@ -3,10 +3,15 @@
 from unittest import mock
 
 import pytest
+from msgspec.structs import replace
 
+from lockstep import LLM, SamplingParams
+from lockstep.cluster.replica.wire import Command
+from lockstep.scheduler.constraint import StructuredOutputsParams
 from lockstep.scheduler.drafts import Speculation
 from lockstep.scheduler.messages import Sampling
 from tests import models
+from tests.bits import digests
 from tests.gpu.apart import interpreted
 from tests.gpu.ranks import gpu_ranks, quick_start
 from tests.threaded import ThreadedRanks
@@ -70,6 +75,26 @@ def test_stages_give_the_cpus_bits(model, stages, ranks, eager):
     assert {worker.readiness.identity for worker in group.workers} == {
         cpu.workers[0].readiness.identity
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stages", [1, 2])
+@interpreted
+def test_a_grammar_and_preemption_beside_steps_in_flight(model, stages):
+    folder, digits = model / str(stages), StructuredOutputsParams(regex="[0-9]{3}")
+    params = [SamplingParams(seed=n, max_tokens=5, ignore_eos=True) for n in range(2)]
+    params.append(SamplingParams(seed=2, max_tokens=5, structured_outputs=digits))
+    prompts = [{"prompt_token_ids": [5 + n] * length} for n, length in enumerate((62, 62, 2))]
+    with LLM(folder, device="cpu", arithmetic=2, cpus_per_rank=1) as llm, quick_start():
+        wanted = llm.generate(prompts, params, use_tqdm=False)
+        prepared = list(map(llm.llm_engine.prepare, prompts, params))
+        group = gpu_ranks(folder, blocks=3, stages=stages, max_length=70)
+        driver = group.driver(ahead=True)
+        driver.apply(Command(lexicon=llm.llm_engine.preparer.grammars.lexicon))
+        jobs = [(each.prompt, replace(each.sampling, seed=n)) for n, each in enumerate(prepared)]
+        assert group.digests(jobs, driver=driver) == digests(wanted)
+    assert wanted[2].outputs[0].text.isdigit() and group.most_in_flight == 2
+    assert sum(len(step.admitted) for step in group.steps) > len(jobs)
 
 
 @pytest.mark.slow
