@@ -26,9 +26,10 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
-def setting(default: Any, help: str, *flags: str, expected: str = "") -> Any:
-    """`expected` describes a right value, where its type would say too little."""
-    metadata = {"help": help, "short_flags": flags, "expected": expected}
+def setting(default: Any, help: str, *flags: str, expected: str = "", unset: str = "") -> Any:
+    """`expected` describes a right value, where its type would say too little. `unset` lists
+    values that stand for the default, since releases that lacked the setting accepted them."""
+    metadata = {"help": help, "short_flags": flags, "expected": expected, "unset": unset}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -40,6 +41,7 @@ class Declared:
     help: str
     short_flags: tuple[str, ...] = ()
     expected: str = ""
+    unset: str = ""
 
     @property
     def choices(self) -> list[str]:
@@ -63,7 +65,7 @@ class Declared:
 
     def check(self, value: Any) -> Any:
         """The value as the declared type. `None` stands for the default."""
-        if value is None:
+        if value is None or (self.unset and str(value) in self.unset.split()):
             return self.default
         if isinstance(value, str) and self.takes(int) and (size := _SIZE.fullmatch(value)):
             value = int(Decimal(size[1]) * _UNITS[size[2]])

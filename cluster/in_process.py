@@ -25,6 +25,8 @@ from lockstep.workers.collectives import Alone
 from lockstep.workers.step.runner import Runner
 from lockstep.workers.worker import Seat, Worker
 
+_RARELY = 1000
+
 
 class OwnRank:
     """A driver's `Ranks`, when its one rank is in the same thread."""
@@ -58,8 +60,11 @@ class InProcess(Deployment):
         worker.allocate(self.profile.limits.blocks)
         self.router = Router(1)
         self._start_driver()
-        if worker.runner.overlaps:  # The GPU would idle while a collection walked all of torch.
-            gc.freeze()
+        # A GPU idles while a full collection walks all of torch, so make those rare. Freezing the
+        # heap would keep the caller's garbage alive, and with it perhaps this engine.
+        if worker.runner.overlaps:
+            young, middle, old = self._thresholds = gc.get_threshold()
+            gc.set_threshold(young, middle, max(old, _RARELY))
         return self.profile
 
     def _start_driver(self) -> None:
@@ -110,7 +115,7 @@ class InProcess(Deployment):
         )
 
     def _close(self) -> None:
-        if self.blueprint.setup.device == "cuda":
-            gc.unfreeze()
+        if thresholds := vars(self).pop("_thresholds", None):
+            gc.set_threshold(*thresholds)
         for holder_of_weights in ("_driver", "_worker"):
             vars(self).pop(holder_of_weights, None)

@@ -156,12 +156,18 @@ class Settings:
         None,
         "Schedule each step while the one before it runs, which changes no bit. On by default, "
         "except for a CPU rank in the caller's process.",
+        unset="auto",
     )
     max_cudagraph_capture_size: Annotated[int, Meta(ge=0)] | None = setting(
-        None, "Steps of up to this many tokens run as CUDA graphs. By default, and at most, 512."
+        None,
+        "Steps of up to this many tokens run as CUDA graphs. By default, and at most, 512.",
+        unset="-1 False",
     )
     pipeline_parallel_size: Count = setting(
-        1, "Stages of layers in each replica, each with tensor_parallel_size ranks.", "-pp"
+        1,
+        "Stages of layers in each replica, each with tensor_parallel_size ranks.",
+        "-pp",
+        unset="0 False",
     )
     pipeline_layers: Annotated[list[Count], Meta(min_length=1)] | None = setting(
         None,

@@ -67,6 +67,12 @@ def test_what_asks_for_nothing_is_accepted():
         EngineArgs(model="m", **harness, pipeline_parallel_size=1, kv_cache_dtype="auto") == plain
     )
     assert EngineArgs(**dataclasses.asdict(plain)) == plain
+    off = {
+        "pipeline_parallel_size": 0,
+        "max_cudagraph_capture_size": -1,
+        "async_scheduling": "auto",
+    }
+    assert EngineArgs("m", **off) == plain
 
 
 @pytest.mark.parametrize(
