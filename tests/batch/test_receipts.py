@@ -186,8 +186,8 @@ class _WrongSums(Worker):
 
     error = 0
 
-    def __init__(self, setup, group, seat):
-        super().__init__(setup, group, seat)
+    def __init__(self, setup, group, *rest):
+        super().__init__(setup, group, *rest)
         backend = self.decoder.backend
         exact_matmul = backend.exact_matmul
 

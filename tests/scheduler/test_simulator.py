@@ -36,7 +36,8 @@ def wrong_drafts_count_as_computed(patch):
 
     def wrong(self, chunk, outcome):
         update = advance(self, chunk, outcome)
-        self.computed = self.sent = chunk.start + chunk.count
+        if chunk.drafts:
+            self.computed = self.sent = chunk.start + chunk.count
         return update
 
     patch.setattr(RequestState, "advance", wrong)

@@ -28,7 +28,8 @@ def run(engine, call, script):
         only[token // 32] = 1 << token % 32
         return only
 
-    with mock.patch.object(Sequence, "mask_for", steered):
+    never_plain = mock.PropertyMock(return_value=False)  # Or nothing would ask for its mask.
+    with mock.patch.multiple(Sequence, create=True, mask_for=steered, plain=never_plain):
         engine.add_prepared("scripted", call.requests[0])
         results = []
         while engine.has_unfinished_requests():
