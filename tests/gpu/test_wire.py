@@ -33,7 +33,7 @@ def test_sums_are_exact_or_every_rank_knows_that_they_are_not(scattered):
     from lockstep.kernels.gpu.backend import GpuBackend
     from lockstep.kernels.gpu.device import Gpu
 
-    on_cpu.check_sums(on_cpu.joined(3), GpuBackend(Gpu(0)), scattered)
+    on_cpu.check_sums(on_cpu.joined(3), lambda: GpuBackend(Gpu(0)), scattered)
 
 
 @pytest.mark.slow

@@ -27,14 +27,16 @@ def joined(size, group=TorchGroup):
         return list(pool.map(lambda rank: group(address, rank, size, "127.0.0.1"), range(size)))
 
 
-def check_sums(groups, backend, scattered):
+def check_sums(groups, new_backend, scattered):
     """Parts at the limit, just past it and huge; a full side buffer, and one part more."""
     size, rows, width = len(groups), len(groups) ** 2 + 1, 48 + TAIL
     packing = Packing(rows, width, 0, size, size if scattered else 1)
-    wires, limit = [NarrowWire(group, backend, 1) for group in groups], packing.limit
+    backends, limit = [new_backend() for _ in groups], packing.limit  # One for each thread.
+    wires = [NarrowWire(group, backends[group.rank], 1) for group in groups]
 
     def through(parts):
         def rank(wire, group, own):
+            backend = backends[group.rank]
             sums = backend.upload(own.copy())
             wire.begin()
             if scattered:
@@ -66,7 +68,7 @@ def check_sums(groups, backend, scattered):
 def test_sums_are_exact_or_every_rank_knows_that_they_are_not(size, scattered):
     from lockstep.kernels.cpu.backend import CpuBackend
 
-    again = check_sums(joined(size), CpuBackend(arithmetic=2), scattered)
+    again = check_sums(joined(size), lambda: CpuBackend(arithmetic=2), scattered)
     if size == 2:
         later = [again() for _ in range(WIDE_STEPS)]
         assert later == [{(True, True)}] * (WIDE_STEPS - 1) + [{(False, False)}]
