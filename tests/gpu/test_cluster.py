@@ -96,3 +96,25 @@ def test_the_smallest_rank_decides_the_size_of_the_cache():
     plan = Blueprint([Settings()], 0, WorkerSetup(ModelSource("m"), SMALL, 4096, device="cuda"))
     ranks = [Readiness(Identity(1, "cuda-sm90", "c", "w"), n, 64, []) for n in (900, 700, 800)]
     assert profile_of(ranks, plan).limits.blocks == 700
+
+
+@pytest.mark.parametrize(
+    ("device", "serving", "backend", "where"),
+    [
+        ("cuda", True, None, "actor"),
+        ("cuda", True, "uni", "here"),
+        ("cuda", False, None, "here"),
+        ("cpu", True, None, "here"),
+    ],
+)
+def test_a_serving_gpu_rank_has_its_own_process(tiny, monkeypatch, device, serving, backend, where):
+    from lockstep import EngineArgs
+    from lockstep.cluster import start
+    from lockstep.cluster.model import find_model
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr(start, "InProcess", lambda *_: "here")
+    monkeypatch.setattr("lockstep.cluster.on_ray.private_ray.PrivateRay", lambda *_: None)
+    monkeypatch.setattr("lockstep.cluster.on_ray.supervisor.OnRay", lambda *_: "actor")
+    settings = EngineArgs(tiny, device=device, distributed_executor_backend=backend)
+    assert start.deploy(settings, find_model(settings), serving) == where
