@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from lockstep.kernels.experts import ExpertWeights, Router, Routes
 from lockstep.kernels.sampling import SampleBatch, Samples
 
 ANY_DEVICE = "any"
@@ -23,6 +24,9 @@ Array: TypeAlias = Any
 
 Matrix: TypeAlias = Any
 """Weights and their bias, in whatever layout the backend likes."""
+
+Experts: TypeAlias = Any
+"""`ExpertWeights`, in whatever layout the backend likes."""
 
 Stored: TypeAlias = NDArray[Any]
 """A view of a checkpoint's tensor: float32, float16, or bf16 as uint16."""
@@ -61,6 +65,19 @@ class AttentionShape:
     # In arithmetic 2, float32 [heads + cache's heads, head_dim / 2]: what each pair of the queries
     # and then of the keys is multiplied by, once it is turned. It includes the scores' scale.
     gains: Array | None = None
+    # In arithmetic 2, float32 [heads, 2]: the maximum and the denominator that the merging of a
+    # head's segments starts from, if the head has a sink.
+    sinks: Array | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class WideNorms:
+    """Norms that run across all of a layer's query heads, and across all of its key heads."""
+
+    query_weight: Array  # float32, for every head of the model
+    key_weight: Array
+    queries: range  # the columns of each that this rank keeps
+    keys: range
 
 
 class Backend(Protocol):
@@ -98,6 +115,9 @@ class Backend(Protocol):
         """As `matrix`, for `exact_matmul`. `borders` are its slices', among the whole model's
         inputs: `weights` has the columns from the first border to the last."""
 
+    def experts(self, weights: ExpertWeights) -> Experts:
+        """As `gated_matrix` and `projection` for each of them. Only arithmetic 2 has experts."""
+
     def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
         """One layer's keys and values. What an unwritten slot holds has no effect."""
 
@@ -115,6 +135,31 @@ class Backend(Protocol):
 
     def exact_matmul(self, x: Array, matrix: Matrix, stream: Stream) -> Array:
         """Any bf16 rows to the sum of a `projection`'s slices, as int64 `[rows, n + TAIL]`."""
+
+    def route(
+        self,
+        logits: Array,
+        router: Router,
+        correction: Array | None,
+        stream: Stream,
+        layout: Layout,
+    ) -> Routes:
+        """`correction` is finite float32, which sigmoid scoring adds to each score to choose by.
+
+        A row with a logit that is not finite is flagged, and its logits count as zeros.
+        """
+
+    def expert_sums(
+        self, x: Array, held: Sequence[Experts], routes: Routes, stream: Stream
+    ) -> Array:
+        """Rows that `add_norm` gave, to sums like those of `exact_matmul`.
+
+        They are of every slice that is `held` of each row's experts. Only those weights are read.
+        """
+
+    def norm_across_heads(self, qkv: Array, norms: WideNorms, eps: float) -> Array:
+        """Rows of all queries, all keys and this rank's values, to what `rotate_and_cache` takes:
+        this rank's queries and keys, normalised, and then those values."""
 
     def add_norm(
         self,

@@ -29,6 +29,12 @@ def split_values(values: Any) -> tuple[Any, Any]:
     return np.ldexp(numbers.multiples(values, unit), -unit), np.ldexp(F(1), unit)
 
 
+def sink_states(scores: Any) -> Any:
+    """`AttentionShape.sinks`, from each head's sink in doublings."""
+    top = np.ceil(scores)
+    return np.stack([top, exp2(scores - top)], 1)
+
+
 def probabilities(weights: Any) -> Any:
     """Round a block's weights to multiples of one unit, fewer than 2^15 of it in all."""
     unit = numbers.exponent(tree(weights) * F(1 + 2**-7)) - 14
@@ -51,7 +57,14 @@ def _merged(a: Softmax, b: Softmax) -> Softmax:
 
 
 def attend(
-    queries: Any, positions: Any, keys: Any, integers: Any, units: Any, cap: float, window: int
+    queries: Any,
+    positions: Any,
+    keys: Any,
+    integers: Any,
+    units: Any,
+    cap: float,
+    window: int,
+    sink: Any = None,
 ) -> Any:
     """`keys`, `integers` and `units` are of the positions from 0 to the last query's."""
     scores = numbers.exact(queries, keys)
@@ -60,6 +73,8 @@ def attend(
     visible = (behind >= 0) & (behind < (window or len(keys)))
     scores = np.where(visible, scores, F(-np.inf))
     whole = Softmax.empty(*queries.shape)
+    if sink is not None:
+        whole.top[:], whole.total[:] = sink
     for segment in range(0, len(keys), SEGMENT):
         own = Softmax.empty(*queries.shape)
         for begin in range(segment, min(segment + SEGMENT, len(keys)), BLOCK):

@@ -1,15 +1,16 @@
 """Every kernel of arithmetic 2 in numpy. bf16 is held as uint16, as on the CPU."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16, host
+from lockstep.kernels.experts import Clamp, ExpertWeights, Router, Routes
 from lockstep.kernels.grid import BLOCK, FRACTION_BITS, SPAN, group_borders
 from lockstep.kernels.interface import (
     ANY_DEVICE,
@@ -20,8 +21,9 @@ from lockstep.kernels.interface import (
     Layout,
     Stored,
     Stream,
+    WideNorms,
 )
-from lockstep.kernels.reference import numbers, sampler
+from lockstep.kernels.reference import experts, numbers, sampler
 from lockstep.kernels.reference.attention import attend, split_values
 from lockstep.kernels.reference.numbers import F
 from lockstep.kernels.sampling import SampleBatch, Samples
@@ -41,6 +43,39 @@ class ReferenceMatrix:
 
     def biased(self, y: Any) -> Any:
         return y if self.bias is None else y + self.bias
+
+
+@dataclass(frozen=True)
+class ReferenceExpert:
+    id: int
+    gate_up: ReferenceMatrix
+    activation: Activation | Clamp
+    down: ReferenceMatrix
+    down_bias: NDArray[F] | None
+
+    def slices(self, x: NDArray[F]) -> Iterator[Any]:
+        gate, up = np.split(self.gate_up.biased(self.gate_up.dot(x, 0, x.shape[1])), 2, 1)
+        if isinstance(self.activation, Clamp):
+            inner = experts.clamped(gate, up, self.activation)
+        else:
+            inner = numbers.activate(gate, self.activation) * up
+        inner = numbers.grids(inner, self.down.groups)
+        for begin, end in pairwise(self.down.slices):
+            part = self.down.dot(inner, begin, end)
+            yield part if begin or self.down_bias is None else part + self.down_bias
+
+
+def _no_sums(outputs: int, stream: Stream) -> NDArray[np.int64]:
+    sums = np.zeros((len(stream.flags), outputs + TAIL), np.int64)
+    sums[:, outputs] = stream.flags != 0
+    return sums
+
+
+def _add_slice(sums: NDArray[np.int64], rows: Any, part: NDArray[F]) -> None:
+    good, outputs = np.abs(part) < 2**27, part.shape[1]
+    sums[rows, outputs] |= ~good.all(1)
+    whole = np.rint(np.ldexp(np.where(good, part, 0), FRACTION_BITS))
+    sums[rows, :outputs] += whole.astype(np.int64)
 
 
 class ReferenceBackend:
@@ -77,6 +112,20 @@ class ReferenceBackend:
         groups, slices = ([at - borders[0] for at in b] for b in (group_borders(borders), borders))
         return ReferenceMatrix(numbers.grids(weights, groups), None, groups, slices)
 
+    def experts(self, weights: ExpertWeights) -> list[ReferenceExpert]:
+        biases = weights.gate_up_bias, weights.down_bias
+        first, second = ([None] * len(weights.gate) if b is None else b for b in biases)
+        return [
+            ReferenceExpert(
+                weights.first + nth,
+                self.gated_matrix(gate, weights.up[nth], first[nth]),
+                weights.activation,
+                self.projection(weights.down[nth], weights.borders),
+                second[nth],
+            )
+            for nth, gate in enumerate(weights.gate)
+        ]
+
     def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
         """For each slot and head: the key, the value's integers and the value's unit."""
         return np.zeros((blocks * BLOCK, heads, 2 * head_dim + 1), F)
@@ -104,15 +153,43 @@ class ReferenceBackend:
 
     @_quiet
     def exact_matmul(self, x: Array, matrix: ReferenceMatrix, stream: Stream) -> Array:
-        x, outputs = numbers.grids(x, matrix.groups), len(matrix.weights)
-        sums = np.zeros((len(x), outputs + TAIL), np.int64)
-        sums[:, outputs] = stream.flags != 0
+        x, sums = numbers.grids(x, matrix.groups), _no_sums(len(matrix.weights), stream)
         for begin, end in pairwise(matrix.slices):
-            good = np.abs(part := matrix.dot(x, begin, end)) < 2**27
-            sums[:, outputs] |= ~good.all(1)
-            whole = np.rint(np.ldexp(np.where(good, part, 0), FRACTION_BITS))
-            sums[:, :outputs] += whole.astype(np.int64)
+            _add_slice(sums, slice(None), matrix.dot(x, begin, end))
         return sums
+
+    @_quiet
+    def route(
+        self,
+        logits: Array,
+        router: Router,
+        correction: Array | None,
+        stream: Stream,
+        layout: Layout,
+    ) -> Routes:
+        bad = ~np.isfinite(logits).all(1)
+        stream.flags |= bad
+        return experts.route(np.where(bad[:, None], F(0), logits), router, correction)
+
+    @_quiet
+    def expert_sums(
+        self, x: Array, held: Sequence[list[ReferenceExpert]], routes: Routes, stream: Stream
+    ) -> Array:
+        x, sums = bf16.widen(x), _no_sums(x.shape[1], stream)
+        for expert in chain(*held):
+            rows, choices = np.nonzero(routes.experts == expert.id)
+            for part in expert.slices(x[rows]) if len(rows) else ():
+                _add_slice(sums, rows, part * routes.weights[rows, choices, None])
+        return sums
+
+    @_quiet
+    def norm_across_heads(self, qkv: Array, norms: WideNorms, eps: float) -> Array:
+        borders = np.cumsum([len(norms.query_weight), len(norms.key_weight)])
+        queries, keys, values = np.split(qkv, borders, 1)
+        queries = numbers.norm(queries, norms.query_weight, eps)[:, norms.queries]
+        return np.hstack(
+            [queries, numbers.norm(keys, norms.key_weight, eps)[:, norms.keys], values]
+        )
 
     @_quiet
     def add_norm(
@@ -184,6 +261,7 @@ class ReferenceBackend:
                 x[begin:end, head] = attend(
                     *(x[begin:end, head], positions, own[:, :size], own[:, size:-1], own[:, -1]),
                     *(shape.softcap, shape.window),
+                    None if shape.sinks is None else shape.sinks[head],
                 )
         return bf16.narrow(x).reshape(queries.shape)
 
