@@ -49,6 +49,17 @@ def _empty(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @inline
+def _start(
+    sinks: tl.tensor, head: tl.tensor, real: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """What the merging of each query's segments starts from."""
+    sums, top, total = _empty(ROWS, COLUMNS)
+    if sinks is not None:
+        top, total = tl.load(sinks + 2 * head, real, 0.0), tl.load(sinks + 2 * head + 1, real, 0.0)
+    return sums, top, total
+
+
+@inline
 def probabilities(weights: tl.tensor) -> tl.tensor:
     """Round each row to bf16 multiples of one unit, fewer than 2^15 of it in all."""
     return multiples(weights, exponent(tree(weights) * (1 + 2.0**-7)) - 14).to(tl.bfloat16)
@@ -109,6 +120,7 @@ def _attend(
     cache_integers: tl.tensor,
     cache_floats: tl.tensor,
     head_map: tl.tensor,
+    sinks: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
@@ -168,7 +180,7 @@ def _attend(
         column += tl.program_id(1) // kv_heads * VALUES
     q = tl.load(queries + head_row * SIZE + depth[None, :], real & (depth[None, :] < SIZE), 0.0)
     table = tables + sequence.to(tl.int64) * table_width
-    all_sums, all_top, all_total = _empty(QUERIES, VALUES)
+    all_sums, all_top, all_total = _start(sinks, head, real, QUERIES, VALUES)
     lines = within.to(tl.int64) * SIZE  # As int32, addresses would take more instructions.
     for segment in range(begin // SEGMENT + place % lanes, last // SEGMENT + 1, lanes):
         sums, top, total = _empty(QUERIES, VALUES)
@@ -210,6 +222,7 @@ def _attend(
 def _merge(
     parts: tl.tensor,
     first_slots: tl.tensor,
+    sinks: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
@@ -225,7 +238,7 @@ def _merge(
     slot = tl.load(first_slots + row, row < tl.load(starts + sequences), -1)
     position = tl.load(positions + row, slot >= 0, 0)
     count = tl.where(slot >= 0, segments_seen(position, 1, window), 0)
-    sums, top, total = _empty(ROWS, PADDED)
+    sums, top, total = _start(sinks, head_row % heads, slot >= 0, ROWS, PADDED)
     for nth in tl.range(tl.max(count), num_stages=4):
         seen = nth < count
         part = parts + ((slot + nth) * heads + head_row % heads) * (PADDED + _STATS)
@@ -280,6 +293,7 @@ def attention(
             cache[..., grid.BLOCK * size :],
             cache.view(torch.float32),
             shape.head_map,
+            shape.sinks,
         ),
         *(layout.starts, layout.positions, layout.tables, out, parts, first_slots, sequences),
         *(table_width, heads, kv_heads, group, spare, slots),
@@ -298,7 +312,7 @@ def attention(
         launch(
             _merge,
             (ceil_div(rows * heads, together),),
-            *(parts, first_slots, layout.starts, layout.positions),
+            *(parts, first_slots, shape.sinks, layout.starts, layout.positions),
             *(out, sequences, heads, shape.window),
             SIZE=size,
             PADDED=padded,

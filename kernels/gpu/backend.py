@@ -9,9 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lockstep.kernels.experts import ExpertWeights, Router, Routes
 from lockstep.kernels.gpu import attention, matmul, projection, rowwise, sampler, tiles
 from lockstep.kernels.gpu.cache import new_cache, rotate_and_cache
 from lockstep.kernels.gpu.device import Gpu
+from lockstep.kernels.gpu.experts import expert_sums
+from lockstep.kernels.gpu.experts.routing import GpuRoutes, route
+from lockstep.kernels.gpu.experts.weights import GpuExperts
 from lockstep.kernels.gpu.grids import Groups, load_weights
 from lockstep.kernels.gpu.matmul import GpuMatrix
 from lockstep.kernels.gpu.projection import GpuProjection
@@ -25,6 +29,7 @@ from lockstep.kernels.interface import (
     Layout,
     Stored,
     Stream,
+    WideNorms,
 )
 from lockstep.kernels.sampling import SampleBatch, Samples
 
@@ -69,6 +74,9 @@ class GpuBackend:
     def projection(self, weights: Stored, borders: Sequence[int]) -> GpuProjection:
         return GpuProjection(self.gpu, weights, borders)
 
+    def experts(self, weights: ExpertWeights) -> GpuExperts:
+        return GpuExperts(self.gpu, weights)
+
     def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
         return new_cache(self.gpu, blocks, heads, head_dim)
 
@@ -86,6 +94,25 @@ class GpuBackend:
 
     def exact_matmul(self, x: Array, matrix: GpuProjection, stream: Stream) -> Array:
         return projection.exact_matmul(self.gpu, self.tensor_cores, x, matrix, stream.flags)
+
+    def route(
+        self,
+        logits: Array,
+        router: Router,
+        correction: Array | None,
+        stream: Stream,
+        layout: Layout,
+    ) -> GpuRoutes:
+        return route(logits, router, correction, stream.flags, layout.slots)
+
+    def expert_sums(
+        self, x: Array, held: Sequence[GpuExperts], routes: Routes, stream: Stream
+    ) -> Array:
+        assert isinstance(routes, GpuRoutes)
+        return expert_sums(self.gpu, self.tensor_cores, x, held, routes, stream.flags)
+
+    def norm_across_heads(self, qkv: Array, norms: WideNorms, eps: float) -> Array:
+        return rowwise.norm_across_heads(qkv, norms, float(eps))
 
     def add_norm(
         self,

@@ -29,7 +29,7 @@ TOO_LARGE = tl.constexpr(int(math.log2(grid.TOO_LARGE)))
 
 _TAIL = tl.constexpr(interface.TAIL)
 _NAN_BITS = tl.constexpr(0x7FC00000)
-_ELEMENTS = tl.constexpr(4096)  # that a program takes
+ELEMENTS = tl.constexpr(4096)  # that a program takes
 _LOAD_ELEMENTS = 16 << 20  # weights on their way to the device at a time
 
 
@@ -102,6 +102,18 @@ def depth_for(inputs: int) -> int:
     return min(max(power_of_two(inputs), 16), grid.GROUP)
 
 
+@inline
+def open_sums(
+    sums: tl.tensor, flags: tl.tensor, rows: tl.tensor, outputs: tl.tensor, opened: tl.tensor
+) -> None:
+    """The last `opened` columns become zero, but for the flag that each row already has."""
+    if tl.program_id(0) < tl.cdiv(rows * opened, ELEMENTS):
+        at, width = tl.program_id(0) * ELEMENTS + tl.arange(0, ELEMENTS), outputs + _TAIL
+        own, place = at // opened, width - opened + at % opened
+        flag = tl.load(flags + own, (own < rows) & (place == outputs), 0) != 0
+        tl.store(sums + own.to(tl.int64) * width + place, flag.to(tl.int64), own < rows)
+
+
 @kernel("flags rows groups")
 def _to_grids(
     source: tl.tensor,
@@ -117,7 +129,7 @@ def _to_grids(
     ALIGNMENT: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    nth = own_rows(_ELEMENTS // DEPTH)
+    nth = own_rows(ELEMENTS // DEPTH)
     row, group = nth // groups, nth % groups
     begin = tl.multiple_of(tl.load(borders + group), (ALIGNMENT, ALIGNMENT))
     end = tl.multiple_of(tl.load(borders + group + 1), (ALIGNMENT, ALIGNMENT))
@@ -125,12 +137,8 @@ def _to_grids(
     inside = (row < rows) & (column < end)
     x = tl.load(source + row * inputs + column, inside, 0.0).to(tl.float32)
     tl.store(out + row * inputs + column, on_grid(x), inside)
-
-    if sums is not None and tl.program_id(0) < tl.cdiv(rows * opened, _ELEMENTS):
-        at, width = tl.program_id(0) * _ELEMENTS + tl.arange(0, _ELEMENTS), outputs + _TAIL
-        own, place = at // opened, width - opened + at % opened
-        flag = tl.load(flags + own, (own < rows) & (place == outputs), 0) != 0
-        tl.store(sums + own.to(tl.int64) * width + place, flag.to(tl.int64), own < rows)
+    if sums is not None:
+        open_sums(sums, flags, rows, outputs, opened)
 
 
 def to_grids(
@@ -141,12 +149,11 @@ def to_grids(
     flags: torch.Tensor | None = None,
     opened: int = 0,
 ) -> None:
-    """To spare an exact matmul a launch, this can also open its `sums`: their last `opened`
-    columns become zero, but for the flag that each row already has."""
+    """To spare an exact matmul a launch, this can also do `open_sums`."""
     rows, outputs = len(source), 0 if sums is None else sums.shape[1] - interface.TAIL
     launch(
         _to_grids,
-        (ceil_div(rows * max(groups.count * groups.depth, opened), _ELEMENTS.value),),
+        (ceil_div(rows * max(groups.count * groups.depth, opened), ELEMENTS.value),),
         *(source, out, groups.on_device, sums, flags),
         *(rows, groups.count, groups.inputs, outputs, opened),
         ALIGNMENT=min(groups.alignment, 16),
@@ -156,7 +163,10 @@ def to_grids(
 
 
 def _to_device(gpu: Gpu, piece: interface.Stored) -> torch.Tensor:
-    return torch.from_numpy(np.array(piece, order="C")).to(gpu.where)
+    """A transposed view is copied as it lies, and the device turns it. bf16 goes as int16."""
+    copy = np.array(piece, order="K")
+    values = torch.from_numpy(copy.view(np.int16) if copy.dtype == np.uint16 else copy)
+    return values.to(gpu.where).contiguous()
 
 
 def load_weights(
@@ -164,6 +174,14 @@ def load_weights(
 ) -> torch.Tensor:
     """`parts` stacked and on their grids, with rows of zeros up to `outputs`."""
     weights = torch.zeros((outputs, groups.inputs), dtype=torch.bfloat16, device=gpu.where)
+    fill_weights(gpu, weights, parts, groups)
+    return weights
+
+
+def fill_weights(
+    gpu: Gpu, weights: torch.Tensor, parts: Sequence[interface.Stored], groups: Groups
+) -> None:
+    """Put `parts` on their grids, into the first rows of `weights`, a piece at a time."""
     row, step = 0, max(1, _LOAD_ELEMENTS // groups.inputs)
     with gpu.current():
         for piece in (part[at : at + step] for part in parts for at in range(0, len(part), step)):
@@ -172,4 +190,3 @@ def load_weights(
                 values = values.view(torch.bfloat16)
             to_grids(values, weights[row : row + len(piece)], groups)
             row += len(piece)
-    return weights

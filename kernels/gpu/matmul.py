@@ -35,13 +35,28 @@ def _finished(
 
 
 @inline
-def _gated(both: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """`both` has eight rows of the gate and eight of the up projection in turn."""
+def gated_lines(first: tl.tensor, outputs: tl.tensor, OUTPUTS: tl.constexpr) -> tl.tensor:
+    """A tile's rows of the weights, and which of them exist: eight of the gate and eight of the up
+    projection in turn. An MMA gives a thread rows i and i + 8, so each gate meets its up there."""
+    nth = tl.arange(0, OUTPUTS)[:, None]
+    served = first + nth // 16 * 8 + nth % 8
+    return served + nth // 8 % 2 * outputs, served < outputs
+
+
+@inline
+def gated(
+    both: tl.tensor, limit: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr
+) -> tl.tensor:
+    """`both` has the rows of `gated_lines`. `limit` and `alpha` are the activation "clamp"'s."""
     eights: tl.constexpr = both.shape[0] // 16
     gate, up = tl.split(tl.permute(tl.reshape(both, (eights, 2, 8, both.shape[1])), (0, 2, 3, 1)))
     z = gate
     if ACTIVATION == "gelu_tanh":
         z *= tl.fma(z * z, 0.0713548163, 1.5957691216)
+    elif ACTIVATION == "clamp":  # By comparisons, since `tl.minimum` would drop a NaN.
+        gate = tl.where(gate > limit, limit, gate)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1.0
+        z = gate * alpha
     return tl.reshape(to_bf16(tl.div_rn(gate, 1.0 + exp(-z)) * up), (eights * 8, both.shape[1]))
 
 
@@ -70,10 +85,7 @@ def _columns(
     if ACTIVATION is None:
         line, held = output, output < outputs
     else:
-        # An MMA gives a thread rows i and i + 8, so each gate meets its up in one thread.
-        nth = tl.arange(0, OUTPUTS)[:, None]
-        served = first + nth // 16 * 8 + nth % 8
-        line, held = served + nth // 8 % 2 * outputs, served < outputs
+        line, held = gated_lines(first, outputs, OUTPUTS)
     depth = tl.arange(0, DEPTH)
     x_at = x + row.to(tl.int64) * inputs + depth[:, None]
     w_at = weights + line.to(tl.int64) * inputs + depth[None, :]
@@ -99,7 +111,7 @@ def _columns(
     if ACTIVATION is None:
         result = _finished(total + span, bias, line, held, cap)
     else:
-        result = _gated(_finished(span, bias, line, held, None), ACTIVATION)
+        result = gated(_finished(span, bias, line, held, None), None, None, ACTIVATION)
     tl.store(out + row.to(tl.int64) * outputs + output, result, (row < rows) & (output < outputs))
 
 

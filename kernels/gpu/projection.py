@@ -9,7 +9,7 @@ from triton.language.extra import libdevice
 
 from lockstep.kernels import interface
 from lockstep.kernels.gpu.device import Gpu
-from lockstep.kernels.gpu.functions import ceil_div, kernel, launch
+from lockstep.kernels.gpu.functions import ceil_div, inline, kernel, launch
 from lockstep.kernels.gpu.grids import Groups, exact_dot, load_weights, to_grids
 from lockstep.kernels.gpu.tiles import operand, place, tile_for
 from lockstep.kernels.gpu.transfers import Staging
@@ -20,15 +20,38 @@ _ONE = tl.constexpr(2.0**FRACTION_BITS)
 _MOST_SLICES = 32
 
 
+def slice_starts(gpu: Gpu, groups: Groups, borders: Sequence[int]) -> torch.Tensor:
+    """The first group of each slice, and then the count of groups."""
+    firsts = sorted({groups.borders.index(at - borders[0]) for at in borders})
+    if (slices := len(firsts) - 1) > _MOST_SLICES:
+        raise ValueError(f"a projection takes up to {_MOST_SLICES} slices, not {slices}")
+    return Staging(gpu, [np.array(firsts, np.int32)]).send()[0]
+
+
+def splits_for(gpu: Gpu, programs: int, slices: int) -> int:
+    """Too few tiles to fill the chip share their slices out, and meet through atomics."""
+    room = max(1, 2 * gpu.processors // programs)
+    return ceil_div(slices, ceil_div(slices, room))
+
+
+@inline
+def as_integers(part: tl.tensor) -> tl.tensor:
+    """Slices in range add up to less than 2^56, so the bits above can count the others."""
+    return libdevice.float2ll_rn(tl.where(tl.abs(part) < 2.0**27, part * _ONE, 2.0**57))
+
+
+@inline
+def without_overflows(total: tl.tensor) -> tl.tensor:
+    """Of a sum of `as_integers`, and whether each of the step's rows had one."""
+    overflows = (total + (1 << 56)) >> 57
+    return total - (overflows << 57), tl.max(overflows.to(tl.int32), 0, keep_dims=True) > 0
+
+
 class GpuProjection:
     def __init__(self, gpu: Gpu, weights: interface.Stored, borders: Sequence[int]) -> None:
         self.borders, self.outputs, self.groups = list(borders), len(weights), Groups(gpu, borders)
-        firsts = sorted({self.groups.borders.index(at - borders[0]) for at in borders})
-        self.slices = len(firsts) - 1
-        if self.slices > _MOST_SLICES:
-            raise ValueError(f"a projection takes up to {_MOST_SLICES} slices, not {self.slices}")
-        self.first_groups = Staging(gpu, [np.array(firsts, np.int32)]).send()[0]
-        """Of each slice, and then the count of groups."""
+        self.first_groups = slice_starts(gpu, self.groups, borders)
+        self.slices = len(self.first_groups) - 1
         self.weights = load_weights(gpu, [weights], self.outputs, self.groups)
 
 
@@ -75,15 +98,12 @@ def _slices(
         w = operand(w_at + begin, output < outputs, early[None, :], ALIGNMENT < DEPTH)
         part = tl.fma(exact_dot(w, tokens, TENSOR_CORES), 1.0, part)
         if group + 1 == next_first:
-            # Slices in range add up to less than 2^56, so the bits above can count the others.
-            total += libdevice.float2ll_rn(tl.where(tl.abs(part) < 2.0**27, part * _ONE, 2.0**57))
+            total += as_integers(part)
             part, nth = tl.zeros_like(part), nth + 1
             next_first = tl.load(first_groups + tl.minimum(nth + 1, slices))
 
-    overflows = (total + (1 << 56)) >> 57
-    total -= overflows << 57
+    total, flagged = without_overflows(total)
     own = sums + row.to(tl.int64) * (outputs + _TAIL)
-    flagged = tl.max(overflows.to(tl.int32), 0, keep_dims=True) > 0
     tl.store(own + outputs, 1, flagged & (row < rows))
     if SPLIT:
         tl.atomic_add(own + output, total, (row < rows) & (output < outputs), sem="relaxed")
@@ -96,10 +116,8 @@ def exact_matmul(
 ) -> torch.Tensor:
     (rows, inputs), outputs, groups = x.shape, matrix.outputs, matrix.groups
     tile = tile_for(gpu, tensor_cores, rows, integer_totals=True)
-    # Too few tiles to fill the chip share their slices out, and meet through atomics.
     programs = tile.programs(rows, outputs)
-    room = max(1, 2 * gpu.processors // programs)
-    splits = ceil_div(matrix.slices, ceil_div(matrix.slices, room))
+    splits = splits_for(gpu, programs, matrix.slices)
     sums = x.new_empty((rows, outputs + interface.TAIL), dtype=torch.int64)
     rounded = torch.empty_like(x)
     to_grids(x, rounded, groups, sums, flags, sums.shape[1] if splits > 1 else interface.TAIL)

@@ -7,6 +7,7 @@ from lockstep.kernels import interface
 from lockstep.kernels.gpu.functions import (
     bits_of,
     ceil_div,
+    inline,
     inverse_rms,
     is_finite,
     kernel,
@@ -16,7 +17,7 @@ from lockstep.kernels.gpu.functions import (
 )
 from lockstep.kernels.gpu.grids import GROUP, on_grid
 from lockstep.kernels.grid import FRACTION_BITS
-from lockstep.kernels.interface import Stream
+from lockstep.kernels.interface import Stream, WideNorms
 
 _TAIL = tl.constexpr(interface.TAIL)
 _FRACTION = tl.constexpr(2.0**-FRACTION_BITS)
@@ -116,6 +117,69 @@ def add_norm(
     grid, sizes = _blocks(rows, width)
     state = stream.residual, stream.flags, stream.checksums
     launch(_add_norm, grid, *state, sums, bias, post_norm, weight, out, rows, eps, **sizes)
+    return out
+
+
+@inline
+def _keep_normed(
+    source: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    real: tl.tensor,
+    begin: tl.tensor,
+    count: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    column = tl.arange(0, PADDED)[None, :]
+    x = tl.load(source + column, real & (column < WIDTH), 0.0)
+    x = x * inverse_rms(x, WIDTH, eps) * tl.load(weight + column, column < WIDTH, 0.0)
+    tl.store(out + column - begin, x, real & (column >= begin) & (column < begin + count))
+
+
+@kernel("rows")
+def _norm_across_heads(
+    qkv: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    first_query: tl.tensor,
+    queries: tl.tensor,
+    first_key: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    eps: tl.tensor,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """`WIDTH` is that of all queries, and neither keys nor values are wider."""
+    row, column = own_rows(ROWS), tl.arange(0, PADDED)[None, :]
+    source, own = qkv + row * (WIDTH + KEYS + values), out + row * (queries + keys + values)
+    real = row < rows
+    _keep_normed(source, query_weight, own, real, first_query, queries, eps, WIDTH, PADDED)
+    source, own = source + WIDTH, own + queries
+    _keep_normed(source, key_weight, own, real, first_key, keys, eps, KEYS, PADDED)
+    inside = real & (column < values)
+    tl.store(own + keys + column, tl.load(source + KEYS + column, inside), inside)
+
+
+def norm_across_heads(qkv: torch.Tensor, norms: WideNorms, eps: float) -> torch.Tensor:
+    rows, all_queries, all_keys = len(qkv), len(norms.query_weight), len(norms.key_weight)
+    queries, keys, values = norms.queries, norms.keys, qkv.shape[1] - all_queries - all_keys
+    out = qkv.new_empty((rows, len(queries) + len(keys) + values))
+    grid, sizes = _blocks(rows, all_queries)
+    launch(
+        _norm_across_heads,
+        grid,
+        *(qkv, norms.query_weight, norms.key_weight, out, rows),
+        *(queries.start, len(queries), keys.start, len(keys), values, eps),
+        KEYS=all_keys,
+        **sizes,
+    )
     return out
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.gpu.functions import ceil_div, inline
 
-_BAND = tl.constexpr(16)  # tiles of rows that stay in L2 while the weights stream past
+ROW_BAND = tl.constexpr(16)  # tiles of rows that stay in L2 while the weights stream past
 
 
 def has_mma_sync_only(gpu: Gpu) -> bool:
@@ -69,15 +69,21 @@ def tile_for(gpu: Gpu, tensor_cores: bool, rows: int, integer_totals: bool = Fal
 
 
 @inline
+def in_bands(kept: tl.tensor, passing: tl.tensor, BAND: tl.constexpr) -> tl.tensor:
+    """This program's place among `kept` by `passing` tiles, taken `BAND` kept ones at a time."""
+    per_band = passing * BAND
+    first, within = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
+    height = tl.minimum(kept - first, BAND)
+    return first + within % height, within // height
+
+
+@inline
 def place(
     rows: tl.tensor, outputs: tl.tensor, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> tl.tensor:
     """This program's rows, as `[1, ROWS]`, and its first output."""
-    per_band = tl.cdiv(outputs, OUTPUTS) * _BAND
-    first, within = tl.program_id(0) // per_band * _BAND, tl.program_id(0) % per_band
-    height = tl.minimum(tl.cdiv(rows, ROWS) - first, _BAND)
-    row = (first + within % height) * ROWS + tl.arange(0, ROWS)
-    return row[None, :], within // height * OUTPUTS
+    down, across = in_bands(tl.cdiv(rows, ROWS), tl.cdiv(outputs, OUTPUTS), ROW_BAND)
+    return (down * ROWS + tl.arange(0, ROWS))[None, :], across * OUTPUTS
 
 
 @inline

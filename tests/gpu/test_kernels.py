@@ -9,8 +9,9 @@ import pytest
 from lockstep.kernels import bf16, host
 from lockstep.kernels.checks.sampler import RESULTS, random_batch
 from lockstep.kernels.grid import group_borders
-from lockstep.kernels.interface import TAIL, AttentionShape, Layout
+from lockstep.kernels.interface import TAIL, AttentionShape, Layout, WideNorms
 from lockstep.kernels.reference import numbers
+from lockstep.kernels.reference.attention import sink_states
 from lockstep.kernels.reference.backend import ReferenceBackend
 from lockstep.kernels.sampling import NOT_FINITE, NOTHING_TO_DRAW
 from tests.gpu.apart import interpreted
@@ -180,6 +181,19 @@ def test_norms(width):
     assert agreed(work)[-2].tolist() == [0, 0, 0, 1, 0]
 
 
+@pytest.mark.parametrize(("width", "keys"), [(72, 24), (2048, 2048)])
+@interpreted
+def test_norms_across_heads(width, keys):
+    qkv, weights = spread(5, width + keys + 12), (spread(width), spread(keys, seed=1))
+    qkv[1], qkv[2, 0], qkv[3, width] = 0, np.nan, np.inf
+
+    def work(backend):
+        norms = WideNorms(*map(backend.upload, weights), range(36, 60), range(keys - 12, keys))
+        return [backend.norm_across_heads(backend.upload(qkv), norms, 1e-5)]
+
+    assert np.isnan(agreed(work)[0]).sum(1).tolist() == [0, 0, 24, 0, 0]
+
+
 class Context:
     """One sequence's positions from `first` on. Every other slot of a GPU's cache is stale."""
 
@@ -195,7 +209,8 @@ class Context:
         self.table = np.int32(options.get("table", np.arange(end // 64 + 1)[::-1]))
         gains = up(np.abs(spread(len(head_map) + kv_heads, size // 2)) + F(0.5))
         cap, window = options.get("cap", 0), options.get("window", 0)
-        self.shape = AttentionShape(up(np.int32(head_map)), size, 0, cap, window, gains)
+        sinks = up(sink_states(F(options["sinks"]))) if "sinks" in options else None
+        self.shape = AttentionShape(up(np.int32(head_map)), size, 0, cap, window, gains, sinks)
         self.stream, layout = stream_of(backend, len(qkv)), self.layout([range(first, end)])
         norms = [None if norm is None else up(norm) for norm in norms]
         angles = up(spread(len(qkv), size, seed=2))
@@ -249,6 +264,7 @@ def test_heads_are_turned_rounded_and_cached(size, normed):
         (80, [0, 0], {"window": 150, "cap": 20.0, "first": 331}),
         (128, [0, 0, 0], {"window": 3, "first": 478}),
         (256, [0], {"window": 70, "first": 411}),
+        (16, [0, 0, 1], {"window": 40, "first": 440, "sinks": [-60.5, 3.3, 7]}),
     ],
 )
 @interpreted
