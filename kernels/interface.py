@@ -155,6 +155,7 @@ class Backend(Protocol):
         """Rows that `add_norm` gave, to sums like those of `exact_matmul`.
 
         They are of every slice that is `held` of each row's experts. Only those weights are read.
+        `held` is not empty.
         """
 
     def norm_across_heads(self, qkv: Array, norms: WideNorms, eps: float) -> Array:

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +13,8 @@ from numpy.typing import NDArray
 from lockstep import _cpu
 from lockstep.kernels import bf16, host
 from lockstep.kernels.cpu.crossover import crossover
-from lockstep.kernels.grid import group_borders
+from lockstep.kernels.cpu.matrices import CpuMatrix, Packer
+from lockstep.kernels.experts import ExpertWeights, Router, Routes
 from lockstep.kernels.interface import (
     ANY_DEVICE,
     TAIL,
@@ -24,14 +24,14 @@ from lockstep.kernels.interface import (
     Layout,
     Stored,
     Stream,
+    WideNorms,
 )
 from lockstep.kernels.sampling import SampleBatch, Samples
 
 _T = TypeVar("_T")
 
 _PANEL = _cpu.PANEL
-_SLAB = 256 << 20
-_STORED_TYPES = [np.dtype(np.uint16), np.dtype(np.float16), np.dtype(np.float32)]
+_SHARED = "none", "plain", "gated"
 
 
 def instruction_sets(arithmetic: int = 1) -> list[str]:
@@ -50,24 +50,11 @@ def chosen_instruction_set(arithmetic: int = 1) -> str:
     return next(other for other in every[every.index(name) :] if other in available)
 
 
-def _whole_panels(outputs: int) -> int:
-    return -(-outputs // _PANEL) * _PANEL
-
-
-def _padded(bias: NDArray[np.float32], outputs: int) -> NDArray[np.float32]:
-    return np.pad(bias, (0, _whole_panels(outputs) - len(bias)))
-
-
-def _from_first(borders: Sequence[int]) -> NDArray[np.int32]:
-    return np.array(borders, np.int32) - np.int32(borders[0])
-
-
-@dataclass(frozen=True, slots=True)
-class CpuMatrix:
-    native: _cpu.Matrix
-    panels: NDArray[np.uint32]  # [outputs / 16, inputs / 2, 16] pairs of bf16
-    outputs: int
-    slices: NDArray[np.int32]  # their borders
+def _native(router: Router) -> _cpu.Router:
+    return _cpu.Router.checked(
+        *(router.experts, router.chosen, router.scoring == "sigmoid", router.renormalised),
+        *(router.scale, router.groups, router.kept_groups, _SHARED.index(router.shared)),
+    )
 
 
 class CpuBackend:
@@ -92,7 +79,7 @@ class CpuBackend:
         if self.multiplier_rows:
             self._device.use_multiplier_from(self.multiplier_rows)
         self._ranks_on_host = ranks_on_host
-        self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._packer = Packer(self._device, arithmetic)
         self._kept: dict[str, NDArray[np.uint8]] = {}
         self._reusing = False
 
@@ -131,54 +118,21 @@ class CpuBackend:
     def download(self, values: Array) -> NDArray[Any]:
         return np.asarray(values)
 
-    def _panels(self, outputs: int, inputs: int) -> NDArray[np.uint32]:
-        """Matrices lie end to end, so small ones share huge pages and a step reads straight on."""
-        size = outputs * inputs * 2
-        if size > len(self._slab):
-            self._slab = host.pages(max(size, _SLAB))
-        memory, self._slab = self._slab[:size], self._slab[size:]
-        return memory.view(np.uint32).reshape(outputs // _PANEL, inputs // 2, _PANEL)
-
-    def _groups(self, borders: Sequence[int]) -> NDArray[np.int32] | None:
-        return _from_first(group_borders(borders)) if self.arithmetic == 2 else None
-
-    def _stacked(
-        self,
-        parts: Sequence[Stored],
-        borders: Sequence[int],
-        bias: NDArray[np.float32] | None = None,
-        outputs: int = 0,
-    ) -> CpuMatrix:
-        outputs, groups = max(outputs, sum(map(len, parts))), self._groups(borders)
-        panels = self._panels(_whole_panels(outputs), parts[0].shape[1])
-        row = 0
-        for part in filter(len, parts):
-            self._device.pack(part, _STORED_TYPES.index(part.dtype), panels, groups, row, 0, 1)
-            row += len(part)
-        bias = None if bias is None else _padded(bias, outputs)
-        native = _cpu.Matrix(panels, bias, groups, outputs, False)
-        return CpuMatrix(native, panels, outputs, _from_first(borders))
-
     def matrix(
         self, parts: Sequence[Stored], bias: NDArray[np.float32] | None = None, outputs: int = 0
     ) -> CpuMatrix:
-        return self._stacked(parts, [0, parts[0].shape[1]], bias, outputs)
+        return self._packer.stacked(parts, [0, parts[0].shape[1]], bias, outputs)
 
     def gated_matrix(
         self, gate: Stored, up: Stored, bias: NDArray[np.float32] | None = None
     ) -> CpuMatrix:
-        outputs, inputs = gate.shape
-        panels, groups = self._panels(2 * _whole_panels(outputs), inputs), self._groups([0, inputs])
-        for first, part in enumerate((gate, up)):
-            self._device.pack(part, _STORED_TYPES.index(part.dtype), panels, groups, 0, first, 2)
-        if bias is not None:
-            halves = [_padded(half, outputs).reshape(-1, _PANEL) for half in np.split(bias, 2)]
-            bias = np.stack(halves, axis=1).ravel()
-        native = _cpu.Matrix(panels, bias, groups, outputs, True)
-        return CpuMatrix(native, panels, outputs, _from_first([0, inputs]))
+        return self._packer.gated([gate], [up], bias, len(gate))
 
     def projection(self, weights: Stored, borders: Sequence[int]) -> CpuMatrix:
-        return self._stacked([weights], borders)
+        return self._packer.stacked([weights], borders)
+
+    def experts(self, weights: ExpertWeights) -> _cpu.Experts:
+        return self._packer.experts(weights)
 
     def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
         shape = (blocks, heads, _cpu.page_size(head_dim, self.arithmetic))
@@ -212,6 +166,40 @@ class CpuBackend:
         sums = self._result("exact_matmul", (len(x), matrix.outputs + TAIL), np.int64)
         self._device.exact_matmul(x, matrix.native, matrix.slices, stream.flags, sums)
         return sums
+
+    def route(
+        self,
+        logits: Array,
+        router: Router,
+        correction: Array | None,
+        stream: Stream,
+        layout: Layout,
+    ) -> Routes:
+        shape = len(logits), router.choices
+        experts = self._result("route's experts", shape, np.int32)
+        weights = self._result("route's weights", shape, np.float32)
+        self._device.route(logits, _native(router), correction, stream.flags, experts, weights)
+        return Routes(experts, weights)
+
+    def expert_sums(
+        self, x: Array, held: Sequence[_cpu.Experts], routes: Routes, stream: Stream
+    ) -> Array:
+        sums = self._result("expert_sums", (len(x), x.shape[1] + TAIL), np.int64)
+        for nth, experts in enumerate(held):
+            self._device.expert_sums(
+                x, experts, routes.experts, routes.weights, stream.flags, nth > 0, sums
+            )
+        return sums
+
+    def norm_across_heads(self, qkv: Array, norms: WideNorms, eps: float) -> Array:
+        values = qkv.shape[1] - len(norms.query_weight) - len(norms.key_weight)
+        width = len(norms.queries) + len(norms.keys) + values
+        out = self._result("norm_across_heads", (len(qkv), width), np.float32)
+        self._device.norm_across_heads(
+            *(qkv, norms.query_weight, norms.queries.start, len(norms.queries)),
+            *(norms.key_weight, norms.keys.start, len(norms.keys), eps, out),
+        )
+        return out
 
     def add_norm(
         self,
@@ -271,6 +259,7 @@ class CpuBackend:
             shape.scale,
             shape.softcap,
             shape.window,
+            shape.sinks,
             out,
         )
         return out

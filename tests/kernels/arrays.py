@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 from lockstep.kernels import bf16
+from lockstep.kernels.grid import group_borders
 from lockstep.kernels.interface import Layout, Stream
+from lockstep.kernels.reference import numbers
+from lockstep.kernels.reference.backend import ReferenceBackend
 from tests.kernels import reference as ref
 
 seeded = pytest.mark.parametrize("rng", range(12), indirect=True)
@@ -45,3 +48,25 @@ def layout_of(spans, tables):
     slots = [table[p // 64] * 64 + p % 64 for table, p in zip(tables, positions, strict=True)]
     starts = np.cumsum([0, *map(len, positions)])
     return Layout(*map(np.int32, (starts, np.hstack(positions), np.hstack(slots), tables)))
+
+
+def agree(builds, work):
+    """`work` takes a backend and returns arrays. Returns the reference's."""
+    wanted = work(ReferenceBackend())
+    for backend in builds:
+        for got, expected in zip(work(backend), wanted, strict=True):
+            if got.dtype in (np.uint16, np.float32):
+                same(got, bf16.widen(expected) if got.dtype == np.uint16 else expected)
+            else:
+                np.testing.assert_array_equal(got, expected, backend.isa)
+    return wanted
+
+
+def spread(rng, rows, inputs):
+    """Each group has a size of its own, so the order of the groups matters."""
+    sizes = np.repeat(2.0 ** rng.integers(-3, 3, (rows, -(-inputs // 128))), 128, 1)
+    return floats(rng, rows, inputs) * np.float32(sizes[:, :inputs])
+
+
+def on_grids(x):
+    return halves(numbers.grids(x, group_borders([0, x.shape[1]])))

@@ -9,6 +9,16 @@ def backends():
     return [cpu.CpuBackend(threads, isa) for isa in cpu.instruction_sets() for threads in (1, 3)]
 
 
+@pytest.fixture(scope="module")
+def builds():
+    """Of arithmetic 2. The multiplier takes no rows, or those of a tile or more, or any."""
+    return [
+        cpu.CpuBackend(threads, isa, arithmetic=2, multiplier_rows=rows)
+        for isa in cpu.instruction_sets(2)
+        for threads, rows in ((1, 1 << 30), (2, 6), (3, 1))
+    ]
+
+
 class _PoisonedNumpy:
     """Each new result starts as NaN, so an element that a kernel leaves unwritten shows."""
 

@@ -5,34 +5,21 @@ import pytest
 
 from lockstep.kernels import bf16
 from lockstep.kernels.cpu.backend import CpuBackend, chosen_instruction_set, instruction_sets
-from lockstep.kernels.grid import group_borders
 from lockstep.kernels.interface import TAIL, AttentionShape
 from lockstep.kernels.reference import numbers
-from lockstep.kernels.reference.backend import ReferenceBackend
-from tests.kernels.arrays import fenced, floats, halves, layout_of, same, seeded, stream
-
-NEVER = 1 << 30
-
-
-@pytest.fixture(scope="module")
-def backends():
-    return [
-        CpuBackend(threads, isa, arithmetic=2, multiplier_rows=rows)
-        for isa in instruction_sets(2)
-        for threads, rows in ((1, NEVER), (3, 1))
-    ]
-
-
-def agree(backends, work):
-    """`work` takes a backend and returns arrays. Returns the reference's."""
-    wanted = work(ReferenceBackend())
-    for backend in backends:
-        for got, expected in zip(work(backend), wanted, strict=True):
-            if got.dtype in (np.uint16, np.float32):
-                same(got, bf16.widen(expected) if got.dtype == np.uint16 else expected)
-            else:
-                np.testing.assert_array_equal(got, expected, backend.isa)
-    return wanted
+from lockstep.kernels.reference.attention import sink_states
+from tests.kernels.arrays import (
+    agree,
+    fenced,
+    floats,
+    halves,
+    layout_of,
+    on_grids,
+    same,
+    seeded,
+    spread,
+    stream,
+)
 
 
 def ragged(rng):
@@ -41,18 +28,8 @@ def ragged(rng):
     return rows, int(inputs), int(rng.integers(1, 100))
 
 
-def spread(rng, rows, inputs):
-    """Each group has a size of its own, so the order of the groups matters."""
-    sizes = np.repeat(2.0 ** rng.integers(-3, 3, (rows, -(-inputs // 128))), 128, 1)
-    return floats(rng, rows, inputs) * np.float32(sizes[:, :inputs])
-
-
-def on_grids(x):
-    return halves(numbers.grids(x, group_borders([0, x.shape[1]])))
-
-
 @seeded
-def test_matmuls_by_columns(backends, rng):
+def test_matmuls_by_columns(builds, rng):
     rows, inputs, outputs = ragged(rng)
     x, w = on_grids(spread(rng, rows, inputs)), spread(rng, 2 * outputs, inputs)
     bias, cut = floats(rng, 2 * outputs), rng.integers(outputs)
@@ -66,14 +43,14 @@ def test_matmuls_by_columns(backends, rng):
             *(backend.gated_matmul(x, gated, kind) for kind in ("silu", "gelu_tanh")),
         )
 
-    assert np.isfinite(agree(backends, work)[0]).all()
+    assert np.isfinite(agree(builds, work)[0]).all()
 
 
 @pytest.mark.parametrize("rows", [1, 6, 30, 193])
-def test_three_spans_over_many_panels(backends, rows):
+def test_three_spans_over_many_panels(builds, rows):
     rng = np.random.default_rng(rows)
     x, w = on_grids(spread(rng, rows, 2240)), spread(rng, 16 * 7, 2240)
-    agree(backends, lambda backend: [backend.matmul(x, backend.matrix([w]))])
+    agree(builds, lambda backend: [backend.matmul(x, backend.matrix([w]))])
 
 
 def extreme_groups():
@@ -89,10 +66,10 @@ def extreme_groups():
 
 
 @pytest.mark.parametrize("rows", [3, 40])
-def test_extreme_groups(backends, rows):
+def test_extreme_groups(builds, rows):
     w = np.tile(extreme_groups(), 2)
     for x in np.array_split(w, -(-len(w) // rows)):
-        [y] = agree(backends, lambda b, x=x: [b.matmul(on_grids(x), b.matrix([w]))])
+        [y] = agree(builds, lambda b, x=x: [b.matmul(on_grids(x), b.matrix([w]))])
         exact = 2 * np.float64(numbers.grid(bf16.rounded(x[:, :128])))
         exact = exact @ np.float64(numbers.grid(bf16.rounded(w[:, :128]))).T
         np.testing.assert_array_equal(y, exact)
@@ -100,7 +77,7 @@ def test_extreme_groups(backends, rows):
 
 
 @seeded
-def test_exact_matmul(backends, rng):
+def test_exact_matmul(builds, rng):
     rows, inputs, outputs = ragged(rng)
     x, w = spread(rng, rows, inputs), spread(rng, outputs, inputs)
     x[rng.integers(rows)] *= 2.0**-16  # Results below the integers' last place.
@@ -115,23 +92,23 @@ def test_exact_matmul(backends, rng):
         state.flags[0] = 1
         return [backend.exact_matmul(halves(x), backend.projection(w, borders), state)]
 
-    agree(backends, work)
+    agree(builds, work)
 
 
 @pytest.mark.parametrize("size", [63.75, 64, 64.5, 127.5, 128, 2040, 2048, -64, -128.0])
-def test_slices_whose_total_is_about_what_32_bits_hold(backends, size):
+def test_slices_whose_total_is_about_what_32_bits_hold(builds, size):
     x, w = np.zeros((2, 128), np.float32), np.ones((16, 128), np.float32)
     x[0, ::8], x[1, :64:8], x[1, 64::8] = size, size, 2.0**-19
 
     def work(backend):
         return [backend.exact_matmul(halves(x), backend.projection(w, range(0, 129, 8)), stream(2))]
 
-    [sums] = agree(backends, work)
+    [sums] = agree(builds, work)
     assert sums[:, 0].tolist() == [size * 2**24, size * 2**23 + 16]
 
 
 @seeded
-def test_add_norm(backends, rng):
+def test_add_norm(builds, rng):
     rows, width = rng.choice([1, 3, 40]), int(rng.choice([2, 70, 128, 576, 2306]))
     residual, (weight, bias, post) = floats(rng, rows, width), floats(rng, 3, width)
     residual[0, rng.integers(width)] = rng.choice([np.nan, np.inf, 1e30, 1.0])
@@ -147,7 +124,7 @@ def test_add_norm(backends, rng):
         after = backend.add_norm(state, weight, 1e-5, sums, bias, post)
         return before, after, state.residual, state.flags, state.checksums
 
-    agree(backends, work)
+    agree(builds, work)
 
 
 def attend(backend, shape, kv_heads, steps, tables, norms=(None, None)):
@@ -164,12 +141,13 @@ def attend(backend, shape, kv_heads, steps, tables, norms=(None, None)):
 
 
 @seeded
-def test_rotary_and_attention(backends, rng):
+def test_rotary_and_attention(builds, rng):
     size, kv_heads = int(rng.choice([2, 6, 32, 40, 64, 256])), int(rng.integers(1, 3))
     head_map = np.repeat(np.arange(kv_heads), rng.integers(1, 3, kv_heads)).astype(np.int32)
     heads, cap, window = len(head_map), rng.choice([0, 0, 9.0]), rng.choice([0, 0, 1, 33, 600])
     gains = np.abs(floats(rng, heads + kv_heads, size // 2)) * np.float32(rng.choice([1, 9]))
-    shape = AttentionShape(head_map, size, 0.0, float(cap), int(window), gains)
+    sinks = sink_states(floats(rng, heads) * 16) if rng.random() < 0.5 else None
+    shape = AttentionShape(head_map, size, 0.0, float(cap), int(window), gains, sinks)
     lengths = [int(rng.choice([513, 520, 1030]) if size < 64 else 200), int(rng.integers(2, 140))]
     cuts = [length - int(rng.integers(1, min(length, 30))) for length in lengths]
     norms = floats(rng, 2, size) if rng.random() < 0.5 else (None, None)
@@ -180,12 +158,12 @@ def test_rotary_and_attention(backends, rng):
         qkv[:, -kv_heads:] *= np.float32(2.0 ** rng.integers(-9, 9, (rows, kv_heads, 1)))
         steps.append((spans, qkv.reshape(rows, -1), floats(rng, rows, size)))
     tables = rng.permutation(34).reshape(2, 17)
-    results = agree(backends, lambda b: attend(b, shape, kv_heads, steps, tables, norms))
+    results = agree(builds, lambda b: attend(b, shape, kv_heads, steps, tables, norms))
     assert np.isfinite(bf16.widen(results[-1])).all()
 
 
 @pytest.mark.parametrize("scores", [2.0**-60, 1.0, 2.0**35], ids=["flat", "usual", "huge"])
-def test_attention_at_the_limits_of_scores_and_values(backends, scores):
+def test_attention_at_the_limits_of_scores_and_values(builds, scores):
     rng, rows = np.random.default_rng(0), 150
     qkv = floats(rng, rows, 3, 32)
     qkv[:, :2] *= np.float32(scores)
@@ -193,19 +171,31 @@ def test_attention_at_the_limits_of_scores_and_values(backends, scores):
     qkv[:, 2], qkv[64:128, 2] = sizes * rng.choice([-1, 1], (rows, 32)), 255
     shape = AttentionShape(np.int32([0]), 32, 0.0, 0.0, 0, np.ones((2, 16), np.float32))
     steps = [([(0, rows)], qkv.reshape(rows, -1), np.full((rows, 32), 0.5, np.float32))]
-    _, flags, out = agree(backends, lambda b: attend(b, shape, 1, steps, np.int32([[0, 1, 2]])))
+    _, flags, out = agree(builds, lambda b: attend(b, shape, 1, steps, np.int32([[0, 1, 2]])))
     assert not flags.any()
     assert np.isfinite(bf16.widen(out)).all()
 
 
+def test_a_sink_takes_its_share_of_the_attention(builds):
+    qkv = np.zeros((3, 6, 4), np.float32)
+    qkv[:, -1] = 1
+    sinks = sink_states(np.float32([0, 3, -1e30, 1e30]))
+    gains = np.ones((5, 2), np.float32)
+    shape = AttentionShape(np.zeros(4, np.int32), 4, 0.0, 0.0, 0, gains, sinks)
+    steps = [([(0, 3)], qkv.reshape(3, -1), np.ones((3, 4), np.float32))]
+    *_, out = agree(builds, lambda b: attend(b, shape, 1, steps, np.int32([[0]])))
+    seen = np.float32([[1], [2], [3]])
+    same(out[:, ::4], bf16.rounded(seen / (seen + np.float32([1, 8, 0, np.inf]))))
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 2.0**40])
 @pytest.mark.parametrize("column", [0, 4, 8], ids=["query", "key", "value"])
-def test_a_head_that_is_too_large_flags_its_own_row_and_reaches_no_other(backends, column, bad):
+def test_a_head_that_is_too_large_flags_its_own_row_and_reaches_no_other(builds, column, bad):
     qkv, angles = np.ones((5, 12), np.float32), np.ones((5, 4), np.float32)
     qkv[2, column] = bad
     shape = AttentionShape(np.int32([0]), 4, 0.0, 0.0, 0, np.ones((2, 2), np.float32))
     steps = [([(0, 5)], qkv, angles)]
-    _, flags, out = agree(backends, lambda b: attend(b, shape, 1, steps, np.int32([[0]])))
+    _, flags, out = agree(builds, lambda b: attend(b, shape, 1, steps, np.int32([[0]])))
     assert flags.tolist() == [0, 0, 1, 0, 0]
     assert np.isfinite(bf16.widen(out)).all()
 
@@ -216,10 +206,10 @@ def test_exp2_is_as_close_as_stated():
     assert (numbers.exp2(x[::1000].round()) == 2.0 ** np.arange(-40, 1)).all()
 
 
-def test_a_matrix_of_the_other_arithmetic_is_refused(backends):
+def test_a_matrix_of_the_other_arithmetic_is_refused(builds):
     matrix = CpuBackend().matrix([np.zeros((3, 4), np.float32)])
     with pytest.raises(ValueError, match="another arithmetic's"):
-        backends[0].matmul(np.zeros((1, 4), np.uint16), matrix)
+        builds[0].matmul(np.zeros((1, 4), np.uint16), matrix)
 
 
 @pytest.mark.parametrize("isa", instruction_sets(2))

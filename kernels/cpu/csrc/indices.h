@@ -22,17 +22,19 @@ inline void check_indices(const Matmul& op) {
             "spans must be whole groups");
 }
 
-inline void check_indices(const ExactMatmul& op) {
-  const int32_t* borders = op.borders;
-  require(op.slices > 0 && borders[0] == 0 && borders[op.slices] == op.matrix.inputs,
+inline void check_slices(const Matrix& matrix, const int32_t* borders, int slices) {
+  require(slices > 0 && borders[0] == 0 && borders[slices] == matrix.inputs,
           "the slices must cover the inputs");
-  for (int s = 0; s < op.slices; ++s)
+  for (int s = 0; s < slices; ++s)
     require(borders[s] < borders[s + 1] && borders[s] % 2 == 0, "slices must be whole pairs");
-  const Groups groups = op.matrix.groups;
+  const Groups groups = matrix.groups;
   const int32_t* end = groups.borders + groups.count + 1;
-  require(!groups.count || std::includes(groups.borders, end, borders, borders + op.slices + 1),
+  require(!groups.count || std::includes(groups.borders, end, borders, borders + slices + 1),
           "slices must be whole groups");
 }
+
+inline void check_indices(const ExactMatmul& op) { check_slices(op.matrix, op.borders, op.slices); }
+inline void check_indices(const ExpertSums& op) { check_slices(op.down, op.borders, op.slices); }
 
 inline void check_indices(const RotateAndCache& op) {
   require(all_below(op.slots, op.rows, int64_t(op.cache.blocks) * kBlock),

@@ -3,9 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-
-#include "buffer.h"
+#include "arguments.h"
 #include "dispatch.h"
 #include "exchange.h"
 #include "indices.h"
@@ -17,63 +15,6 @@ using namespace nb::literals;
 
 namespace lockstep {
 namespace {
-
-using Array = nb::handle;
-
-int panels_of(int outputs) { return (outputs + kPanel - 1) / kPanel; }
-
-// The borders of a matrix's groups, or None in arithmetic 1.
-struct GroupBuffer {
-  GroupBuffer(Array borders_in, int inputs)
-      : borders("groups", borders_in, {kAny}),
-        groups{borders.data(), std::max(borders.size() - 1, 0)} {
-    require(
-        borders_in.is_none() || (groups.count && !borders[0] && borders[groups.count] == inputs),
-        "the groups must cover the inputs");
-    for (int g = 0; g < groups.count; ++g)
-      require(borders[g] < borders[g + 1] && borders[g + 1] - borders[g] <= kGroup &&
-                  borders[g] % 2 == 0,
-              "a group must be 1 to 64 whole pairs");
-  }
-
-  Buffer<const int32_t> borders;
-  Groups groups;
-};
-
-// Packed weights, checked once.
-struct PackedMatrix {
-  PackedMatrix(Array panels_in, Array bias_in, Array groups_in, int outputs, bool gated)
-      : panels("panels", panels_in, {panels_of(outputs) * (gated ? 2 : 1), kAny, kPanel}),
-        bias("bias", bias_in, {int64_t(panels.size()) * kPanel}),
-        groups(groups_in, 2 * panels.size(1)),
-        matrix{panels.data(), outputs, 2 * panels.size(1), bias.data(), groups.groups},
-        gated(gated) {
-    require(matrix.inputs > 0, "a matrix needs inputs");
-  }
-
-  Buffer<const uint32_t> panels;
-  Buffer<const float> bias;
-  GroupBuffer groups;
-  Matrix matrix;
-  bool gated;
-};
-
-// In 16-bit elements.
-int page_size(int head_dim, int version) {
-  return 2 * kBlock * (panels_of(head_dim) * kPanel + (version == 2));
-}
-
-struct CacheBuffer {
-  CacheBuffer(Array array, int head_dim, int version)
-      : buffer("cache", array, {kAny, kAny, page_size(head_dim, version)}),
-        cache{buffer.data(), buffer.size(), buffer.size(1), head_dim, size_t(buffer.size(2))} {
-    require(version == 1 || head_dim <= 256, "arithmetic 2 takes heads of up to 256");
-    require(head_dim > 0 && head_dim % 2 == 0 && cache.heads > 0, "heads must have an even size");
-  }
-
-  Buffer<bf16> buffer;
-  Cache cache;
-};
 
 InstructionSet set_named(const std::string& name, int version) {
   require(version == 1 || version == 2, "the arithmetic must be 1 or 2");
@@ -121,9 +62,11 @@ class Device {
     require(w.gated, "the matrix is not gated");
     const Buffer<const bf16> x("x", x_in, {kAny, w.matrix.inputs});
     const Buffer<bf16> out("out", out_in, {x.size(), w.matrix.outputs});
-    call(kernels_.gated_matmul,
-         GatedMatmul{x.data(), x.size(), own(w), gelu ? Activation::kGeluTanh : Activation::kSilu,
-                     out.data()});
+    call(kernels_.gated_matmul, GatedMatmul{x.data(),
+                                            x.size(),
+                                            own(w),
+                                            {gelu ? Activation::kGeluTanh : Activation::kSilu},
+                                            out.data()});
   }
 
   void exact_matmul(Array x_in, const PackedMatrix& w, Array borders_in, Array flags_in,
@@ -134,6 +77,58 @@ class Device {
     const Buffer<int64_t> sums("sums", sums_in, {x.size(), w.matrix.outputs + kTail});
     call(kernels_.exact_matmul, ExactMatmul{x.data(), x.size(), own(w), borders.data(),
                                             borders.size() - 1, flags.data(), sums.data()});
+  }
+
+  void route(Array logits_in, const Router& router, Array correction_in, Array flags_in,
+             Array experts_in, Array weights_in) {
+    const Buffer<const float> logits("logits", logits_in,
+                                     {kAny, router.experts + (router.shared == Shared::kGated)});
+    const int rows = logits.size(), choices = router.chosen + (router.shared != Shared::kNone);
+    const Buffer<const float> correction("correction", correction_in, {router.experts});
+    const Buffer<int32_t> flags("flags", flags_in, {rows});
+    const Buffer<int32_t> experts("experts", experts_in, {rows, choices});
+    const Buffer<float> weights("weights", weights_in, {rows, choices});
+    call(kernels_.route, Route{logits.data(), rows, router, correction.data(), flags.data(),
+                               experts.data(), weights.data()});
+  }
+
+  void expert_sums(Array x_in, const PackedExperts& held, Array experts_in, Array weights_in,
+                   Array flags_in, bool adding, Array sums_in) {
+    require(context_.version == 2, "experts are for arithmetic 2");
+    const int hidden = held.gate_up.matrix.inputs;
+    const Buffer<const bf16> x("x", x_in, {kAny, hidden});
+    const Buffer<const int32_t> experts("experts", experts_in, {x.size(), kAny});
+    const int rows = x.size(), choices = experts.size(1);
+    require(int64_t(rows) * choices <= 1 << 24, "the rows have too many choices");
+    const Buffer<const float> weights("weights", weights_in, {rows, choices});
+    const Buffer<const int32_t> flags("flags", flags_in, {rows});
+    const Buffer<int64_t> sums("sums", sums_in, {rows, hidden + kTail});
+    Tape::keep(&held);
+    call(kernels_.expert_sums,
+         ExpertSums{x.data(), rows, choices, experts.data(), weights.data(), held.first, held.count,
+                    own(held.gate_up), own(held.down), held.gate, held.borders.data(),
+                    held.borders.size() - 1, flags.data(), adding, sums.data()});
+  }
+
+  void norm_across_heads(Array qkv_in, Array query_weight_in, int first_query, int queries,
+                         Array key_weight_in, int first_key, int keys, float eps, Array out_in) {
+    const Buffer<const float> qkv("qkv", qkv_in, {kAny, kAny});
+    const Buffer<const float> of_queries("query_weight", query_weight_in, {kAny});
+    const Buffer<const float> of_keys("key_weight", key_weight_in, {kAny});
+    const int values = qkv.size(1) - of_queries.size() - of_keys.size();
+    const Buffer<float> out("out", out_in, {qkv.size(), int64_t(queries) + keys + values});
+    const NormAcrossHeads op{qkv.data(),
+                             qkv.size(),
+                             {{of_queries.data(), of_queries.size(), first_query, queries},
+                              {of_keys.data(), of_keys.size(), first_key, keys}},
+                             values,
+                             eps,
+                             out.data()};
+    for (const WideNorm& norm : op.norms)
+      require(
+          values >= 0 && norm.first >= 0 && norm.kept > 0 && norm.kept <= norm.width - norm.first,
+          "a norm's columns lie outside the row");
+    call(kernels_.norm_across_heads, op);
   }
 
   void add_norm(Array residual_in, Array flags_in, Array checksums_in, Array sums_in, Array bias_in,
@@ -177,7 +172,7 @@ class Device {
 
   void attention(Array queries_in, Array head_map_in, Array cache_in, Array starts_in,
                  Array positions_in, Array tables_in, float scale, float softcap, int window,
-                 Array out_in) {
+                 Array sinks_in, Array out_in) {
     const Buffer<const bf16> queries("queries", queries_in, {kAny, kAny});
     const Buffer<const int32_t> head_map("head_map", head_map_in, {kAny});
     const int rows = queries.size(), heads = head_map.size();
@@ -187,10 +182,12 @@ class Device {
     const int sequences = tables.size(), width = tables.size(1);
     const Buffer<const int32_t> starts("starts", starts_in, {sequences + 1});
     const Buffer<const int32_t> positions("positions", positions_in, {rows});
+    const Buffer<const float> sinks("sinks", sinks_in, {heads, 2});
+    require(sinks_in.is_none() || context_.version == 2, "sinks are for arithmetic 2");
     const Buffer<bf16> out("out", out_in, {rows, queries.size(1)});
-    call(kernels_.attention,
-         Attention{queries.data(), rows, heads, head_map.data(), kv.cache, sequences, starts.data(),
-                   positions.data(), tables.data(), width, scale, softcap, window, out.data()});
+    call(kernels_.attention, Attention{queries.data(), rows, heads, head_map.data(), kv.cache,
+                                       sequences, starts.data(), positions.data(), tables.data(),
+                                       width, scale, softcap, window, sinks.data(), out.data()});
   }
 
   void sample(Array logits_in, Array settings_in, Array edits_in, Array bans_in, Array masks_in,
@@ -306,6 +303,12 @@ NB_MODULE(_cpu, m) {
       .def(nb::init<Array, Array, Array, int, bool>(), "panels"_a, "bias"_a.none(),
            "groups"_a.none(), "outputs"_a, "gated"_a);
 
+  nb::class_<PackedExperts>(m, "Experts")
+      .def(nb::init<int, int, const PackedMatrix&, const PackedMatrix&, Array, int, float, float>(),
+           nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>());
+
+  nb::class_<Router>(m, "Router").def_static("checked", checked_router);
+
   nb::class_<Device>(m, "Device")
       .def(nb::init<const std::string&, int, int>())
       .def("has_multiplier", &Device::has_multiplier)
@@ -315,12 +318,17 @@ NB_MODULE(_cpu, m) {
       .def("matmul", &Device::matmul)
       .def("gated_matmul", &Device::gated_matmul)
       .def("exact_matmul", &Device::exact_matmul)
+      .def("route", &Device::route, "logits"_a, "router"_a, "correction"_a.none(), "flags"_a,
+           "experts"_a, "weights"_a)
+      .def("expert_sums", &Device::expert_sums)
+      .def("norm_across_heads", &Device::norm_across_heads)
       .def("add_norm", &Device::add_norm, "residual"_a, "flags"_a, "checksums"_a, "sums"_a.none(),
            "bias"_a.none(), "post_norm"_a.none(), "weight"_a, "eps"_a, "out"_a)
       .def("rotate_and_cache", &Device::rotate_and_cache, "qkv"_a, "angles"_a, "gains"_a.none(),
            "slots"_a, "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "cache"_a, "flags"_a,
            "queries"_a)
-      .def("attention", &Device::attention)
+      .def("attention", &Device::attention, "queries"_a, "head_map"_a, "cache"_a, "starts"_a,
+           "positions"_a, "tables"_a, "scale"_a, "softcap"_a, "window"_a, "sinks"_a.none(), "out"_a)
       .def("sample", &Device::sample);
 
   nb::class_<Tape>(m, "Tape")

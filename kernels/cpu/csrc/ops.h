@@ -18,6 +18,7 @@ constexpr int kSegment = 512;  // Positions in a segment of attention. Part of t
 constexpr int kTail = 16;      // Integers after each row of sums. The first is the row's flag.
 constexpr int kGroup = 128;    // The most inputs of a matmul on one grid, in arithmetic 2.
 constexpr int kSpan = 1024;    // Inputs of `matmul` that arithmetic 2 adds up apart.
+constexpr int kMostExperts = 1024;
 
 // What every kernel of one backend is given.
 struct Context {
@@ -45,7 +46,12 @@ struct Matrix {
   Groups groups;
 };
 
-enum class Activation { kSilu, kGeluTanh };
+enum class Activation { kSilu, kGeluTanh, kClamped };
+
+struct Gate {
+  Activation activation;
+  float limit = 0, alpha = 0;  // Of the clamped one.
+};
 
 struct Matmul {
   const bf16* x;
@@ -59,7 +65,7 @@ struct GatedMatmul {
   const bf16* x;
   int rows;
   Matrix matrix;
-  Activation activation;
+  Gate gate;
   bf16* out;
 };
 
@@ -71,6 +77,43 @@ struct ExactMatmul {
   int slices;
   const int32_t* flags;
   int64_t* sums;  // [rows][outputs + kTail]
+};
+
+enum class Shared { kNone, kPlain, kGated };
+
+// As in kernels/experts.py.
+struct Router {
+  int experts, chosen;
+  bool sigmoid, renormalised;
+  float scale;
+  int groups, kept_groups;
+  Shared shared;
+};
+
+struct Route {
+  const float* logits;
+  int rows;
+  Router router;
+  const float* correction;  // Or null.
+  int32_t* flags;
+  int32_t* experts;  // [rows][choices], as are the weights.
+  float* weights;
+};
+
+struct ExpertSums {
+  const bf16* x;
+  int rows;
+  int choices;
+  const int32_t* experts;  // [rows][choices], as are the weights. Any id is safe.
+  const float* weights;
+  int first, count;      // The ids that are held.
+  Matrix gate_up, down;  // Each has all those experts' panels, one expert after another.
+  Gate gate;
+  const int32_t* borders;  // Of the slices of `down`.
+  int slices;
+  const int32_t* flags;
+  bool adding;  // To sums that are already there.
+  int64_t* sums;
 };
 
 struct AddNorm {
@@ -85,6 +128,21 @@ struct AddNorm {
   const float* weight;
   float eps;
   bf16* out;
+};
+
+struct WideNorm {
+  const float* weight;
+  int width;
+  int first, kept;  // Columns.
+};
+
+struct NormAcrossHeads {
+  const float* qkv;
+  int rows;
+  WideNorm norms[2];  // Of the queries and of the keys.
+  int values;
+  float eps;
+  float* out;
 };
 
 // [block][head][page]. A page is keys and then values, each kBlock * head_dim rounded up to a
@@ -125,8 +183,9 @@ struct Attention {
   const int32_t* tables;
   int table_width;
   float scale;
-  float softcap;  // 0 for none.
-  int window;     // 0 for none.
+  float softcap;       // 0 for none.
+  int window;          // 0 for none.
+  const float* sinks;  // [heads][maximum, denominator], or null.
   bf16* out;
 };
 
@@ -139,7 +198,10 @@ struct Kernels {
   void (*matmul)(const Context&, const Matmul&);
   void (*gated_matmul)(const Context&, const GatedMatmul&);
   void (*exact_matmul)(const Context&, const ExactMatmul&);
+  void (*route)(const Context&, const Route&);
+  void (*expert_sums)(const Context&, const ExpertSums&);
   void (*add_norm)(const Context&, const AddNorm&);
+  void (*norm_across_heads)(const Context&, const NormAcrossHeads&);
   void (*rotate_and_cache)(const Context&, const RotateAndCache&);
   void (*attention)(const Context&, const Attention&);
   void (*to_grids)(const bf16* x, bf16* out, Groups);

@@ -109,8 +109,12 @@ class Attender {
       const int position = bundle.position + q / bundle.heads;
       const int first = first_visible(position) / kSegment, count = position / kSegment - first + 1;
       float* own = parts + (first - bundle.first_segment) * step + q * part_size();
-      (context_.version == 1 ? softmax_1::merge : softmax_2::merge)(
-          own, step, count, size_, padded_, op_.out + offset(bundle, q));
+      bf16* out = op_.out + offset(bundle, q);
+      const float* sink = op_.sinks ? op_.sinks + 2 * (bundle.head + q % bundle.heads) : nullptr;
+      if (context_.version == 1)
+        softmax_1::merge(own, step, count, size_, padded_, out);
+      else
+        softmax_2::merge(own, step, count, size_, padded_, sink, out);
     }
   }
 

@@ -46,14 +46,22 @@ LOCKSTEP_INLINE Floats soft_cap(Floats x, float cap) {
 }
 
 template <int N>
-LOCKSTEP_INLINE void activate(Floats (&x)[N], Activation activation) {
+LOCKSTEP_INLINE void activate(Floats (&x)[N], const Gate& gate) {
   Floats z[N];
+  const bool clamped = gate.activation == Activation::kClamped;
+  if (clamped) LOCKSTEP_EACH(i) x[i] = x[i] > gate.limit ? splat(gate.limit) : x[i];
   LOCKSTEP_EACH(i) z[i] = -x[i];
+  if (clamped) LOCKSTEP_EACH(i) z[i] *= gate.alpha;
   // GELU's tanh form is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 x^3)).
-  if (activation == Activation::kGeluTanh)
+  if (gate.activation == Activation::kGeluTanh)
     LOCKSTEP_EACH(i) z[i] *= fma(x[i] * x[i], splat(0.0713548163f), splat(1.5957691216f));
   exp(z);
   LOCKSTEP_EACH(i) x[i] /= 1.0f + z[i];
+}
+
+// NaN stays NaN.
+LOCKSTEP_INLINE Floats clamped_up(Floats up, float limit) {
+  return (up > limit ? splat(limit) : up < -limit ? splat(-limit) : up) + 1.0f;
 }
 
 inline float sum16_of_squares(const float* x, int width) {

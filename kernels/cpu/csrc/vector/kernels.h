@@ -12,16 +12,19 @@
 #pragma once
 
 #include "attention.h"
+#include "experts.h"
 #include "logits.h"
 #include "matmul.h"
+#include "routing.h"
 #include "rowwise.h"
 
 namespace lockstep {
 namespace {
 
-constexpr Kernels kAllKernels = {matmul,           gated_matmul, exact_matmul,    add_norm,
-                                 rotate_and_cache, attention,    to_listed_grids, extremes,
-                                 shares,           total_weight, first_above};
+constexpr Kernels kAllKernels = {matmul,       gated_matmul,    exact_matmul,      route,
+                                 expert_sums,  add_norm,        norm_across_heads, rotate_and_cache,
+                                 attention,    to_listed_grids, extremes,          shares,
+                                 total_weight, first_above};
 
 }  // namespace
 }  // namespace lockstep

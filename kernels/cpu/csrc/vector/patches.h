@@ -23,9 +23,10 @@ struct Patch {
   int row;
   int column;
   int width;
-  Chains chains;  // Over all the inputs, into a buffer of the thread's own.
-  int turn;       // From this pair on, the prefetching is in the next task's panels.
-  Groups groups;  // None in arithmetic 1.
+  Chains chains;         // Over all the inputs, into a buffer of the thread's own.
+  const uint32_t* next;  // The next task's panels.
+  int turn;              // From this pair on, the prefetching is in those.
+  Groups groups;         // None in arithmetic 1.
   const Multiplier* multiplier;
   const float* units;  // [group][row], if the multiplier takes integers.
   float* spare;        // Room for two more such buffers.
@@ -47,7 +48,7 @@ struct Patch {
       multiplier->multiply({reinterpret_cast<const bf16*>(chains.x) + at, chains.x_stride,
                             units + group * chains.rows, chains.rows, w, chains.panel_stride,
                             chains.panels, pairs, out, chains.out_stride, fades,
-                            w + chains.panels * chains.panel_stride});
+                            next + first * kPanel});
     }
   }
 
@@ -77,100 +78,149 @@ struct Patch {
       part.fades = from + part.pairs == end ? fades : nullptr;
       part.x = chains.x + 2 * from;
       part.w = chains.w + from * kPanel;
-      part.ahead = from < turn
-                       ? chains.ahead + from * kPanel
-                       : chains.w + chains.panels * chains.panel_stride + (from - turn) * kPanel;
+      part.ahead = from < turn ? chains.ahead + from * kPanel : next + (from - turn) * kPanel;
       run_chains(part);
     }
   }
 };
 
+inline const uint32_t* panel_of(const Matrix& matrix, int panel) {
+  return matrix.panels + size_t(panel) * (matrix.inputs / 2) * kPanel;
+}
+
+inline int element_bytes(const Multiplier* multiplier) {
+  return multiplier ? sizeof(bf16) : sizeof(Input);
+}
+
 // Rows go in bands whose inputs stay in the second-level cache while the weights stream past.
-inline int band_rows(int rows, int row_bytes, int tile_rows) {
-  const int fit = (256 << 10) / row_bytes / tile_rows * tile_rows;
+inline int band_rows(int rows, int inputs, const Multiplier* multiplier) {
+  const int tile_rows = multiplier ? multiplier->rows : kTileRows;
+  const int fit = (256 << 10) / (inputs * element_bytes(multiplier)) / tile_rows * tile_rows;
   const int most = min(max(fit, round_up(8 * kTileRows, tile_rows)), kPatchRows);
   return min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), tile_rows));
 }
 
-// A matmul's rows, and the form in which each thread holds a band of them.
+// Some of a matmul's rows, and the form in which they are held: the rows, and then their units.
+struct Band {
+  int row, height;
+  const Multiplier* multiplier;
+  size_t
+      stride;  // In elements. Its padding keeps rows of a power-of-two size out of one cache set.
+  size_t units_at, bytes;
+
+  Band(int row, int height, const Multiplier* multiplier, const Matrix& matrix)
+      : row(row),
+        height(height),
+        multiplier(multiplier),
+        stride(round_up(matrix.inputs, 32) + kLine / element_bytes(multiplier)),
+        units_at(round_up(height, multiplier ? multiplier->rows : 1) * stride *
+                 element_bytes(multiplier)),
+        bytes(units_at + round_up(height * matrix.groups.count * sizeof(float), kLine)) {}
+
+  int panels_together() const { return multiplier ? kTilePanels : panels_for(height); }
+
+  bf16* start_of(int r, char* held) const {
+    return reinterpret_cast<bf16*>(held + r * stride * element_bytes(multiplier));
+  }
+
+  // Takes in row `r`. If it is not on its grids, it may already lie at its start, and `buffer` must
+  // have room for it. Arithmetic 1 has no grids.
+  void hold(int r, const bf16* from, bool on_grids, const Matrix& matrix, char* held,
+            bf16* buffer) const {
+    const Groups groups = matrix.groups;
+    bf16* own = multiplier ? start_of(r, held) : buffer;
+    if (groups.count && !on_grids) to_listed_grids(from, own, groups), from = own;
+    if (!multiplier)
+      return copy_inputs(from, matrix.inputs, reinterpret_cast<Input*>(start_of(r, held)));
+    if (from != own) __builtin_memcpy(own, from, matrix.inputs * sizeof(bf16));
+    float* units = reinterpret_cast<float*>(held + units_at);
+    for (int g = 0; multiplier->to_integers && g < groups.count; ++g)
+      units[g * height + r] = multiplier->to_integers(own + groups.borders[g],
+                                                      groups.borders[g + 1] - groups.borders[g]);
+  }
+
+  // These rows by `count` panels. The calling thread must be the one that runs it.
+  Patch patch(const Matrix& matrix, const char* held, int panel, int count, const uint32_t* next,
+              float* results) const {
+    if (multiplier && multiplier->open) multiplier->open();
+    const int pairs = matrix.inputs / 2;
+    const size_t panel_stride = size_t(pairs) * kPanel;
+    const uint32_t* w = panel_of(matrix, panel);
+    // A few rows prefetch within their own panels, and more rows prefetch the next ones.
+    const int abreast = min(panels_for(height), count), near = kNear / max(abreast, 2);
+    const bool streaming = height <= kTileRows;
+    const uint32_t* ahead = streaming          ? w + near * kPanel
+                            : abreast == count ? next
+                                               : w + abreast * panel_stride;
+    return {row,
+            panel * kPanel,
+            count * kPanel,
+            Chains{reinterpret_cast<const Input*>(held), stride, height, w, panel_stride, count,
+                   pairs, results, size_t(count * kPanel), false, ahead},
+            next,
+            streaming && abreast == count ? max(pairs - near, 0) : pairs,
+            matrix.groups,
+            multiplier,
+            reinterpret_cast<const float*>(held + units_at),
+            results + height * count * kPanel};
+  }
+};
+
+// A thread's scratch: this, then a band, and then room for one row of bf16.
+struct Workspace {
+  alignas(64) int row_held;  // The band's first.
+  alignas(64) float results[3 * kPatchRows * kPatchWidth];
+
+  static Workspace& of(Pool& pool, int thread) {
+    return *static_cast<Workspace*>(pool.scratch(thread));
+  }
+
+  static void reserve(Pool& pool, size_t band_bytes, int inputs) {
+    pool.reserve(sizeof(Workspace) + band_bytes + inputs * sizeof(bf16));
+    for (int thread = 0; thread < pool.threads(); ++thread) of(pool, thread).row_held = -1;
+  }
+
+  char* held() { return reinterpret_cast<char*>(this + 1); }
+  bf16* buffer(size_t band_bytes) { return reinterpret_cast<bf16*>(held() + band_bytes); }
+};
+
 struct Rows {
   const bf16* x;
   int count;
-  bool on_grids;  // Already. Arithmetic 1 has no grids, and ignores this.
-
-  // Copies `height` rows to `held`, `stride` elements apart. `buffer` has room for one.
-  void hold(int first, int height, const Matrix& matrix, const Multiplier* multiplier, void* held,
-            size_t stride, float* units, bf16* buffer) const {
-    const Groups groups = matrix.groups;
-    for (int r = 0; r < height; ++r) {
-      const bf16* from = x + size_t(first + r) * matrix.inputs;
-      bf16* own = multiplier ? static_cast<bf16*>(held) + r * stride : buffer;
-      if (groups.count && !on_grids) to_listed_grids(from, own, groups), from = own;
-      if (!multiplier) {
-        copy_inputs(from, matrix.inputs, static_cast<Input*>(held) + r * stride);
-        continue;
-      }
-      if (from != own) __builtin_memcpy(own, from, matrix.inputs * sizeof(bf16));
-      for (int g = 0; multiplier->to_integers && g < groups.count; ++g)
-        units[g * height + r] = multiplier->to_integers(own + groups.borders[g],
-                                                        groups.borders[g + 1] - groups.borders[g]);
-    }
-  }
+  bool on_grids;
 };
 
 template <class Body>
 void for_patches(const Context& context, Rows all, const Matrix& matrix, int panels,
                  int panels_together, Body body) {
-  const int rows = all.count, inputs = matrix.inputs;
+  const int rows = all.count;
   if (rows == 0 || panels == 0) return;
   Pool& pool = context.pool;
   const Multiplier* multiplier = context.multiplier_for(rows);
-  const int element = multiplier ? sizeof(bf16) : sizeof(Input);
-  const int tile_rows = multiplier ? multiplier->rows : kTileRows;
-  const int band = band_rows(rows, inputs * element, tile_rows);
-  int together = multiplier ? kTilePanels : max(panels_for(band), panels_together);
+  const Band whole(0, band_rows(rows, matrix.inputs, multiplier), multiplier, matrix);
+  int together = max(whole.panels_together(), panels_together);
   // A small product is cut finer, or the threads would end far apart.
-  const int bands = ceil_div(rows, band);
+  const int bands = ceil_div(rows, whole.height);
   const int64_t coarse = int64_t(bands) * ceil_div(panels, together);
   if (together > 2 && coarse < 8 * pool.threads() && coarse % pool.threads()) together = 2;
   const int across = ceil_div(panels, together);
-  const size_t panel_stride = size_t(inputs / 2) * kPanel;
-  // The padding keeps rows of a power-of-two size out of one cache set.
-  const size_t x_stride = round_up(inputs, 32) + 64 / element;
 
-  struct Workspace {
-    alignas(64) int band_held;
-    alignas(64) float results[3 * kPatchRows * kPatchWidth];
-  };
-  const size_t held_bytes = round_up(band, tile_rows) * x_stride * element;
-  const size_t unit_count = size_t(band) * matrix.groups.count;
-  pool.reserve(sizeof(Workspace) + held_bytes + unit_count * sizeof(float) + inputs * sizeof(bf16));
-  for (int thread = 0; thread < pool.threads(); ++thread)
-    static_cast<Workspace*>(pool.scratch(thread))->band_held = -1;
-
-  pool.read_ahead(matrix.panels + panels * panel_stride);  // Matrices lie in order of use.
+  Workspace::reserve(pool, whole.bytes, matrix.inputs);
+  pool.read_ahead(panel_of(matrix, panels));  // Matrices lie in order of use.
   pool.run(int64_t(bands) * across, [&](int task, int thread) {
-    Workspace* space = static_cast<Workspace*>(pool.scratch(thread));
-    Input* held = reinterpret_cast<Input*>(space + 1);
-    float* units = reinterpret_cast<float*>(held + held_bytes / sizeof(Input));
-    const int row = task / across * band, height = min(band, rows - row);
-    if (space->band_held != row) {
-      all.hold(row, height, matrix, multiplier, held, x_stride, units,
-               reinterpret_cast<bf16*>(units + unit_count));
-      space->band_held = row;
+    Workspace& space = Workspace::of(pool, thread);
+    const int row = task / across * whole.height;
+    const Band band =
+        bands == 1 ? whole : Band(row, min(whole.height, rows - row), multiplier, matrix);
+    if (space.row_held != row) {
+      for (int r = 0; r < band.height; ++r)
+        band.hold(r, all.x + size_t(row + r) * matrix.inputs, all.on_grids, matrix, space.held(),
+                  space.buffer(whole.bytes));
+      space.row_held = row;
     }
-    if (multiplier && multiplier->open) multiplier->open();
     const int panel = task % across * together, count = min(together, panels - panel);
-    const uint32_t* w = matrix.panels + panel * panel_stride;
-    // A few rows prefetch within their own panels, and more rows prefetch the next ones.
-    const int abreast = min(panels_for(height), count), near = kNear / max(abreast, 2);
-    const bool streaming = height <= kTileRows;
-    body(Patch{row, panel * kPanel, count * kPanel,
-               Chains{held, x_stride, height, w, panel_stride, count, inputs / 2, space->results,
-                      size_t(count * kPanel), false,
-                      streaming ? w + near * kPanel : w + abreast * panel_stride},
-               streaming && abreast == count ? max(inputs / 2 - near, 0) : inputs / 2,
-               matrix.groups, multiplier, units, space->results + height * count * kPanel});
+    body(band.patch(matrix, space.held(), panel, count, panel_of(matrix, panel + count),
+                    space.results));
   });
 }
 

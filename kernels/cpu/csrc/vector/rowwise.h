@@ -1,4 +1,4 @@
-// Work on each row alone, and the kernel that adds to the residual and normalises it.
+// Work on each row alone, and the kernels that normalise rows.
 #pragma once
 
 #include "functions.h"
@@ -72,6 +72,21 @@ void add_norm(const Context& context, const AddNorm& op) {
       store(op.out + row * width + i, narrow(round_to_bf16(load<Floats>(buffer + i, width - i))),
             width - i);
     if (version == 2) to_even_grids(op.out + row * width, width, kGroup);
+  });
+}
+
+void norm_across_heads(const Context& context, const NormAcrossHeads& op) {
+  const int width = op.norms[0].width + op.norms[1].width + op.values;
+  const int kept = op.norms[0].kept + op.norms[1].kept + op.values;
+  for_rows(context.pool, op.rows, width, [&](size_t row, float* buffer) {
+    const float* x = op.qkv + row * width;
+    float* out = op.out + row * kept;
+    for (const WideNorm& norm : op.norms) {
+      normalise(context.version, x, norm.width, norm.weight, op.eps, buffer);
+      __builtin_memcpy(out, buffer + norm.first, norm.kept * sizeof(float));
+      x += norm.width, out += norm.kept;
+    }
+    __builtin_memcpy(out, x, op.values * sizeof(float));
   });
 }
 

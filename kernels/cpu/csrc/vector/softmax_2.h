@@ -94,9 +94,16 @@ inline void probabilities(float* scores, int begin, int end, int first, int last
   stats[0] = top, stats[1] = total;
 }
 
-// A segment's part is `size` sums, and from `stats_at` its maximum and its denominator.
-inline void merge(float* parts, size_t step, int count, int size, int stats_at, bf16* out) {
+// A segment's part is `size` sums, and from `stats_at` its maximum and its denominator. A `sink`
+// is those two alone.
+inline void merge(float* parts, size_t step, int count, int size, int stats_at, const float* sink,
+                  bf16* out) {
   float top = parts[stats_at], total = parts[stats_at + 1];
+  if (sink) {
+    const float both = top > sink[0] ? top : sink[0], b = power_of_two(top - both);
+    top = both, total = __builtin_fmaf(sink[1], power_of_two(sink[0] - both), total * b);
+    for (int i = 0; i < size; i += kLanes) store(parts + i, load<Floats>(parts + i) * b);
+  }
   for (const float* part = parts + step; --count; part += step) {
     const float both = part[stats_at] > top ? part[stats_at] : top;
     const float a = power_of_two(top - both), b = power_of_two(part[stats_at] - both);
