@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from lockstep.kernels import bf16
 from lockstep.kernels.checks.findings import Finding, one_nan, same_bits
 from lockstep.kernels.checks.inputs import blank_stream
+from lockstep.kernels.experts import ExpertWeights, Router, Routes
 from lockstep.kernels.grid import BLOCK
 from lockstep.kernels.interface import (
     TAIL,
@@ -21,12 +22,14 @@ from lockstep.kernels.interface import (
     Array,
     AttentionShape,
     Backend,
+    Experts,
     Layout,
     Matrix,
     Stored,
     Stream,
+    WideNorms,
 )
-from lockstep.kernels.reference.backend import ReferenceBackend, ReferenceMatrix
+from lockstep.kernels.reference.backend import ReferenceBackend, ReferenceExpert, ReferenceMatrix
 
 Values = NDArray[Any]
 
@@ -60,14 +63,37 @@ class _Source:
         return list(map(kernel, self.pieces))
 
 
+@dataclass
+class _ExpertsSource:
+    """What experts on the device were made from. The reference loads each when a row chooses it."""
+
+    experts: Experts  # held, so that no other object gets its id
+    weights: ExpertWeights
+    loaded: dict[int, list[ReferenceExpert]] = field(default_factory=dict)
+
+    def chosen(self, ids: Values) -> list[int]:
+        first, count = self.weights.first, len(self.weights.gate)
+        return [id for id in np.unique(ids).tolist() if first <= id < first + count]
+
+    def expert(self, id: int) -> list[ReferenceExpert]:
+        if id not in self.loaded:
+            at, names = id - self.weights.first, ("gate", "up", "down", "gate_up_bias", "down_bias")
+            given = {name: getattr(self.weights, name) for name in names}
+            own = {name: part[at : at + 1] for name, part in given.items() if part is not None}
+            self.loaded[id] = _REFERENCE.experts(replace(self.weights, first=id, **own))
+        return self.loaded[id]
+
+
 class Audited:
     """Each kernel is judged on the inputs that it really had, so a fault names its kernel."""
 
     def __init__(self, backend: Backend, brief: bool = False) -> None:
-        """A brief audit takes only the first layer of each kind, and a sample of its outputs."""
+        """A brief audit takes only the first layer of each kind, and a sample of its outputs
+        and of its experts."""
         self._backend, self._brief = backend, brief
         self._kinds: set[object] = set()
         self._sources: dict[int, _Source] = {}
+        self._experts: dict[int, _ExpertsSource] = {}
         self._caches: dict[int, tuple[Array, Values]] = {}
         self._found: dict[str, list[Finding]] = defaultdict(list)
 
@@ -102,7 +128,11 @@ class Audited:
         return Layout(*map(self._host, arrays))
 
     def _shape(self, shape: AttentionShape) -> AttentionShape:
-        return replace(shape, head_map=self._host(shape.head_map), gains=self._host(shape.gains))
+        head_map, gains, sinks = map(self._host, (shape.head_map, shape.gains, shape.sinks))
+        return replace(shape, head_map=head_map, gains=gains, sinks=sinks)
+
+    def _flags(self, stream: Stream) -> Stream:
+        return Stream(None, (self._host(stream.flags) != 0).astype(np.int32), None)
 
     def _judge(self, name: str, *pairs: tuple[Values, Values]) -> None:
         plain = [(one_nan(got), one_nan(wanted)) for got, wanted in pairs]
@@ -149,6 +179,12 @@ class Audited:
 
         return self._note(self._backend.projection(weights, borders), len(weights), make, *borders)
 
+    def experts(self, weights: ExpertWeights) -> Experts:
+        experts = self._backend.experts(weights)
+        if self._wanted("experts", weights.first, *weights.borders):
+            self._experts[id(experts)] = _ExpertsSource(experts, weights)
+        return experts
+
     def embed(self, table: Matrix, rows: Array, scale: float) -> Stream:
         stream = self._backend.embed(table, rows, scale)
         if source := self._sources.get(id(table)):
@@ -184,6 +220,54 @@ class Audited:
                 (flagged & wanted if self._brief else flagged, wanted),
             )
         return sums
+
+    def route(
+        self,
+        logits: Array,
+        router: Router,
+        correction: Array | None,
+        stream: Stream,
+        layout: Layout,
+    ) -> Routes:
+        if not self._wanted("routing"):
+            return self._backend.route(logits, router, correction, stream, layout)
+        own = self._flags(stream)
+        wanted = _REFERENCE.route(self._host(logits), router, self._host(correction), own, layout)
+        routes = self._backend.route(logits, router, correction, stream, layout)
+        self._judge(
+            "routing",
+            (self._host(routes.experts), wanted.experts),
+            (self._host(routes.weights), wanted.weights),
+            (self._flags(stream).flags, own.flags),
+        )
+        return routes
+
+    def expert_sums(
+        self, x: Array, held: Sequence[Experts], routes: Routes, stream: Stream
+    ) -> Array:
+        sources = [self._experts[id(experts)] for experts in held if id(experts) in self._experts]
+        if not held or len(sources) < len(held):
+            return self._backend.expert_sums(x, held, routes, stream)
+        ids, kept = self._host(routes.experts), slice(-1 if self._brief else 0, None)
+        own = [source.expert(id) for source in sources for id in source.chosen(ids)[kept]]
+        given = Routes(ids, self._host(routes.weights))
+        wanted = _REFERENCE.expert_sums(self._host(x), own, given, self._flags(stream))
+        if self._brief:  # The same launches, with only those experts chosen.
+            few = np.where(np.isin(ids, [expert.id for [expert] in own]), ids, np.int32(-1))
+            thinned = replace(routes, experts=self._backend.upload(few))
+            got = self._host(self._backend.expert_sums(x, held, thinned, stream))
+        sums = self._backend.expert_sums(x, held, routes, stream)
+        self._judge("experts", (got if self._brief else self._host(sums), wanted))
+        return sums
+
+    def norm_across_heads(self, qkv: Array, norms: WideNorms, eps: float) -> Array:
+        out = self._backend.norm_across_heads(qkv, norms, eps)
+        if self._wanted("norms across heads"):
+            queries, keys = self._host(norms.query_weight), self._host(norms.key_weight)
+            own = replace(norms, query_weight=queries, key_weight=keys)
+            wanted = _REFERENCE.norm_across_heads(self._host(qkv), own, eps)
+            self._judge("norms across heads", (self._host(out), wanted))
+        return out
 
     def add_norm(self, stream: Stream, weight: Array, eps: float, *added: Array | None) -> Array:
         if not self._wanted("norm", *(array is None for array in added)):

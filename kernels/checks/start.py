@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lockstep.kernels.checks import known_answer
+from lockstep.kernels.checks.extras import Extra, check_extras
 from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.checks.inputs import made_up
 from lockstep.kernels.checks.worst_cases import check_worst_cases
@@ -28,12 +29,15 @@ def _digests(backend: Backend) -> Finding:
     return Finding("digest", told, f"{'tells' if told else 'misses'} a flipped bit and a swap")
 
 
-def check_kernels(backend: Backend, steps: Sequence[int] = CPU_STEPS) -> list[Finding]:
-    """`steps` has a number of rows for each of the backend's tiles."""
+def check_kernels(
+    backend: Backend, steps: Sequence[int] = CPU_STEPS, extras: Sequence[Extra] = ()
+) -> list[Finding]:
+    """`steps` has a number of rows for each of the backend's tiles. Extras need arithmetic 2."""
     known = known_answer.ANSWERS[backend.arithmetic]
     return [
         *(check_worst_cases(backend, steps) if backend.arithmetic == 2 else ()),
         _known("a layer's trace", known_answer.answer(backend), known),
         _known("sampler", known_answer.sampler_answer(backend), known_answer.SAMPLER_ANSWER),
         _digests(backend),
+        *check_extras(backend, steps, extras),
     ]

@@ -54,6 +54,11 @@ def worst_groups(name: str, count: int, size: int) -> Values:
     return groups
 
 
+def undone(groups: Values) -> Values:
+    """What takes each group's large terms away again."""
+    return np.where(np.abs(groups) > np.abs(groups).min(-1, keepdims=True), -groups, np.float32(0))
+
+
 def operands() -> tuple[Values, Values]:
     """Rows and weights. Each group has a unit of its own, between 2^-37 and 2^26."""
 
@@ -67,8 +72,7 @@ def operands() -> tuple[Values, Values]:
     x, w = with_units("rows", _ROWS, 1), with_units("weights", _OUTPUTS, -1)
     # The first outputs have one kind each, and show its sum. The others show how sums are added.
     w[: 2 * KINDS] *= np.tile(np.eye(KINDS, dtype=np.float32), (2, 1))[..., None]
-    undone = np.where(np.abs(w) > np.abs(w).min(2, keepdims=True), -w, np.float32(0))
-    return np.hstack([x, x]).reshape(_ROWS, -1), np.hstack([w, undone]).reshape(_OUTPUTS, -1)
+    return np.hstack([x, x]).reshape(_ROWS, -1), np.hstack([w, undone(w)]).reshape(_OUTPUTS, -1)
 
 
 def _matmuls(backend: Backend) -> dict[str, Callable[[int], Values]]:
@@ -115,11 +119,14 @@ def _heads(size: int) -> Values:
     return heads.reshape(_WRITTEN, -1)
 
 
-def attention_cases(backend: Backend, size: int) -> Callable[[int], Values]:
+def attention_cases(
+    backend: Backend, size: int, sinks: Values | None = None
+) -> Callable[[int], Values]:
     """What the last so many positions of each context give: `[rows, contexts, 2, size]`."""
     up, blocks = backend.upload, _WRITTEN // backend.block_size
     gains = up(np.ones((4, size // 2), np.float32))
-    shape = AttentionShape(up(np.arange(2, dtype=np.int32)), size, 1.0, 0.0, 0, gains)
+    own_sinks = None if sinks is None else up(sinks)
+    shape = AttentionShape(up(np.arange(2, dtype=np.int32)), size, 1.0, 0.0, 0, gains, own_sinks)
     table = np.arange(max(_CONTEXTS) // backend.block_size, dtype=np.int32) % blocks
     cache, unturned = backend.cache(blocks, 2, size), np.zeros((_WRITTEN, size), np.float32)
     unturned[:, : size // 2] = 1
@@ -151,15 +158,20 @@ def _results(
         yield name, first[:, :, head], pairs
 
 
+def known_bits(
+    name: str, known: str, first: Values, pairs: dict[int, tuple[Values, Values]]
+) -> Finding:
+    """`first` must have the `known` digest. Each pair is another step beside those rows of it."""
+    if digest_of(first) != known:
+        return Finding(name, False, f"a step of {len(first)} rows lacks the known bits")
+    wrong = [rows for rows, pair in pairs.items() if not same_bits(name, pair).passed]
+    rows = ", ".join(map(str, wrong or sorted({*pairs, len(first)})))
+    return Finding(name, not wrong, f"{'other' if wrong else 'the known'} bits at {rows} rows")
+
+
 def check_worst_cases(backend: Backend, steps: Sequence[int]) -> list[Finding]:
     """`steps` has a number of rows for each of the backend's tiles."""
-    findings = []
-    for name, first, pairs in _results(backend, steps):
-        wrong = [rows for rows, pair in pairs.items() if not same_bits(name, pair).passed]
-        if digest_of(first) != ANSWERS[name]:
-            passed, detail = False, f"a step of {len(first)} rows lacks the known bits"
-        else:
-            rows = ", ".join(map(str, wrong or sorted({*pairs, len(first)})))
-            passed, detail = not wrong, f"{'other' if wrong else 'the known'} bits at {rows} rows"
-        findings.append(Finding(f"worst cases: {name}", passed, detail))
-    return findings
+    return [
+        known_bits(f"worst cases: {name}", ANSWERS[name], first, pairs)
+        for name, first, pairs in _results(backend, steps)
+    ]

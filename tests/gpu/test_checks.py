@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from lockstep.kernels.checks import worst_cases
 from lockstep.kernels.checks.audit import Audited
+from lockstep.kernels.checks.extras import EXTRAS, check_extras
 from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.checks.start import CPU_STEPS, check_kernels
 from lockstep.kernels.cpu.backend import CpuBackend, instruction_sets
@@ -42,7 +43,7 @@ def spoilt(method, when=lambda *_: True):
 
     def kernel(self, *arguments, **named):
         out = getattr(ReferenceBackend, method)(self, *arguments, **named)
-        values = getattr(out, "residual", out)
+        values = getattr(out, "residual", getattr(out, "weights", out))
         values.view(f"u{values.itemsize}")[-1, 0] ^= bool(when(*arguments))
         return out
 
@@ -50,7 +51,7 @@ def spoilt(method, when=lambda *_: True):
 
 
 def test_the_pinned_answers_are_the_references():
-    findings = check_kernels(ReferenceBackend(), (*CPU_STEPS, 129))
+    findings = check_kernels(ReferenceBackend(), (*CPU_STEPS, 129), EXTRAS)
     assert not failing(findings), findings
     assert MATMULS | ATTENTION | {"a layer's trace"} < {finding.name for finding in findings}
 
@@ -93,9 +94,47 @@ def test_a_last_bit_at_one_size_of_step_is_found(method):
     assert [found.detail for found in findings if not found.passed] == ["other bits at 33 rows"]
 
 
+@pytest.mark.parametrize("outputs", [512, 384], ids=["gate and up", "down"])
+@pytest.mark.parametrize("adder", [*ADDERS.values(), Adder(8, 22), Adder(16, 22)])
+@pytest.mark.parametrize("chained", [False, True])
+def test_both_matmuls_of_an_expert_show_a_short_adder_and_chained_groups(
+    monkeypatch, outputs, adder, chained
+):
+    def dot(x, w, borders, sound=numbers.dot):
+        if len(w) != outputs:
+            return sound(x, w, borders)
+        total = zeros = np.zeros((len(x), len(w)), np.float32)
+        for begin, end in pairwise(borders):
+            own = x[:, begin:end], w[:, begin:end].T
+            total = adder.dot(*own, total) if chained else total + adder.dot(*own, zeros)
+        return total
+
+    monkeypatch.setattr(numbers, "dot", dot)
+    exact = adder in ADDERS.values() and not chained
+    failed = failing(check_extras(ReferenceBackend(), (), ["experts"]))
+    assert failed == (set() if exact else {"worst cases: experts"})
+
+
+@pytest.mark.parametrize(
+    ("extra", "method", "rows", "names"),
+    [
+        ("experts", "route", 7, {"routing", "experts", "worst cases: experts"}),
+        ("experts", "expert_sums", 33, {"experts", "worst cases: experts"}),
+        ("sinks", "attention", 33, {"attention's sinks"}),
+        ("wide norms", "norm_across_heads", 7, {"norms across heads"}),
+    ],
+)
+def test_an_extra_kernel_is_checked_only_for_a_model_that_uses_it(extra, method, rows, names):
+    backend = spoilt(method, lambda x, *_: len(x) == rows)
+    assert failing(check_extras(backend, (1, 33), [extra])) == names
+    assert not failing(check_extras(backend, (1, 33), list(set(EXTRAS) - {extra})))
+
+
 @pytest.mark.parametrize("arithmetic", [1, 2])
 def test_a_cpu_that_fails_is_told_the_builds_that_are_left(monkeypatch, arithmetic):
-    monkeypatch.setattr(cpu_start, "check_kernels", lambda _: [Finding("planted", False, "")])
+    monkeypatch.setattr(
+        cpu_start, "check_kernels", lambda *_, **__: [Finding("planted", False, "")]
+    )
     names = instruction_sets(arithmetic)
     for nth, name in enumerate(names):
         remedy = f"LOCKSTEP_ISA to {' or '.join(names[nth + 1 :])},"

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from lockstep.kernels import bf16, host
+from lockstep.kernels.checks.extras import EXTRAS, check_extras
+from lockstep.kernels.checks.findings import failures
 from lockstep.kernels.checks.inputs import blank_stream
 from lockstep.kernels.experts import Clamp, ExpertWeights, Router
 from lockstep.kernels.grid import group_borders
@@ -216,3 +218,17 @@ def test_slices_that_cut_a_group_are_refused():
     weights = replace(experts_of([0], 16, [0, 200]), borders=[0, 64, 200])
     with pytest.raises(ValueError, match=r"multiples of 128, and their borders are \[0, 64, 200\]"):
         backends()[0].experts(weights)
+
+
+@interpreted
+def test_the_check_at_start_has_the_pinned_answers_in_every_tile():
+    gpu, _ = backends()
+    with watching("experts") as launches:
+        findings = list(check_extras(gpu, gpu.tile_rows, EXTRAS))
+    assert len(findings) == 5 and not failures(findings), findings
+    tiles = {
+        (call.args[0], *(call.kwargs[name] for name in ("OUTPUTS", "ROWS", "RAGGED")))
+        for call in launches.call_args_list
+        if "ROWS" in call.kwargs
+    }
+    assert len(tiles) == 2 * 3 * 2

@@ -1,6 +1,7 @@
 """What a rank does on a GPU before it serves: it checks the promise and measures its memory."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ import torch
 
 from lockstep.kernels.checks import worst_cases
 from lockstep.kernels.checks.audit import Audited
+from lockstep.kernels.checks.extras import Extra
 from lockstep.kernels.checks.findings import Finding, failures
 from lockstep.kernels.checks.sampler import check_sampler
 from lockstep.kernels.checks.speed import nucleus_batch
@@ -42,9 +44,9 @@ class UnfitGpuError(UnfitError):
     """The kernels are wrong on this GPU, or would break the promise."""
 
 
-def check_gpu(backend: GpuBackend) -> list[Finding]:
+def check_gpu(backend: GpuBackend, extras: Sequence[Extra] = ()) -> list[Finding]:
     """Without tensor cores, every step takes the same tile."""
-    return check_kernels(backend, backend.tile_rows if backend.tensor_cores else (1,))
+    return check_kernels(backend, backend.tile_rows if backend.tensor_cores else (1,), extras)
 
 
 def check_model(
@@ -160,7 +162,10 @@ class GpuStart:
         return failed or "another rank failed the check" if self._backend.download(votes)[0] else ""
 
     def _peak(self, decoder: Decoder, runner: GpuRunner) -> int:
-        """Everything taken since the start, by graphs, NCCL, code and PyTorch's allocator too."""
+        """Everything taken since the start, by graphs, NCCL, code and PyTorch's allocator too.
+
+        Rows of padding choose no expert, but the experts' buffers always fit the worst routing.
+        """
         gpu, rows = self._backend.gpu, self._setup.token_budget
         gpu.release_unused()
         blank = decoder.blank_handover(rows)
@@ -172,11 +177,11 @@ class GpuStart:
         return self._free - gpu.memory()[0]
 
 
-def open_gpu(index: int) -> GpuBackend:
+def open_gpu(index: int, extras: Sequence[Extra] = ()) -> GpuBackend:
     """A rank falls back alone here, since that changes no bit and no collective."""
     backend = GpuBackend(Gpu(index))
-    if failed := failures(check_gpu(backend)):
+    if failed := failures(check_gpu(backend, extras)):
         _fall_back(backend, failed)
-        if failed := failures(check_gpu(backend)):
+        if failed := failures(check_gpu(backend, extras)):
             raise _unfit(backend, failed)
     return backend

@@ -119,8 +119,11 @@ def expert_slices(
     at, depth = begin + tl.arange(0, ROWS)[None, :], tl.arange(0, DEPTH)
     output = across * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     share = tl.load(shares + tl.load(order + at, at < end, 0), at < end, 0.0)
-    x_at = inner + at.to(tl.int64) * inputs + depth[:, None]
-    w_at = weights + (expert * outputs + output) * inputs + depth[None, :]
+    # Offsets within the tile have 32 bits, which spares registers that the integers need.
+    inner += begin.to(tl.int64) * inputs
+    weights += (expert * outputs + across * OUTPUTS) * inputs
+    x_at = tl.arange(0, ROWS)[None, :] * inputs + depth[:, None]
+    w_at = tl.arange(0, OUTPUTS)[:, None] * inputs + depth[None, :]
     nth = tl.program_id(1) * slices // tl.num_programs(1)
     stop = (tl.program_id(1) + 1) * slices // tl.num_programs(1)
     next_first = tl.load(first_groups + nth + 1)
@@ -130,8 +133,8 @@ def expert_slices(
     total, part = tl.zeros((OUTPUTS, ROWS), tl.int64), tl.zeros((OUTPUTS, ROWS), tl.float32)
     for group in range(tl.load(first_groups + nth), tl.load(first_groups + stop)):
         early = depth < inputs - group * DEPTH
-        tokens = operand(x_at + group * DEPTH, at < end, early[:, None], RAGGED)
-        w = operand(w_at + group * DEPTH, output < outputs, early[None, :], RAGGED)
+        tokens = operand(inner + group * DEPTH + x_at, at < end, early[:, None], RAGGED)
+        w = operand(weights + group * DEPTH + w_at, output < outputs, early[None, :], RAGGED)
         part = tl.fma(exact_dot(w, tokens, TENSOR_CORES), 1.0, part)
         if group + 1 == next_first:
             if bias is not None:
