@@ -40,9 +40,16 @@ def choose_arithmetic(settings: Settings, model: Model, gpus: bool) -> int:
     """One version for every replica. `gpus` is whether any of them computes on a GPU."""
     refuse_version_1_on_gpus(settings, gpus)
     version = settings.arithmetic or (2 if gpus else _default_on_cpus(model))
+    has_version_1 = _default_on_cpus(model) == 1
+    if version == 1 and not has_version_1:
+        raise NoSuchKernelsError(
+            f"arithmetic 1 cannot run {settings.model!r}: its model_type, "
+            f"{model.config.get('model_type')}, has only arithmetic 2. Leave arithmetic out"
+        )
     if version == 2 and model.spec.head_dim > LARGEST_HEAD:
+        remedy = '; it runs with arithmetic=1 and device="cpu"' if has_version_1 else ""
         raise NoSuchKernelsError(
             f"arithmetic 2 takes heads of at most {LARGEST_HEAD} elements, and {settings.model!r} "
-            f'has {model.spec.head_dim}; it runs with arithmetic=1 and device="cpu"'
+            f"has {model.spec.head_dim}{remedy}"
         )
     return version

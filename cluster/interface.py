@@ -32,6 +32,7 @@ def _setup(kind: Settings, model: Model, arithmetic: int) -> WorkerSetup:
         gpu_memory_utilization=kind.gpu_memory_utilization,
         enforce_eager=kind.enforce_eager,
         arithmetic=arithmetic,
+        expert_parallel=kind.enable_expert_parallel,
     )
 
 

@@ -14,6 +14,7 @@ MAY_DIFFER = (
     "tensor_parallel_size",
     "pipeline_parallel_size",
     "pipeline_layers",
+    "enable_expert_parallel",
     "placement",
     "cpus_per_rank",
     "resources_per_rank",

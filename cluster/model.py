@@ -41,9 +41,10 @@ class Model:
 
     def footprints(self, arithmetic: int, kind: Settings | None = None) -> list[Footprint]:
         """At each tensor-parallel size, the most that a rank of any of the kind's stages has."""
-        fullest, stages = [], self.stages(kind or Settings())
-        for ranks in range(1, most_ranks(self.spec) + 1):
-            each = [footprint(self.spec, ranks, arithmetic, own) for own in stages]
+        kind, fullest = kind or Settings(), []
+        stages, whole_experts = self.stages(kind), kind.enable_expert_parallel
+        for ranks in range(1, most_ranks(self.spec, whole_experts) + 1):
+            each = [footprint(self.spec, ranks, arithmetic, own, whole_experts) for own in stages]
             fullest.append(Footprint(*map(max, zip(*map(astuple, each), strict=True))))
         return fullest
 
@@ -64,7 +65,7 @@ def find_model(settings: Settings) -> Model:
         raise ModelError(f"cannot run {settings.model!r}: {error}") from None
     for at, kind in enumerate(kinds_of(settings)):
         try:
-            check_ranks(spec, kind.tensor_parallel_size)
+            check_ranks(spec, kind.tensor_parallel_size, kind.enable_expert_parallel)
             stage_layers(spec, kind.pipeline_parallel_size, kind.pipeline_layers)
         except ModelError as error:
             raise ModelError(

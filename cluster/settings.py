@@ -137,7 +137,8 @@ class Settings:
     arithmetic: Literal[1, 2] | None = setting(
         None,
         "The version of the arithmetic. 2 has the same bits on every CPU and GPU, and 1 runs on "
-        "CPUs only. By default 2 if any rank is on a GPU, and otherwise 1.",
+        "CPUs only. By default 2 if any rank is on a GPU, and otherwise 1 for the families that "
+        "have it.",
     )
     accelerator_type: Annotated[str, Meta(pattern=r"^[\w.-]+\Z")] | None = setting(
         None,
@@ -173,4 +174,9 @@ class Settings:
         None,
         "How many layers each stage has, as in [42, 38]. By default, stages have equal work.",
         expected="a list with each stage's number of layers, such as [42, 38]",
+    )
+    enable_expert_parallel: bool = setting(
+        False,
+        "Give each rank whole experts, in place of slices of every expert. It changes no bit.",
+        "-ep",
     )

@@ -10,10 +10,13 @@ def widen(bits: NDArray[np.uint16]) -> NDArray[np.float32]:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
+def as_float32(values: Stored) -> NDArray[np.float32]:
+    return widen(values) if values.dtype == np.uint16 else values.astype(np.float32)
+
+
 def rounded(values: Stored) -> NDArray[np.float32]:
     """Round to bf16 as the kernels do: to nearest even, with +0 below 2^-50 and a single NaN."""
-    wide = widen(values) if values.dtype == np.uint16 else values.astype(np.float32)
-    bits = wide.view(np.uint32)
+    bits = as_float32(values).view(np.uint32)
     size = bits & np.uint32(0x7FFFFFFF)
     result = (bits + np.uint32(0x7FFF) + (bits >> 16 & 1)) & np.uint32(0xFFFF0000)
     result[size < (127 - 50) << 23] = 0

@@ -28,6 +28,19 @@ class Rope(msgspec.Struct, frozen=True):
     fast: float = 0.0
     truncate: bool = True
     amplitude: float = 1.0
+    unturned: int = 0  # elements at the end of a stored head
+
+
+def head_runs(rope: Rope, head_dim: int) -> list[range]:
+    """A stored head's elements, in the order that makes pair `i` of `i` and `i + head_dim / 2`.
+
+    The pairs that turn come first.
+    """
+    if not rope.unturned:
+        return [range(head_dim)]
+    turned, middle = head_dim - rope.unturned, head_dim - rope.unturned // 2
+    lower = [range(turned // 2), range(turned, middle)]
+    return [*lower, range(turned // 2, turned), range(middle, head_dim)]
 
 
 def yarn_amplitude(factor: float, multiplier: float = 1.0) -> float:
@@ -55,13 +68,13 @@ def _share_left_alone(rope: Rope, head_dim: int, pair: int, turns: Decimal) -> D
 
 def frequencies(rope: Rope, head_dim: int) -> NDArray[np.float64]:
     """Turns per position, for each pair of a head."""
-    result = []
+    result, turned = [], head_dim - rope.unturned
     with localcontext(_DIGITS):
-        for pair in range(head_dim // 2):
-            turns = (-2 * pair * Decimal(rope.theta).ln() / head_dim).exp() / _TURN
-            alone = min(max(_share_left_alone(rope, head_dim, pair, turns), Decimal(0)), Decimal(1))
+        for pair in range(turned // 2):
+            turns = (-2 * pair * Decimal(rope.theta).ln() / turned).exp() / _TURN
+            alone = min(max(_share_left_alone(rope, turned, pair, turns), Decimal(0)), Decimal(1))
             result.append(float(turns * (alone + (1 - alone) / Decimal(rope.factor))))
-    return np.array(result)
+    return np.pad(result, (0, rope.unturned // 2))
 
 
 def _cos_and_sin(turns: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -84,7 +97,8 @@ class Angles:
 
     def __init__(self, rope: Rope, head_dim: int, length: int) -> None:
         self._frequencies = frequencies(rope, head_dim)
-        self._amplitude = rope.amplitude
+        turning = np.arange(0, head_dim, 2) < head_dim - rope.unturned
+        self._amplitude = np.tile(np.where(turning, rope.amplitude, 1.0), 2)
         self._table = np.empty((length, head_dim), np.float32)
         self._filled = 0
 

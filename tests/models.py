@@ -57,6 +57,53 @@ FAMILIES = {
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
     "gemma3": ("gemma3_text", _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}),
 }
+"""Those that have both arithmetics."""
+
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.3,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 0.3,
+    "tie_word_embeddings": True,
+}
+_QWEN_MOE = {"moe_intermediate_size": 280, "use_sliding_window": True, "sliding_window": 20}
+
+EXPERT_FAMILIES = {
+    "granitemoe": ("granitemoe", _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3}),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 20}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        _QWEN_MOE
+        | {"num_experts": 7, "num_experts_per_tok": 3, "shared_expert_intermediate_size": 170}
+        | {"num_hidden_layers": 3, "mlp_only_layers": [1], "max_window_layers": 2},
+    ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _QWEN_MOE
+        | {"num_experts": 10, "num_experts_per_tok": 4, "norm_topk_prob": True}
+        | {"decoder_sparse_step": 2},
+    ),
+    "olmoe": (
+        "olmoe",
+        {"num_experts": 7, "num_experts_per_tok": 3, "hidden_size": 72, "head_dim": 12},
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+        | {"moe_intermediate_size": 280, "n_shared_experts": 2, "routed_scaling_factor": 2.5}
+        | {"attention_bias": True, "use_qk_norm": True, "partial_rotary_factor": 0.625}
+        | {"rope_parameters": {"rope_type": "yarn", "factor": 16.0, **_ORIGINAL}},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 20}
+        | {"swiglu_limit": 1.5}
+        | {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "truncate": False, **_ORIGINAL}},
+    ),
+}
+LATER_FAMILIES = {"granite": ("granite", _GRANITE | {"mlp_bias": True})} | EXPERT_FAMILIES
+"""Those that have only arithmetic 2."""
 
 
 def write_tokenizer(folder, chat_template=CHAT_TEMPLATE, add_bos=True):
@@ -88,10 +135,16 @@ def randomise(model, gemma=False):
     import numpy as np
     import torch
 
-    for name, parameter in model.named_parameters():
+    corrections = [(name, b) for name, b in model.named_buffers() if "correction" in name]
+    for name, parameter in [*model.named_parameters(), *corrections]:
         raw = hashlib.shake_128(name.encode()).digest(parameter.numel())
         values = torch.tensor(np.frombuffer(raw, np.int8).reshape(parameter.shape) / 128.0)
-        if "norm" in name:
+        if "correction" in name:  # As GLM's real ones, they are too close together for bf16.
+            parameter.data = (values / 4 + 100).float()
+            continue
+        if name.endswith("sinks"):
+            values = values * 2 + 3
+        elif "norm" in name:
             values = values / 2 + (0 if gemma else 1)
         elif name.endswith("bias"):
             values = values / 2
@@ -104,7 +157,7 @@ def randomise(model, gemma=False):
 def write_model(folder, family="llama", save=None, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    kind, fields = FAMILIES[family]
+    kind, fields = (FAMILIES | LATER_FAMILIES)[family]
     config = AutoConfig.for_model(kind, **json.loads(json.dumps(SHAPE | fields | changes)))
     model = randomise(AutoModelForCausalLM.from_config(config), kind.startswith("gemma"))
     model.save_pretrained(folder, **(save or {}))

@@ -33,6 +33,7 @@ class ThreadedRanks:
         eager=False,
         arithmetic=1,
         stages=1,
+        expert_parallel=False,
     ):
         """`stages` is a number, or each one's count of layers. Each has `ranks` ranks."""
         source = ModelSource.find(str(model))
@@ -49,6 +50,7 @@ class ThreadedRanks:
             enforce_eager=eager,
             arithmetic=arithmetic,
             stage_layers=counts if len(counts) > 1 else None,
+            expert_parallel=expert_parallel,
         )
         rendezvous = (
             (lambda: TorchGroup.open(HOST)) if gloo else lambda: SharedMemoryGroup.open(ranks)

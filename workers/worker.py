@@ -41,6 +41,7 @@ class WorkerSetup(Struct, frozen=True):
     enforce_eager: bool = False
     arithmetic: int = 1
     stage_layers: tuple[int, ...] | None = None  # how many each stage has, in a pipeline
+    expert_parallel: bool = False
 
 
 class Seat(Struct, frozen=True):
@@ -83,10 +84,13 @@ def _refuse_misfits(setup: WorkerSetup, seat: Seat) -> None:
         raise ModelError(f"there are arithmetics 1 and 2, and no arithmetic {setup.arithmetic}")
     if setup.arithmetic == 1 and setup.device == "cuda":
         raise ModelError("arithmetic 1 runs on CPUs only; a GPU needs arithmetic 2")
+    if setup.arithmetic == 1 and setup.spec.needs_arithmetic_2:
+        raise ModelError("this model's family came after arithmetic 1, and needs arithmetic 2")
     if setup.arithmetic == 2 and setup.spec.head_dim > LARGEST_HEAD:
+        remedy = "" if setup.spec.needs_arithmetic_2 else "; use arithmetic 1, on CPUs"
         raise ModelError(
             f"arithmetic 2 takes heads of at most {LARGEST_HEAD} elements, and this model's have "
-            f"{setup.spec.head_dim}; use arithmetic 1, on CPUs"
+            f"{setup.spec.head_dim}{remedy}"
         )
 
 
@@ -110,7 +114,7 @@ class Worker:
         links.wait_for_all(backend)
 
         def blocks_beside(spec: ModelSpec) -> int:
-            needs = footprint(spec, group.size, setup.arithmetic, layers)
+            needs = footprint(spec, group.size, setup.arithmetic, layers, setup.expert_parallel)
             asked = setup.kv_cache_bytes
             return cache_blocks(needs, size, free, asked, _CPU_CACHE_SHARE, setup.least_blocks)
 
@@ -119,7 +123,7 @@ class Worker:
         if not setup.source.ignores_tied_head:
             checkpoint.untie_if_head_differs()
         blocks = blocks_beside(checkpoint.spec)  # On a GPU, a measured peak replaces this below.
-        shard = Shard(checkpoint.spec, group.rank, group.size, layers)
+        shard = Shard(checkpoint.spec, group.rank, group.size, layers, setup.expert_parallel)
         weights = load_weights(checkpoint, shard, on_gpu.loader if on_gpu else backend)
         digests = config_digest(checkpoint.spec), weights_digest(checkpoint, setup.arithmetic)
         self.decoder = Decoder(shard, weights, backend, group, setup.max_length)

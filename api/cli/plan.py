@@ -1,6 +1,8 @@
 """`lockstep plan`"""
 
 import argparse
+from copy import copy
+from itertools import zip_longest
 
 from lockstep.api.cli.common import (
     Commands,
@@ -21,6 +23,29 @@ def register(commands: Commands) -> None:
         "Show what the fullest rank holds at each tensor-parallel size, from the config alone."
     )
     add_model_argument(add_command(commands, "plan", run, summary, "MODEL [options]"))
+
+
+def _print_sizes(settings: Settings, model: Model, arithmetic: int) -> None:
+    shardings = {"weights": False}
+    if mixture := model.spec.mixture:
+        shardings["with -ep"] = True
+        print(
+            f"{mixture.router.experts} experts, of which a token takes {mixture.router.chosen}. "
+            "A rank holds slices of each, or whole ones with -ep"
+        )
+    columns = []
+    for whole_experts in shardings.values():
+        (kind := copy(settings)).enable_expert_parallel = whole_experts
+        columns.append(model.footprints(arithmetic, kind))
+    rows: list[tuple[object, ...]] = [
+        ("TP", "heads", "KV heads", *shardings, "KV/token", "wire/token")
+    ]
+    for sizes in zip_longest(*columns):
+        size = sizes[0] or sizes[-1]
+        weights = [in_units(own.weight_bytes) if own else "-" for own in sizes]
+        per_token = map(in_units, (size.kv_bytes_per_token, size.wire_bytes_per_token))
+        rows.append((size.ranks, size.heads, size.kv_heads, *weights, *per_token))
+    print_table(rows)
 
 
 def _print_kinds(settings: Settings, model: Model, arithmetic: int, gpus: bool) -> None:
@@ -60,19 +85,7 @@ def run(args: argparse.Namespace) -> int:
     shown = Settings() if settings.replicas else settings  # Entries get a table of their own.
     if len(stages := model.stages(shown)) > 1:
         print(f"{len(stages)} stages, with {', '.join(str(len(own)) for own in stages)} layers")
-    print_table(
-        [("TP", "heads", "KV heads", "weights", "KV/token", "wire/token")]
-        + [
-            (
-                *(size.ranks, size.heads, size.kv_heads),
-                *map(
-                    in_units,
-                    (size.weight_bytes, size.kv_bytes_per_token, size.wire_bytes_per_token),
-                ),
-            )
-            for size in model.footprints(arithmetic, shown)
-        ]
-    )
+    _print_sizes(shown, model, arithmetic)
     if settings.replicas:
         _print_kinds(settings, model, arithmetic, gpus)
     return 0

@@ -51,7 +51,7 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
         """
     additional_config allow_credentials cpu_offload_gb data_parallel_address
     data_parallel_external_lb data_parallel_hybrid_lb data_parallel_rank data_parallel_size_local
-    disable_sliding_window enable_dbo enable_eplb enable_expert_parallel enable_force_include_usage
+    disable_sliding_window enable_dbo enable_eplb enable_force_include_usage
     enable_lora enable_mm_embeds enable_prompt_embeds enable_return_routed_experts enable_sleep_mode
     enable_ssl_refresh fully_sharded_loras grpc_port headless hf_config_path hf_token
     io_processor_plugin kv_events_config kv_offloading_size kv_transfer_config log_config_file

@@ -140,7 +140,7 @@ def test_configs_of_transformers_4_and_5_mean_the_same(old):
     [
         ({"model_type": "gpt2"}, "type is 'gpt2'. Lockstep runs .*Llama, Mistral, Qwen.*Gemma 3"),
         ({"quantization_config": {"bits": 4}}, "quantised. Lockstep runs"),
-        ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts. Lockstep runs"),
+        ({"num_local_experts": 8}, "sets num_local_experts, but Llama has no experts"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not LlamaForCausalLM"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),

@@ -198,7 +198,7 @@ def test_only_what_is_needed_is_downloaded_and_then_works_offline(hub, monkeypat
 
 
 def test_an_unsupported_model_is_refused_before_any_weight_is_downloaded(hub):
-    (hub.folder / "config.json").write_text(json.dumps({"model_type": "mixtral"}))
+    (hub.folder / "config.json").write_text(json.dumps({"model_type": "deepseek_v3"}))
     with pytest.raises(ModelError, match="Lockstep runs"):
         hub.find("org/model")
     assert hub.fetched == ["config.json"]

@@ -9,7 +9,7 @@ import re
 import time
 import weakref
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from lockstep.kernels import bf16
+from lockstep.kernels.grid import TOO_LARGE
 from lockstep.kernels.interface import Stored
+from lockstep.workers.loading.layouts import Layouts, as_stored
 from lockstep.workers.loading.source import LFS_POINTER
+from lockstep.workers.model.blocks.attention import SINKS
+from lockstep.workers.model.blocks.block import Part
+from lockstep.workers.model.blocks.experts import CORRECTION
 from lockstep.workers.model.sharding import Shard
 from lockstep.workers.model.spec import ModelError, ModelSpec
 
@@ -34,7 +39,6 @@ _LARGEST_HEADER = 100 << 20
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _COMPARED_ROWS = 1024
 _UNUSED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.|.*\.rotary_emb\.inv_freq$")
-_TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
 def _wrong_type(path: Path, name: str, kind: object) -> ModelError:
@@ -140,37 +144,60 @@ def _same_in_bf16(one: Stored, other: Stored) -> bool:
     return True
 
 
+def _checked_views(
+    path: Path, stored_name: str, tensor: Stored, layouts: Layouts, wanted: Mapping[str, Part]
+) -> dict[str, Stored]:
+    def check_shape(shape: tuple[int, ...]) -> None:
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{path}: {stored_name} has shape {list(tensor.shape)}, "
+                f"and config.json calls for {list(shape)}"
+            )
+
+    if fused := layouts.fused_shape(stored_name):
+        check_shape(fused)
+    views = layouts.views(stored_name, tensor)
+    for name in views:
+        if (part := wanted.get(_EMBEDDING if name == _HEAD else name)) is None:
+            raise ModelError(f"{path} has {stored_name}, which config.json does not call for")
+        if not fused:
+            check_shape(part.shape)
+        # No kernel flags a row for these, so a NaN would go unnoticed.
+        if (
+            name.endswith((SINKS, CORRECTION))
+            and not abs(bf16.as_float32(tensor)).max() < TOO_LARGE
+        ):
+            raise ModelError(f"{path}: {stored_name} has a value that is not finite, or is huge")
+    return views
+
+
 class Checkpoint:
     """Exactly the tensors that the spec needs, or a `ModelError` that names file and tensor."""
 
     def __init__(self, files: Sequence[Path], spec: ModelSpec) -> None:
         self.spec, self.opened = spec, time.time()
-        self.files: list[WeightFile] = []
+        opened = [_open(path) for path in files]
+        self.files = [file for file, _ in opened]
         self.tensors: dict[str, Stored] = {}
         self._spare_head: Stored | None = None
-        wanted = Shard(spec).parts()
-        for path in files:
-            file, tensors = _open(path)
-            self.files.append(file)
+        wanted, stored_names = Shard(spec).parts(), {}
+        layouts = Layouts(spec, (name for _, tensors in opened for name, _ in tensors))
+        for file, tensors in opened:
             for stored_name, tensor in tensors:
-                name = _TEXT_MODEL.sub("", stored_name)
-                if (part := wanted.get(_EMBEDDING if name == _HEAD else name)) is None:
-                    raise ModelError(
-                        f"{path} has {stored_name}, which config.json does not call for"
-                    )
-                if name in self.tensors:
-                    raise ModelError(f"{path} has {stored_name}, which the checkpoint already has")
-                if tensor.shape != part.shape:
-                    raise ModelError(
-                        f"{path}: {stored_name} has shape {list(tensor.shape)}, "
-                        f"and config.json calls for {list(part.shape)}"
-                    )
-                self.tensors[name] = tensor
+                if not layouts.is_unused(stored_name):
+                    views = _checked_views(file.path, stored_name, tensor, layouts, wanted)
+                    if any(name in self.tensors for name in views):
+                        raise ModelError(
+                            f"{file.path} has {stored_name}, which the checkpoint already has"
+                        )
+                    self.tensors |= views
+                    stored_names |= dict.fromkeys(views, stored_name)
         # Of two tied tensors, a checkpoint may keep either or both.
         head = self.tensors.pop(_HEAD, None) if spec.tied_embeddings else None
         if head is not None and self.tensors.setdefault(_EMBEDDING, head) is not head:
             self._spare_head = head
         if missing := [name for name in wanted if name not in self.tensors]:
+            missing = as_stored(missing, stored_names)
             where = files[0] if len(files) == 1 else f"{files[0]} and the files beside it"
             more = f", with {len(missing) - 1} more" if len(missing) > 1 else ""
             raise ModelError(f"{missing[0]} is missing from {where}{more}")
@@ -191,5 +218,6 @@ class Checkpoint:
 
     @property
     def rounded_types(self) -> list[str]:
-        """The types, other than bf16, in which weights are stored."""
-        return sorted({t.dtype.name for t in self.tensors.values() if t.dtype.kind == "f"})
+        """The types, other than bf16, in which the weights that get rounded are stored."""
+        kinds = {t.dtype for name, t in self.tensors.items() if not name.endswith(CORRECTION)}
+        return sorted(kind.name for kind in kinds if kind.kind == "f")

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from lockstep.kernels import bf16, host
 from lockstep.kernels.interface import Stored
 from lockstep.workers.loading.checkpoint import Checkpoint
+from lockstep.workers.model.blocks.experts import CORRECTION
 from lockstep.workers.model.spec import ModelSpec
 
 _CLOCK_TICK = 2.0
@@ -98,16 +99,22 @@ def _as_stored(tensor: Stored) -> object:
 
 def _as_rounded(tensor: Stored) -> object:
     """What `_as_stored` gives for the tensor in bf16."""
-    values, running = tensor.reshape(-1), hashlib.sha256()
-    for at in range(0, len(values), _PIECE):
-        running.update(_narrowed(values[at : at + _PIECE]).data)
+    # A view with gaps is copied a few rows at a time.
+    rows, running = tensor.reshape(-1) if tensor.flags.c_contiguous else tensor, hashlib.sha256()
+    step = max(_PIECE * len(rows) // rows.size, 1)
+    for at in range(0, len(rows), step):
+        running.update(_narrowed(rows[at : at + step].ravel()).data)
     return "<u2", tensor.shape, running.digest()
 
 
 def _hash_tensors(tensors: dict[str, Stored], arithmetic: int) -> str:
-    describe = _as_stored if arithmetic == 1 else _as_rounded
+    def describe(name: str) -> object:
+        if name.endswith(CORRECTION):
+            return _as_stored(bf16.as_float32(tensors[name]))
+        return _as_stored(tensors[name]) if arithmetic == 1 else _as_rounded(tensors[name])
+
     with ThreadPoolExecutor(host.cores()) as pool:
-        return _digest(dict(zip(tensors, pool.map(describe, tensors.values()), strict=True)))
+        return _digest(dict(zip(tensors, pool.map(describe, tensors), strict=True)))
 
 
 def weights_digest(checkpoint: Checkpoint, arithmetic: int) -> str:

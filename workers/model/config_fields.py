@@ -36,8 +36,16 @@ class Fields:
 
     def even(self, name: str, default: int | None = None) -> int:
         if (value := self.integer(name, default)) % 2:
-            raise ModelError(f"{name} is {value}; Lockstep needs an even size")
+            raise ModelError(f"{self.stored_as(name)} is {value}; Lockstep needs an even size")
         return value
+
+    def integers(self, name: str) -> list[int]:
+        values = [] if self.get(name) is None else self.get(name)
+        if not isinstance(values, list) or any(
+            type(value) not in (int, float) or value % 1 for value in values
+        ):
+            raise self._wrong(name, "a list of integers")
+        return list(map(int, values))
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name)

@@ -3,33 +3,58 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from lockstep.kernels.interface import TAIL
-from lockstep.workers.model.blocks import KINDS
-from lockstep.workers.model.blocks.block import BlockShard, Part, norms
+from lockstep.workers.model.blocks import EXPERT_PARALLEL_KINDS, KINDS
+from lockstep.workers.model.blocks.block import BlockShard, Part, elements_of, norms
 from lockstep.workers.model.spec import ModelError, ModelSpec
 
 EMBEDDING = "model.embed_tokens"
 
 
-def _kinds(spec: ModelSpec) -> dict[str, type[BlockShard]]:
-    return {name: KINDS[name] for layer in spec.layers for name in layer.blocks}
+def _kinds(spec: ModelSpec, expert_parallel: bool) -> dict[str, type[BlockShard]]:
+    kinds = EXPERT_PARALLEL_KINDS if expert_parallel else KINDS
+    return {name: kinds[name] for layer in spec.layers for name in layer.blocks}
 
 
-def _slice_counts(spec: ModelSpec) -> dict[str, int]:
-    return {kind.name: len(kind.slices(spec)) - 1 for kind in _kinds(spec).values()}
+def _slice_counts(spec: ModelSpec, expert_parallel: bool) -> dict[type[BlockShard], int]:
+    return {kind: len(kind.slices(spec)) - 1 for kind in _kinds(spec, expert_parallel).values()}
 
 
-def most_ranks(spec: ModelSpec) -> int:
-    return min(_slice_counts(spec).values())
+def most_ranks(spec: ModelSpec, expert_parallel: bool = False) -> int:
+    return min(_slice_counts(spec, expert_parallel).values())
 
 
-def check_ranks(spec: ModelSpec, ranks: int) -> None:
-    if not 1 <= ranks <= most_ranks(spec):
-        counts = " and ".join(f"its {n} has {c} slices" for n, c in _slice_counts(spec).items())
-        raise ModelError(
-            f"tensor_parallel_size is {ranks}, but this model allows 1 to {most_ranks(spec)}: "
-            f"{counts}, and each rank needs one of each"
-        )
+def check_ranks(spec: ModelSpec, ranks: int, expert_parallel: bool = False) -> None:
+    if expert_parallel and not spec.mixture:
+        raise ModelError("enable_expert_parallel is set, but this model has no experts")
+    if 1 <= ranks <= (most := most_ranks(spec, expert_parallel)):
+        return
+    counts = _slice_counts(spec, expert_parallel).items()
+    each = " and ".join(f"its {kind.name} has {count} {kind.pieces}" for kind, count in counts)
+    remedy = ""
+    if (otherwise := most_ranks(spec, not expert_parallel)) > most:
+        word = "Without" if expert_parallel else "With"
+        remedy = f". {word} enable_expert_parallel it allows up to {otherwise}"
+    raise ModelError(
+        f"tensor_parallel_size is {ranks}, but this model allows 1 to {most}: {each}, and each "
+        f"rank needs one of each{remedy}"
+    )
+
+
+def _equal_work(spec: ModelSpec, stages: int) -> list[int]:
+    """Where each stage starts, and the end. Of a layer's experts, only a token's own are work."""
+    total = len(spec.layers)
+    work = np.zeros(total + 1)
+    for layer, block in Shard(spec).blocks:
+        work[layer + 1 :] += block.active_elements
+    # The last stage has the LM head. It counts half, since a prompt's rows mostly skip it.
+    each, borders = (work[-1] + spec.vocab_size * spec.hidden_size / 2) / stages, [0]
+    for nth in range(1, stages):
+        even = round(float(np.interp(each * nth, work, range(total + 1))))
+        borders.append(min(max(even, borders[-1] + 1), total - stages + nth))
+    return [*borders, total]
 
 
 def stage_layers(spec: ModelSpec, stages: int, counts: Sequence[int] | None = None) -> list[range]:
@@ -41,11 +66,7 @@ def stage_layers(spec: ModelSpec, stages: int, counts: Sequence[int] | None = No
             "needs a layer"
         )
     if counts is None:
-        # The last stage has the LM head. It counts half, since a prompt's rows mostly skip it.
-        in_layers = sum(part.elements for _, b in Shard(spec).blocks for part in b.parts().values())
-        work = total * (1 + spec.vocab_size * spec.hidden_size / 2 / in_layers)
-        ends = [min(round(work * nth / stages), total - stages + nth) for nth in range(1, stages)]
-        return [range(*borders) for borders in pairwise([0, *ends, total])]
+        return [range(*borders) for borders in pairwise(_equal_work(spec, stages))]
     if len(counts) != stages or sum(counts) != total or min(counts) < 1:
         raise ModelError(
             f"pipeline_layers is {list(counts)}, but it must give each of {stages} stages at least "
@@ -56,14 +77,21 @@ def stage_layers(spec: ModelSpec, stages: int, counts: Sequence[int] | None = No
 
 class Shard:
     def __init__(
-        self, spec: ModelSpec, rank: int = 0, ranks: int = 1, layers: range | None = None
+        self,
+        spec: ModelSpec,
+        rank: int = 0,
+        ranks: int = 1,
+        layers: range | None = None,
+        expert_parallel: bool = False,
     ) -> None:
         """`layers` are those of its stage of a pipeline."""
-        check_ranks(spec, ranks)
-        self.spec, self.rank, self.ranks = spec, rank, ranks
+        check_ranks(spec, ranks, expert_parallel)
+        self.spec, self.rank, self.ranks, self.expert_parallel = spec, rank, ranks, expert_parallel
         self.layers = layers = layers or range(len(spec.layers))
         self.first, self.last = layers.start == 0, layers.stop == len(spec.layers)
-        kinds = {name: kind(spec, rank, ranks) for name, kind in _kinds(spec).items()}
+        kinds = {
+            name: kind(spec, rank, ranks) for name, kind in _kinds(spec, expert_parallel).items()
+        }
         self.blocks = [(at, kinds[name]) for at in layers for name in spec.layers[at].blocks]
         """Each block with its layer, in the order that they run."""
         # Equal on every rank, for the all-gather. The last ones are padded.
@@ -74,21 +102,32 @@ class Shard:
     def lm_head(self) -> str:
         return EMBEDDING if self.spec.tied_embeddings else "lm_head"
 
-    def parts(self) -> dict[str, Part]:
-        """Every tensor that it needs, by its name in a checkpoint."""
+    def _outside_layers(self) -> dict[str, Part]:
         spec = self.spec
         vocab = slice(self.vocab_start, self.vocab_start + self.vocab_width)
         table = Part((spec.vocab_size, spec.hidden_size), (vocab,))
         parts = {f"{EMBEDDING}.weight": table} if self.first else {}
         if self.last:
             parts |= norms(spec.hidden_size, "model.norm") | {f"{self.lm_head}.weight": table}
+        return parts
+
+    def parts(self) -> dict[str, Part]:
+        """Every tensor that it needs, by its name in a checkpoint."""
+        parts = self._outside_layers()
         for layer, block in self.blocks:
             parts |= {layer_prefix(layer) + name: part for name, part in block.parts().items()}
         return parts
 
     @property
     def weight_bytes(self) -> int:
-        return 2 * sum(part.elements for part in self.parts().values())
+        in_layers = sum(block.elements for _, block in self.blocks)
+        return 2 * (elements_of(self._outside_layers()) + in_layers)
+
+    @property
+    def active_weight_bytes(self) -> int:
+        """Without the experts that a token does not choose."""
+        idle = sum(block.elements - block.active_elements for _, block in self.blocks)
+        return self.weight_bytes - 2 * idle
 
     def kv_bytes_per_token(self, arithmetic: int) -> int:
         return sum(block.cache_bytes_per_token(arithmetic) for _, block in self.blocks)

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from lockstep.kernels.experts import Clamp, Router
 from lockstep.kernels.interface import Activation
 from lockstep.kernels.rotary import Rope
 
@@ -27,12 +28,21 @@ class LayerSpec(Struct, frozen=True):
         return self.mixer, self.feed_forward
 
 
+class Mixture(Struct, frozen=True):
+    """What the layers with experts have in common. With `mlp_bias`, the router has a bias too."""
+
+    router: Router
+    inner_size: int  # of each routed expert
+    shared_size: int = 0
+    clamp: Clamp | None = None  # in place of the model's activation
+
+
 class ModelSpec(Struct, frozen=True):
     """Field names and defaults are part of the fingerprint: add to them, and never change one."""
 
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
+    intermediate_size: int  # 0 if no layer is dense
     heads: int
     kv_heads: int
     head_dim: int
@@ -50,3 +60,12 @@ class ModelSpec(Struct, frozen=True):
     embedding_scale: float = 1.0
     score_cap: float = 0.0
     logit_cap: float = 0.0
+    mixture: Mixture | None = None
+    logit_divisor: float = 0.0  # 0 for none
+    wide_qk_norm: bool = False  # one norm across all query heads, and one across all key heads
+    sinks: bool = False
+
+    @property
+    def needs_arithmetic_2(self) -> bool:
+        later = self.mixture, self.logit_divisor, self.wide_qk_norm, self.sinks
+        return any(later) or any(layer.rope.unturned for layer in self.layers)

@@ -4,6 +4,8 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
+
 from lockstep.kernels.interface import Array, Backend, Matrix, Stored
 from lockstep.workers.model.blocks.block import Block, Reader
 from lockstep.workers.model.sharding import EMBEDDING, Shard, layer_prefix
@@ -38,4 +40,7 @@ def load_weights(checkpoint: Tensors, shard: Shard, backend: Backend) -> Weights
     if not shard.last:
         return Weights(blocks, None, None, embedding)
     lm_head = table(shard.lm_head)
-    return Weights(blocks, reader.norm("model.norm"), lm_head, embedding)
+    final_norm = reader.whole_norm("model.norm")
+    if shard.spec.logit_divisor:
+        final_norm /= np.float32(shard.spec.logit_divisor)
+    return Weights(blocks, backend.upload(final_norm), lm_head, embedding)

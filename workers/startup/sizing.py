@@ -35,10 +35,14 @@ class Footprint:
 
 
 def footprint(
-    spec: ModelSpec, ranks: int, arithmetic: int, layers: range | None = None
+    spec: ModelSpec,
+    ranks: int,
+    arithmetic: int,
+    layers: range | None = None,
+    expert_parallel: bool = False,
 ) -> Footprint:
     """Of the stage with these `layers`, or of the whole model."""
-    shards = [Shard(spec, rank, ranks, layers) for rank in range(ranks)]
+    shards = [Shard(spec, rank, ranks, layers, expert_parallel) for rank in range(ranks)]
     attention = [AttentionShard(spec, rank, ranks) for rank in range(ranks)]
     return Footprint(
         ranks,

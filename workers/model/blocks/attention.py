@@ -1,14 +1,18 @@
 """Attention with rotary positions and a paged cache of keys and values."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16
-from lockstep.kernels.interface import Array, AttentionShape, Backend
+from lockstep.kernels.interface import Array, AttentionShape, Backend, Stored, WideNorms
+from lockstep.kernels.reference.attention import sink_states
+from lockstep.kernels.rotary import head_runs
 from lockstep.workers.model.blocks.balance import balance, pair_sizes
 from lockstep.workers.model.blocks.block import (
     MOST_SLICES,
@@ -24,7 +28,8 @@ from lockstep.workers.model.config_fields import Fields
 from lockstep.workers.model.spec import ModelError, ModelSpec
 
 _QUERY, _KEY, _VALUE, _OUTPUT = (f"self_attn.{letter}_proj" for letter in "qkvo")
-_NORM = "input_layernorm"
+_NORM, _QUERY_NORM, _KEY_NORM = "input_layernorm", "self_attn.q_norm", "self_attn.k_norm"
+SINKS = "self_attn.sinks"
 _LOG2_E = 1.4426950408889634
 
 
@@ -40,7 +45,10 @@ class AttentionShard(BlockShard):
         self.head_map = [head // group - self.kv_heads.start for head in self.heads]
         self.borders = [head * spec.head_dim for head in self.own]
         self.post_norm = "post_attention_layernorm" if spec.post_norms else None
-        self.head_norms = [f"self_attn.{x}_norm" if spec.qk_norm else None for x in "qk"]
+        self.queries, self.keys = (
+            range(heads.start * spec.head_dim, heads.stop * spec.head_dim)
+            for heads in (self.heads, self.kv_heads)
+        )
 
     @staticmethod
     def read(fields: Fields) -> dict[str, Any]:
@@ -49,14 +57,16 @@ class AttentionShard(BlockShard):
         if heads % kv_heads:
             raise ModelError(f"{heads} attention heads cannot share {kv_heads} KV heads")
         head_dim = fields.even("head_dim", fields.integer("hidden_size") // heads)
+        scale = 1 / math.sqrt(fields.number("query_pre_attn_scalar", head_dim))
         return {
             "heads": heads,
             "kv_heads": kv_heads,
             "head_dim": head_dim,
-            "score_scale": 1 / math.sqrt(fields.number("query_pre_attn_scalar", head_dim)),
+            "score_scale": fields.number("attention_multiplier", scale),
             "score_cap": fields.number("attn_logit_softcapping", 0.0),
             "qkv_bias": fields.flag("attention_bias"),
             "output_bias": fields.flag("attention_bias"),
+            "qk_norm": fields.flag("use_qk_norm"),
         }
 
     @staticmethod
@@ -70,65 +80,101 @@ class AttentionShard(BlockShard):
 
     def parts(self) -> dict[str, Part]:
         spec, hidden, size = self.spec, self.spec.hidden_size, self.spec.head_dim
-        queries, keys = (slice(h.start * size, h.stop * size) for h in (self.heads, self.kv_heads))
-        return (
-            column_parallel(_QUERY, (spec.heads * size, hidden), queries, spec.qkv_bias)
-            | column_parallel(_KEY, (spec.kv_heads * size, hidden), keys, spec.qkv_bias)
-            | column_parallel(_VALUE, (spec.kv_heads * size, hidden), keys, spec.qkv_bias)
-            | row_parallel(_OUTPUT, (hidden, spec.heads * size), queries, spec.output_bias)
+        all_queries, all_keys, bias = spec.heads * size, spec.kv_heads * size, spec.qkv_bias
+        queries, keys = (slice(own.start, own.stop) for own in (self.queries, self.keys))
+        # A norm across all heads needs all of them, on every rank.
+        query_rows, key_rows = (slice(None), slice(None)) if spec.wide_qk_norm else (queries, keys)
+        parts = (
+            column_parallel(_QUERY, (all_queries, hidden), query_rows, bias)
+            | column_parallel(_KEY, (all_keys, hidden), key_rows, bias)
+            | column_parallel(_VALUE, (all_keys, hidden), keys, bias)
+            | row_parallel(_OUTPUT, (hidden, all_queries), queries, spec.output_bias)
             | norms(hidden, _NORM, self.post_norm)
-            | norms(size, *self.head_norms)
         )
+        if spec.qk_norm:
+            parts |= norms(size, _QUERY_NORM, _KEY_NORM)
+        if spec.wide_qk_norm:
+            parts |= norms(all_queries, _QUERY_NORM) | norms(all_keys, _KEY_NORM)
+        if spec.sinks:
+            parts[SINKS] = Part((spec.heads,), (slice(self.heads.start, self.heads.stop),))
+        return parts
 
     def load(self, reader: Reader, layer: int) -> "Attention":
         return Attention(self, reader, layer)
 
 
-def _gains(shard: AttentionShard, reader: Reader) -> NDArray[np.float32]:
+def _gains(shard: AttentionShard, reader: Reader, order: list[int]) -> NDArray[np.float32]:
     """A KV head's balance follows from all its query heads, whichever ranks hold them."""
     spec, input_norm = shard.spec, reader.whole_norm(_NORM)
 
-    def sizes(module: str, head_norm: str | None, heads_each: int) -> NDArray[np.float64]:
-        each = heads_each * spec.head_dim
-        rows = slice(shard.kv_heads.start * each, shard.kv_heads.stop * each)
+    def sizes(module: str, norm: str, heads_each: int) -> NDArray[np.float64]:
+        rows = slice(shard.keys.start * heads_each, shard.keys.stop * heads_each)
         bias = bf16.rounded(reader.whole(f"{module}.bias")[rows]) if spec.qkv_bias else None
-        own_norm = reader.whole_norm(head_norm) if head_norm else None
+        own_norm = reader.whole_norm(norm) if spec.qk_norm else None
+        own_norm = reader.whole_norm(norm)[rows] if spec.wide_qk_norm else own_norm
         weights = reader.whole(f"{module}.weight")[rows]
-        return pair_sizes(weights, bias, input_norm, own_norm, spec.head_dim)
+        return pair_sizes(weights, bias, input_norm, own_norm, order)
 
-    query_norm, key_norm = shard.head_norms
     doublings = balance(
-        sizes(_QUERY, query_norm, spec.heads // spec.kv_heads), sizes(_KEY, key_norm, 1)
+        sizes(_QUERY, _QUERY_NORM, spec.heads // spec.kv_heads), sizes(_KEY, _KEY_NORM, 1)
     )
     queries = np.ldexp(np.float32(spec.score_scale * _LOG2_E), doublings[shard.head_map])
     return np.concatenate([queries, np.ldexp(np.float32(1), -doublings)])
 
 
+def _paired(qkv: Sequence[Any], runs: list[range]) -> list[Stored]:
+    """Views of the queries', keys' and values' rows, with each turned head's in their order."""
+    if len(runs) == 1:
+        return list(qkv)
+    *turned, values = qkv
+    size = sum(map(len, runs))
+    heads = [rows[at : at + size] for rows in turned for at in range(0, len(rows), size)]
+    return [*(head[run.start : run.stop] for head in heads for run in runs), values]
+
+
 class Attention:
     def __init__(self, shard: AttentionShard, reader: Reader, layer: int) -> None:
-        spec, matrix, qkv = shard.spec, reader.backend.matrix, (_QUERY, _KEY, _VALUE)
+        spec, backend, qkv = shard.spec, reader.backend, (_QUERY, _KEY, _VALUE)
+        self._rope, self._eps = spec.layers[layer].rope, spec.norm_eps
+        self._kv_heads = len(shard.kv_heads)
+        runs = head_runs(self._rope, spec.head_dim)
+        order, qk_norms = list(chain(*runs)), (_QUERY_NORM, _KEY_NORM)
         self.norm, self.post_norm = reader.norm(_NORM), reader.norm(shard.post_norm)
-        self._qkv = matrix([reader.weight(module) for module in qkv], reader.bias(*qkv))
-        self._query_norm, self._key_norm = map(reader.norm, shard.head_norms)
-        self._output = reader.backend.projection(reader.weight(_OUTPUT), shard.borders)
+        bias = None
+        if spec.qkv_bias:
+            bias = np.concatenate(_paired([reader.bias(module) for module in qkv], runs))
+        self._qkv = backend.matrix(_paired([reader.weight(module) for module in qkv], runs), bias)
+        self._query_norm, self._key_norm = (
+            backend.upload(reader.whole_norm(norm)[order]) if spec.qk_norm else None
+            for norm in qk_norms
+        )
+        self._wide_norms = None
+        if spec.wide_qk_norm:
+            query_norm, key_norm = map(reader.norm, qk_norms)
+            self._wide_norms = WideNorms(query_norm, key_norm, shard.queries, shard.keys)
+        self._output = backend.projection(reader.weight(_OUTPUT), shard.borders)
         self.bias = reader.bias_on_device(_OUTPUT)
         self._shape = AttentionShape(
             reader.integers(shard.head_map),
             *(spec.head_dim, spec.score_scale, spec.score_cap, spec.layers[layer].window),
         )
-        if reader.backend.arithmetic == 2:
-            gains = reader.backend.upload(_gains(shard, reader))
+        if backend.arithmetic == 2:
+            gains = backend.upload(_gains(shard, reader, order))
             self._shape = replace(self._shape, softcap=spec.score_cap * _LOG2_E, gains=gains)
-        self._rope, self._eps = spec.layers[layer].rope, spec.norm_eps
-        self._kv_heads = len(shard.kv_heads)
+        if spec.sinks:
+            scores = bf16.rounded(reader.whole(SINKS)[shard.heads]) * np.float32(_LOG2_E)
+            self._shape = replace(self._shape, sinks=backend.upload(sink_states(scores)))
 
     def new_cache(self, backend: Backend, blocks: int) -> Array:
         return backend.cache(blocks, self._kv_heads, self._shape.head_dim)
 
     def forward(self, rows: Rows, x: Array, cache: Array) -> Array:
         backend, layout, shape = rows.backend, rows.layout, self._shape
+        qkv = backend.matmul(x, self._qkv)
+        if self._wide_norms:
+            qkv = backend.norm_across_heads(qkv, self._wide_norms, self._eps)
         queries = backend.rotate_and_cache(
-            backend.matmul(x, self._qkv),
+            qkv,
             rows.angles[self._rope],
             cache,
             layout,

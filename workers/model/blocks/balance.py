@@ -19,16 +19,21 @@ _MOST = 12
 
 @np.errstate(all="ignore")
 def pair_sizes(
-    weights: Stored, bias: Any, input_norm: Any, head_norm: Any, head_dim: int
+    weights: Stored, bias: Any, input_norm: Any, head_norm: Any, order: list[int]
 ) -> NDArray[np.float64]:
-    """`[heads, pairs]`: each pair's expected square, were the layer's input noise."""
+    """`[heads, pairs]`: each pair's expected square, were the layer's input noise.
+
+    `head_norm` is one head's, or each one's in turn. `order` pairs up a stored head's elements.
+    """
+    head_dim = len(order)
     sample = bf16.rounded(weights[:, :_SAMPLED]).astype(np.float64) * input_norm[:_SAMPLED]
     squares = tree(sample * sample)[:, 0] * (weights.shape[1] / sample.shape[1])
     if bias is not None:
         squares += np.square(bias, dtype=np.float64)
     squares = squares.reshape(-1, head_dim)
     if head_norm is not None:
-        squares *= np.square(head_norm, dtype=np.float64)
+        squares *= np.square(head_norm, dtype=np.float64).reshape(-1, head_dim)
+    squares = squares[:, order]
     sizes: NDArray[np.float64] = squares[:, : head_dim // 2] + squares[:, head_dim // 2 :]
     return sizes
 

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,6 +30,23 @@ class Part:
     def elements(self) -> int:
         held = [len(range(size)[cut]) for size, cut in zip(self.shape, self.index, strict=False)]
         return math.prod([*held, *self.shape[len(held) :]])
+
+
+def elements_of(parts: Mapping[str, Part]) -> int:
+    return sum(part.elements for part in parts.values())
+
+
+def column_slices(width: int, unit: int) -> list[int]:
+    """The borders of slices that are whole multiples of `unit` columns, but for the last."""
+    units = -(-width // unit)
+    count = min(MOST_SLICES, units)
+    return [min(i * units // count * unit, width) for i in range(count + 1)]
+
+
+def dealt(borders: list[int], rank: int, ranks: int) -> list[int]:
+    """The borders of a rank's slices. If it gets none, there is only one."""
+    count = len(borders) - 1
+    return borders[rank * count // ranks : (rank + 1) * count // ranks + 1]
 
 
 def column_parallel(module: str, shape: tuple[int, int], own: slice, bias: bool) -> dict[str, Part]:
@@ -119,13 +137,22 @@ class BlockShard(ABC):
     slices, so their sum is the same however they are dealt out.
     """
 
-    name: str  # for messages
+    name: str  # This and the next are for messages.
+    pieces = "slices"
 
     def __init__(self, spec: ModelSpec, rank: int, ranks: int) -> None:
-        self.spec, borders = spec, self.slices(spec)
-        count = len(borders) - 1
-        self.own = borders[rank * count // ranks : (rank + 1) * count // ranks + 1]
+        self.spec = spec
+        self.own = dealt(self.slices(spec), rank, ranks)
         """The borders of this rank's slices."""
+
+    @cached_property
+    def elements(self) -> int:
+        return elements_of(self.parts())
+
+    @cached_property
+    def active_elements(self) -> int:
+        """The most of them that one token is multiplied by."""
+        return self.elements
 
     def cache_bytes_per_token(self, arithmetic: int) -> int:
         return 0

@@ -4,12 +4,12 @@ from typing import Any
 
 from lockstep.kernels.interface import Activation, Array, Backend
 from lockstep.workers.model.blocks.block import (
-    MOST_SLICES,
     BlockShard,
     Part,
     Reader,
     Rows,
     column_parallel,
+    column_slices,
     norms,
     row_parallel,
 )
@@ -17,13 +17,22 @@ from lockstep.workers.model.config_fields import Fields
 from lockstep.workers.model.spec import ModelError, ModelSpec
 
 _GATE, _UP, _DOWN = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
-_UNIT = 64  # Slices are whole multiples of this many columns, but for the last.
+_UNIT = 64
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
+
+
+def read_activation(fields: Fields) -> Activation:
+    if not isinstance(name := fields.get("hidden_act"), str) or name not in _ACTIVATIONS:
+        raise ModelError(
+            f"config.json's {fields.stored_as('hidden_act')} is {name!r}; "
+            f"Lockstep implements {', '.join(_ACTIVATIONS)}"
+        )
+    return _ACTIVATIONS[name]
 
 
 class GatedMlpShard(BlockShard):
@@ -40,22 +49,15 @@ class GatedMlpShard(BlockShard):
 
     @staticmethod
     def read(fields: Fields) -> dict[str, Any]:
-        if not isinstance(name := fields.get("hidden_act"), str) or name not in _ACTIVATIONS:
-            raise ModelError(
-                f"config.json's {fields.stored_as('hidden_act')} is {name!r}; "
-                f"Lockstep implements {', '.join(_ACTIVATIONS)}"
-            )
         return {
             "intermediate_size": fields.even("intermediate_size"),
-            "activation": _ACTIVATIONS[name],
+            "activation": read_activation(fields),
             "mlp_bias": fields.flag("mlp_bias"),
         }
 
     @staticmethod
     def slices(spec: ModelSpec) -> list[int]:
-        units = -(-spec.intermediate_size // _UNIT)
-        count = min(MOST_SLICES, units)
-        return [min(i * units // count * _UNIT, spec.intermediate_size) for i in range(count + 1)]
+        return column_slices(spec.intermediate_size, _UNIT)
 
     def parts(self) -> dict[str, Part]:
         spec, own = self.spec, slice(self.own[0], self.own[-1])

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from lockstep.kernels.rotary import Rope, yarn_amplitude
 from lockstep.workers.model.config_fields import Fields
 from lockstep.workers.model.spec import ModelError
 
-_COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "finetuned"}
+_SHARE = "partial_rotary_factor"
+_COMMON = {"rope_type", "type", "rope_theta", _SHARE, "finetuned"}
 _ORIGINAL = "original_max_position_embeddings"
 _YARN = {"attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"}
 _KEYS = {
@@ -26,12 +29,28 @@ def _parameters(config: Fields, layer_type: str) -> dict[str, Any]:
         theta, scaling = "rope_local_base_freq", {}
     if scaling:  # It replaces the kind, as when `hf_overrides` extends a context.
         parameters = {k: v for k, v in parameters.items() if k == "rope_theta"} | scaling
-    outer = {"partial_rotary_factor": config.get("partial_rotary_factor")}
+    outer = {_SHARE: config.get(_SHARE)}
     return outer | {"rope_theta": config.get(theta)} | parameters
 
 
-def read_rope(config: Fields, layer_type: str) -> Rope:
+def read_rope(config: Fields, layer_type: str, head_dim: int, partial: bool) -> Rope:
+    """`partial` says that the family may turn only the first part of a head."""
     parameters = _parameters(config, layer_type)
+    rope, share = _of_whole_heads(config, parameters), Fields(parameters).number(_SHARE, 1)
+    if share != 1 and not partial:
+        raise ModelError(
+            f"config.json sets {_SHARE}, which Lockstep does not implement for this family"
+        )
+    turned = int(head_dim * min(share, 1))
+    if share > 1 or turned % 2 or not turned:
+        raise ModelError(
+            f"config.json's {_SHARE} is {share}, which must give an even number of a head's "
+            f"{head_dim} elements"
+        )
+    return replace(rope, unturned=head_dim - turned)
+
+
+def _of_whole_heads(config: Fields, parameters: dict[str, Any]) -> Rope:
     fields = Fields(parameters)
     kind = fields.get("rope_type") or fields.get("type") or "default"
     if not isinstance(kind, str) or kind not in _KEYS:
@@ -40,10 +59,6 @@ def read_rope(config: Fields, layer_type: str) -> Rope:
         )
     if unknown := sorted(parameters.keys() - _COMMON - _KEYS[kind]):
         raise ModelError(f"config.json's {kind} rotary sets {unknown[0]}, which Lockstep lacks")
-    if fields.number("partial_rotary_factor", 1) != 1:
-        raise ModelError(
-            "config.json sets partial_rotary_factor, which Lockstep does not implement"
-        )
 
     theta = fields.number("rope_theta")
     if theta <= 1:

@@ -1,0 +1,111 @@
+"""The ways in which checkpoints name and pack their tensors, and the one way that blocks read.
+
+There, each expert has three matrices of its own, named as Qwen's are. They are views of what is
+stored, so nothing is copied, and every layout of a model has the same digest.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from lockstep.kernels.interface import Stored
+from lockstep.workers.model.spec import ModelSpec
+
+_TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_RENAMED = {
+    ".block_sparse_moe.": ".mlp.",  # Mixtral and Granite
+    ".w1.": ".gate_proj.",
+    ".w2.": ".down_proj.",
+    ".w3.": ".up_proj.",
+    ".mlp.input_linear.weight": ".mlp.experts.gate_up_proj",  # Granite
+    ".mlp.output_linear.weight": ".mlp.experts.down_proj",
+    ".mlp.router.layer.": ".mlp.gate.",
+    ".mlp.router.": ".mlp.gate.",
+    ".mlp.shared_experts.": ".mlp.shared_expert.",  # GLM
+}
+_LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+class Fused(NamedTuple):
+    """A tensor that holds some of each of a layer's experts."""
+
+    shape: tuple[int, ...]
+    views: Callable[[Stored], dict[str, Stored]]  # of one expert's, by their names within it
+
+
+def _gate_and_up(kind: str, gate: Stored, up: Stored) -> dict[str, Stored]:
+    return {f"gate_proj.{kind}": gate, f"up_proj.{kind}": up}
+
+
+def _fused(spec: ModelSpec) -> dict[str, Fused]:
+    if spec.mixture is None:
+        return {}
+    count, inner, hidden = spec.mixture.router.experts, spec.mixture.inner_size, spec.hidden_size
+    if spec.mixture.clamp is None:
+        return {
+            "gate_up_proj": Fused(
+                (count, 2 * inner, hidden), lambda t: _gate_and_up("weight", *np.split(t, 2))
+            ),
+            "down_proj": Fused((count, hidden, inner), lambda t: {"down_proj.weight": t}),
+        }
+    # gpt-oss's are transposed, and the gate's and the up projection's outputs alternate.
+    return {
+        "gate_up_proj": Fused(
+            (count, hidden, 2 * inner), lambda t: _gate_and_up("weight", t.T[::2], t.T[1::2])
+        ),
+        "gate_up_proj_bias": Fused(
+            (count, 2 * inner), lambda t: _gate_and_up("bias", t[::2], t[1::2])
+        ),
+        "down_proj": Fused((count, inner, hidden), lambda t: {"down_proj.weight": t.T}),
+        "down_proj_bias": Fused((count, hidden), lambda t: {"down_proj.bias": t}),
+    }
+
+
+class Layouts:
+    def __init__(self, spec: ModelSpec, stored_names: Iterable[str]) -> None:
+        self._renamed, self._fused = _RENAMED if spec.mixture else {}, _fused(spec)
+        # GLM adds a layer that drafts a further token. It is told by the tensor that only such a
+        # layer has, since configs keep num_nextn_predict_layers whether or not it was saved.
+        drafting = (_LAYER.match(name) for name in stored_names if name.endswith(".eh_proj.weight"))
+        self._unused = tuple(
+            found[0] for found in drafting if found and int(found[1]) >= len(spec.layers)
+        )
+
+    def is_unused(self, stored_name: str) -> bool:
+        return stored_name.startswith(self._unused)
+
+    def _name(self, stored_name: str) -> str:
+        name = _TEXT_MODEL.sub("", stored_name)
+        for old, new in self._renamed.items():
+            name = name.replace(old, new)
+        return name
+
+    def fused_shape(self, stored_name: str) -> tuple[int, ...] | None:
+        fused = self._fused.get(self._name(stored_name).partition(".mlp.experts.")[2])
+        return fused.shape if fused else None
+
+    def views(self, stored_name: str, tensor: Stored) -> dict[str, Stored]:
+        """What blocks read of it. If it is fused, it must have its `fused_shape`."""
+        name = self._name(stored_name)
+        layer, experts, rest = name.partition(".mlp.experts.")
+        if (fused := self._fused.get(rest)) is None:
+            return {name: tensor}
+        return {
+            f"{layer}{experts}{number}.{own}": view
+            for number, expert in enumerate(tensor)
+            for own, view in fused.views(expert).items()
+        }
+
+
+def as_stored(missing: Iterable[str], stored_names: Mapping[str, str]) -> list[str]:
+    """What a checkpoint would call tensors, going by what it calls other layers' and experts'."""
+    likes = {_NUMBER.sub("{}", name): stored for name, stored in stored_names.items()}
+
+    def stored(name: str) -> str:
+        numbers = iter(_NUMBER.findall(name))
+        return _NUMBER.sub(lambda _: next(numbers), likes.get(_NUMBER.sub("{}", name), name))
+
+    return list(dict.fromkeys(map(stored, missing)))
