@@ -6,7 +6,7 @@ Two answers to one request are the same if their fingerprints and identities are
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import date, datetime
 from typing import TYPE_CHECKING, Any
@@ -80,6 +80,14 @@ class _Template:
             inputs["date"] = str(day or date.today())[:10]
         inputs = {name: value for name, value in inputs.items() if value}
         return (digest([self._digest, repr(inputs)]) if inputs else self._digest)[:_SHOWN_DIGITS]
+
+
+def on_one_day(
+    render: Callable[[], str], identify: Callable[[], AnswerIdentity]
+) -> tuple[str, AnswerIdentity]:
+    """A prompt and its identity. Both may read the clock, and midnight must not come between."""
+    before, text, after = identify(), render(), identify()
+    return (text, after) if before == after else (render(), after)
 
 
 class Identities:

@@ -1,5 +1,6 @@
 """Offline generation."""
 
+import functools
 import itertools
 import logging
 import threading
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from lockstep.api.config.engine_args import EngineArgs
 from lockstep.api.engine import LLMEngine, refuse_lacking
+from lockstep.api.identity import on_one_day
 from lockstep.api.outputs import CompletionOutput, FailedRequestsError, RequestOutput
 from lockstep.api.progress_bar import progress_bar
 from lockstep.api.reading import end_of_prompt
@@ -111,7 +113,8 @@ class LLM:
         options = {"add_special_tokens": False, **(tokenization_kwargs or {})}
 
         def prepare(conversation: Conversation, params: SamplingParams) -> Prepared:
-            text = engine.chat.render(
+            render = functools.partial(
+                engine.chat.render,
                 conversation,
                 template,
                 add_generation_prompt,
@@ -120,13 +123,16 @@ class LLM:
                 chat_template_kwargs,
                 content_format=chat_template_content_format,
             )
+            text, identity = on_one_day(
+                render, lambda: engine.identities.offline(template, chat_template_content_format)
+            )
             request = engine.prepare(text, params, options)
             if continue_final_message and (wanted := request.params.structured_outputs):
                 _, prefill = end_of_prompt(text, text_of(conversation[-1].get("content")), False)
                 if prefill and (rest := continuing(wanted, prefill, engine.preparer.grammars)):
                     request.params.structured_outputs = rest
                     request = engine.prepare(text, request.params, options)
-            request.identity = engine.identities.offline(template, chat_template_content_format)
+            request.identity = identity
             return request
 
         messages = _as_batch(messages) if not isinstance(messages, str | Mapping) else messages

@@ -19,13 +19,13 @@ class RequestSettings:
     enable_auto_tool_choice: bool = setting(
         False, "Let the model choose whether to call a tool. It needs tool_call_parser."
     )
-    tool_call_parser: Literal["hermes", "llama3_json", "mistral"] | None = setting(
-        None, "The form in which the model writes tool calls. Qwen's is hermes."
+    tool_call_parser: Literal["hermes", "llama3_json", "mistral", "granite", "glm45"] | None = (
+        setting(None, "The form in which the model writes tool calls. Qwen's is hermes.")
     )
     exclude_tools_when_tool_choice_none: bool = setting(
         False, "Keep tools from the chat template when tool_choice is none."
     )
-    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = setting(
+    reasoning_parser: Literal["qwen3", "deepseek_r1", "glm45"] | None = setting(
         None, "Give what the model writes between its think tags as a message's reasoning."
     )
     default_chat_template_kwargs: dict[str, Any] | None = setting(

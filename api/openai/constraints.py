@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from lockstep.api.engine import LLMEngine
-from lockstep.api.openai import call_grammars
 from lockstep.api.openai.blame import blaming
 from lockstep.api.openai.call import Options
 from lockstep.api.openai.errors import ApiError
 from lockstep.api.openai.requests import ChatRequest, GenerationRequest
-from lockstep.api.openai.tools import signatures, tool_use
+from lockstep.api.openai.tools import call_grammars
+from lockstep.api.openai.tools.tagged import free_types
+from lockstep.api.openai.tools.use import signatures, tool_use
 from lockstep.api.reading import Reading, end_of_prompt
 from lockstep.api.reading.tags import CLOSE, FORMATS
 from lockstep.api.request.structured import (
@@ -72,25 +73,28 @@ def _with_tools(
 ) -> Constraints:
     if (use := tool_use(request, options)) is None:
         return asked
+    parser, trials = options.tool_call_parser, engine.preparer.grammars
     with blaming("tools", structured_outputs="tools"):
-        if use.forced:
-            wanted = call_grammars.forced_calls(
-                signatures(use, engine.preparer.grammars), use.several
-            )
+        if use.forced and not (parser and FORMATS[parser].forced_as_written):
+            wanted = call_grammars.forced_calls(signatures(use, trials), use.several)
             return Constraints(wanted, "tools", Reading(tools="forced", parallel=use.several))
-        parser = options.tool_call_parser
         assert parser
+        format, content = FORMATS[parser], None if use.forced else asked.wanted
         # A regex, choice or grammar describes the whole answer, with any calls that it may have.
-        either = bool(asked.wanted and _is_json(asked.wanted))
+        either = bool(content and _is_json(content))
         names = tuple(f.name for f in use.functions) if either or use.restricted else None
+        types = free_types(use.functions) if format.tagged else ()
         reading = Reading(tools=parser, parallel=use.several, names=names, either=either)
-        if not (either or (use.restricted and not asked.wanted)):
-            return asked._replace(reading=reading)
-        allowed = signatures(use, engine.preparer.grammars)
-    wanted = call_grammars.optional_calls(
-        allowed, FORMATS[parser], use.several, asked.wanted, engine
-    )
-    return Constraints(wanted, asked.field if either else "tools", reading)
+        if not (use.forced or either or (use.restricted and not content)):
+            return asked._replace(reading=replace(reading, types=types))
+        allowed = signatures(use, trials)
+    rules, types = call_grammars.call_rules(allowed, format, use.several, content, engine)
+    if use.forced:
+        wanted = call_grammars.required_calls(rules, format, engine)
+        reading = replace(reading, required=True)
+    else:
+        wanted = call_grammars.optional_calls(rules, format, content, engine)
+    return Constraints(wanted, asked.field if either else "tools", replace(reading, types=types))
 
 
 def chat_constraints(
@@ -104,7 +108,7 @@ def chat_constraints(
     with blaming("messages", structured_outputs=asked.field):
         wanted, field, reading = _with_tools(asked, request, engine, options)
     own = asked.wanted if wanted is asked.wanted and wanted and not _is_json(wanted) else None
-    spells_tag = CLOSE in str(own)
+    spells_tag, glm = CLOSE in str(own), options.reasoning_parser == "glm45"
     if options.reasoning_parser == "deepseek_r1" and thinking == "may start" and not prefill:
         thinking = "may have started" if not wanted or spells_tag else thinking
     with blaming("messages", structured_outputs=field):
@@ -112,10 +116,13 @@ def chat_constraints(
             wanted, thinking = rest, None
         elif wanted:  # The format starts here, after whatever the message has so far.
             prefill = ""
-            wanted = call_grammars.after_reasoning(wanted, thinking, engine) if thinking else wanted
+            if thinking:
+                wanted = call_grammars.after_reasoning(wanted, thinking, engine, on_new_line=glm)
     # JSON may start with blank space, and a regex or a choice may not.
     gap = call_grammars.GAP if own and thinking and not spells_tag else 0
     if len(prefill) > LONGEST_PREFILL:  # Only a call that is still open matters.
         prefill = f"...{prefill[-LONGEST_PREFILL:]}"
     prefill = prefill if reading.tools else ""
+    if glm and thinking and reading.tools and not wanted:  # A grammar waits for the closing tag.
+        reading = replace(reading, call_ends_thinking=True)
     return Constraints(wanted, field, replace(reading, thinking=thinking, prefill=prefill, gap=gap))

@@ -3,11 +3,13 @@
 import copy
 import secrets
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from lockstep.api.engine import LLMEngine
+from lockstep.api.identity import on_one_day
 from lockstep.api.openai import constraints
 from lockstep.api.openai.blame import blaming
 from lockstep.api.openai.call import Call, Kind, Options
@@ -209,12 +211,13 @@ def prepare_call(kind: Kind, body: Any, engine: LLMEngine, options: Options) -> 
         receipts=options.receipts or bool(request.receipt),
         tokens_as_ids=options.return_tokens_as_token_ids if as_ids is None else as_ids,
     )
+    identify = partial(engine.identities.served, options)
     if isinstance(request, ChatRequest):
-        text = render(request, body, engine, options)
+        text, identity = on_one_day(partial(render, request, body, engine, options), identify)
         _prepare_chat(call, request, text, fields, engine, options)
     else:
         _prepare_completion(call, request, fields, engine, options)
-    identity = engine.identities.served(options)
+        identity = identify()
     for prepared in call.requests:
         prepared.identity = identity
     return call

@@ -4,8 +4,6 @@ A call counts from the moment that its name is known and its arguments begin, si
 take it back. Unstreamed answers go through the same parser, so the two cannot differ.
 """
 
-import copy
-import functools
 import itertools
 import json
 import re
@@ -32,7 +30,7 @@ _NAME_FIRST = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*\{")
 _NAME_SO_FAR = re.compile(r"[\w.\[\]-]{1,300}")
 
 
-class _Depth:
+class Depth:
     """Follows the braces of JSON that are outside its strings."""
 
     def __init__(self) -> None:
@@ -82,14 +80,15 @@ class CallParser:
     def __init__(self, reading: Reading) -> None:
         assert reading.tools
         self._reading, self._format = reading, FORMATS[reading.tools]
-        may_start = self._format.bare or reading.either
+        self._openers = self._format.openers
+        may_start = self._format.bare or self._format.listed or reading.either
         self._read: Callable[[str], None] = self._between if may_start else self._text
         self._markup = ""  # what is dropped if it adjoins a call: spaces, markers and separators
         self._held = ""  # what may become a marker or a call
         self._after_call = self._opened = False
         self._among_calls = False  # No text has come since the last call.
         self._muted = False  # The current call does not count.
-        self._depth, self._outside = _Depth(), 0
+        self._depth, self._outside = Depth(), 0
         self._written: list[list[str]] = []  # the pieces of each call's arguments
         self._events: list[str | CallPiece] = []
         self._prefilled = 0  # how much of the markup and the held text is the prompt's
@@ -115,15 +114,20 @@ class CallParser:
     def push(self, piece: str, end: str | None = None) -> list[str | CallPiece]:
         for character in piece:
             self._read(character)
-        if end and not self._ends_in_markup(end):
-            self._give_up()
+        if end:
+            self._end(end)
         events, self._events = self._events, []
         return [_joined(list(run)) for _, run in itertools.groupby(events, _position)]
+
+    def _end(self, end: str) -> None:
+        if not self._ends_in_markup(end):
+            self._give_up()
 
     def _ends_in_markup(self, end: str) -> bool:
         if self._after_call and self._format.closer.startswith(self._held):
             return True
-        begun = self._opened or self._among_calls or self._reading.tools == "forced"
+        required = self._reading.required or self._reading.tools == "forced"
+        begun = self._opened or self._among_calls or required
         if begun and end != "stop" and self._reading.rules > 1:
             return True  # a call that was cut before its name was known
         return not self._held and bool(self._written or self._among_calls)
@@ -158,13 +162,22 @@ class CallParser:
         if self._reading.either and not self._written:
             self._read = self._emit
 
+    def _drop_markup(self) -> None:
+        self._markup, self._held, self._prefilled = "", "", 0
+
+    def _close(self) -> None:
+        self._drop_markup()
+        self._read, self._after_call, self._opened = self._text, False, False
+
     def _text(self, character: str) -> None:
-        opener, text = self._format.opener, self._held + character
-        if opener and text == opener:
+        text = self._held + character
+        if text in self._openers:
             self._markup, self._held = self._markup + text, ""
             self._read, self._opened = self._between, True
             return
-        certain = before_partial(text, opener)
+        certain = len(text)
+        for opener in self._openers:
+            certain = min(certain, before_partial(text, opener))
         self._held, words = text[certain:], text[:certain].rstrip()
         if words:
             self._emit(self._markup + words)
@@ -174,12 +187,11 @@ class CallParser:
     def _between(self, character: str) -> None:
         format, text = self._format, self._held + character
         if text == format.closer and self._after_call:
-            self._markup, self._held, self._prefilled = "", "", 0
-            self._read, self._after_call, self._opened = self._text, False, False
-        elif text == format.opener:
+            self._close()
+        elif text in self._openers:
             self._markup, self._held = self._markup + text, ""
             self._opened, self._after_call = True, False
-        elif format.opener.startswith(text) or format.closer.startswith(text):
+        elif any(tag.startswith(text) for tag in (*self._openers, format.closer)):
             self._held = text
         elif text[0].isspace() or text[0] in format.separators:
             if text[0].isspace() or not self._after_call:
@@ -190,7 +202,7 @@ class CallParser:
         elif (text == "{" and (format.bare or self._opened or self._after_call)) or (
             format.name_first and self._markup.rstrip().endswith(format.opener)
         ):
-            self._read, self._depth = self._head, _Depth()
+            self._read, self._depth = self._head, Depth()
             self._head(character)
         else:
             self._held = ""
@@ -224,7 +236,7 @@ class CallParser:
         if not self._muted:
             self._written.append([])
         self._emit(CallPiece(len(self._written) - 1, name, arguments))
-        self._markup, self._held, self._prefilled = "", "", 0
+        self._drop_markup()
         self._read, self._after_call, self._among_calls = then, True, True
 
     def _arguments(self, character: str) -> None:
@@ -240,11 +252,3 @@ class CallParser:
         elif character == self._format.closer[:1] and not self._depth.quoted:
             self._read = self._between  # The model left out the last brace.
             self._between(character)
-
-
-_after_prefill = functools.lru_cache(16)(CallParser)
-
-
-def call_parser(reading: Reading) -> CallParser:
-    """A request's `n` answers share the work of reading its prefill."""
-    return copy.deepcopy(_after_prefill(reading)) if reading.prefill else CallParser(reading)

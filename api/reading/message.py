@@ -6,9 +6,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lockstep.api.reading.calls import CallPiece
-from lockstep.api.reading.rules import Reading, Thinking
+from lockstep.api.reading.rules import CallFormat, Reading, Thinking
 from lockstep.api.reading.structure import Structure, Thought
-from lockstep.api.reading.tags import CLOSE, FORMATS, OPEN
+from lockstep.api.reading.tags import CLOSE, OPEN
+
+_FORMATS_OF_VERSION_1: list[CallFormat | None] = [
+    None,
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "forced",
+]
 
 
 def _thinking_after(prompt: str) -> Thinking | None:
@@ -50,5 +58,5 @@ def read_message(reading: Reading, text: str, finish_reason: str) -> Message:
 def readings_of_version_1(prompt_end: str) -> Iterator[Reading]:
     """A receipt of version 1 does not record its parsers, so any of these may have been used."""
     thinking = dict.fromkeys([None, _thinking_after(prompt_end)])
-    for state, tools, parallel in itertools.product(thinking, [None, *FORMATS], [True, False]):
+    for state, tools, parallel in itertools.product(thinking, _FORMATS_OF_VERSION_1, [True, False]):
         yield Reading(rules=1, thinking=state, tools=tools, parallel=parallel)

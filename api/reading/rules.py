@@ -5,7 +5,9 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 Thinking: TypeAlias = Literal["may start", "may have started", "started"]
-CallFormat: TypeAlias = Literal["hermes", "llama3_json", "mistral", "forced"]
+CallFormat: TypeAlias = Literal["hermes", "llama3_json", "mistral", "granite", "glm45", "forced"]
+ArgumentTypes: TypeAlias = tuple[tuple[str, tuple[tuple[str, str], ...]], ...]
+"""Each tool's name, with each argument's key and its JSON types, which spaces separate."""
 
 
 class Reading(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -24,6 +26,9 @@ class Reading(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     prefill: str = ""  # what the prompt has of the content, in which a call may have begun
     gap: int = 0  # So many newlines after the reasoning are no part of the content.
     only_markers: bool = False  # Of the special tokens, the text keeps only the parsers' tags.
+    types: ArgumentTypes = ()  # for a form of calls in which a value does not show its type
+    required: bool = False  # The answer is only calls, in a parser's own form.
+    call_ends_thinking: bool = False  # A call's opener ends the reasoning, as its own tag does.
 
 
 VERSION_1 = Reading(rules=1)

@@ -1,10 +1,14 @@
 """The state machine that knows which part of an answer each character is in."""
 
+import copy
+import functools
 from typing import NamedTuple, TypeAlias
 
-from lockstep.api.reading.calls import CallParser, CallPiece, call_parser
+from lockstep.api.reading.calls import CallParser, CallPiece
+from lockstep.api.reading.listed_calls import ListedCallParser
 from lockstep.api.reading.rules import Reading
-from lockstep.api.reading.tags import CLOSE, OPEN, Part, before_partial
+from lockstep.api.reading.tagged_calls import TaggedCallParser
+from lockstep.api.reading.tags import CLOSE, FORMATS, OPEN, Part, before_partial
 
 
 class Thought(NamedTuple):
@@ -13,6 +17,16 @@ class Thought(NamedTuple):
 
 Event: TypeAlias = Thought | str | CallPiece
 """A piece of the reasoning, of the content, or of a call."""
+
+
+def _call_parser(reading: Reading) -> CallParser:
+    assert reading.tools
+    if (format := FORMATS[reading.tools]).tagged:
+        return TaggedCallParser(reading)
+    return ListedCallParser(reading) if format.listed else CallParser(reading)
+
+
+_after_prefill = functools.lru_cache(16)(_call_parser)
 
 
 class Structure:
@@ -26,13 +40,19 @@ class Structure:
         self._may_open = self._thinking == "may start" or bool(self._thinking and reading.rules > 1)
         self._held = ""  # what may become a tag
         self._calls = self._new_calls()
+        self._ends = [CLOSE]  # the tags that end the reasoning
+        if reading.call_ends_thinking and reading.tools:
+            self._ends += FORMATS[reading.tools].openers
         # Until a closing tag or the end shows which, an untagged start is read both ways.
         self._as_reasoning: list[str] = []
         self._as_content: list[Event] = []
         self._in_gap, self._newlines_to_drop = False, 0
 
     def _new_calls(self) -> CallParser | None:
-        return call_parser(self._reading) if self._reading.tools else None
+        """A request's `n` answers share the work of reading its prefill."""
+        if not (reading := self._reading).tools:
+            return None
+        return copy.deepcopy(_after_prefill(reading)) if reading.prefill else _call_parser(reading)
 
     @property
     def part(self) -> Part:
@@ -57,9 +77,10 @@ class Structure:
         return self._reasoning(text, end) if self._thinking else self._content(text, end)
 
     def _reasoning(self, text: str, end: str | None) -> list[Event]:
-        thought, closed, rest = text.partition(CLOSE)
+        thought, closed, rest = min(map(text.partition, self._ends), key=lambda cut: len(cut[0]))
+        rest = rest if closed == CLOSE else closed + rest
         if not (closed or end):
-            certain = before_partial(text, CLOSE)
+            certain = min(before_partial(text, tag) for tag in self._ends)
             thought, self._held = text[:certain], text[certain:]
         if self._thinking == "may have started":
             self._as_reasoning.append(thought)

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from lockstep.api.reading.rules import CallFormat, Reading
 
 OPEN, CLOSE = "<think>", "</think>"
+KEY, END_KEY, VALUE, END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 
 
 class Part(Enum):
@@ -25,12 +26,28 @@ class Format:
     bare: bool = False  # The answer may start with a call that has no opener.
     name_first: bool = False  # A call may be written name{...} or name[ARGS]{...}.
     short_ids: bool = False  # Its chat templates take only ids of nine letters and digits.
+    other_opener: str = ""
+    listed: bool = False  # Calls are one JSON list, which needs no opener at the answer's start.
+    tagged: bool = False  # A call is a name, and then keys and values between tags.
+    forced_as_written: bool = False  # A required call has this form too, and not `forced`.
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opener, self.other_opener)))
 
 
 FORMATS: dict[CallFormat, Format] = {
     "hermes": Format("<tool_call>", "</tool_call>"),
     "llama3_json": Format("<|python_tag|>", separators=";,", bare=True),
     "mistral": Format("[TOOL_CALLS]", separators="[],", name_first=True, short_ids=True),
+    "granite": Format(
+        "<|tool_call|>",
+        separators="[,",
+        other_opener="<tool_call>",
+        listed=True,
+        forced_as_written=True,
+    ),
+    "glm45": Format("<tool_call>", "</tool_call>", tagged=True, forced_as_written=True),
     "forced": Format(bare=True),  # what the grammar for a required or named tool allows
 }
 
@@ -39,7 +56,8 @@ def tags_of(reading: Reading) -> tuple[str, ...]:
     tags = [OPEN, CLOSE] if reading.thinking else []
     if reading.tools:
         format = FORMATS[reading.tools]
-        tags += [format.opener, format.closer, *["[ARGS]", "[CALL_ID]"] * format.name_first]
+        tags += [*format.openers, format.closer, *["[ARGS]", "[CALL_ID]"] * format.name_first]
+        tags += [KEY, END_KEY, VALUE, END_VALUE] * format.tagged
     return tuple(filter(None, tags))
 
 

@@ -233,6 +233,12 @@ class ChatRenderer:
             raise ValueError("this model has no chat template; give one as chat_template")
         if (date := date or self._date) and "strftime_now" in template:
             template = _clock_at(date) + template
+        elif "strftime_now" in template and "date" not in self._warned:
+            self._warned.add("date")
+            logger.warning(
+                "the chat template reads today's date, so a request's answer may change from day "
+                "to day; chat_template_date pins it"
+            )
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,

@@ -4,6 +4,7 @@ import json
 import shutil
 from datetime import datetime
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 
@@ -117,6 +118,29 @@ def test_the_date_shows_if_the_template_reads_it(tiny):
         served = llm.llm_engine.identities.served
         first, second = (served(Options(date=datetime(2020, 1, day))) for day in (1, 2))
     assert parts_that_differ(first.as_dict(), second.as_dict()) == ["chat_template"]
+
+
+def test_an_unpinned_date_is_logged_and_is_one_day_in_the_prompt_and_the_identity(
+    tiny, monkeypatch, caplog
+):
+    day = [datetime(2020, 1, 1)]
+
+    def render_at_midnight(*arguments, **options):
+        text = render(*arguments, **options | {"date": day[0]})
+        day[0] = datetime(2020, 1, 2)
+        return text
+
+    with LLM(tiny, device="cpu", chat_template="{{ strftime_now('%d') }}") as llm:
+        engine, render = llm.llm_engine, llm.llm_engine.chat.render
+        results = [result_of(llm), result_of(llm)]
+        assert sum("chat_template_date pins it" in line for line in caplog.messages) == 1
+        monkeypatch.setattr(engine.chat, "render", render_at_midnight)
+        monkeypatch.setattr("lockstep.api.identity.date", SimpleNamespace(today=lambda: day[0]))
+        [request] = prepare_call("chat", {"messages": HELLO}, engine, Options()).requests
+        [verdict] = llm.verify(results[0])
+    assert request.text == "02"
+    assert request.identity == engine.identities.served(Options(date=day[0]))
+    assert (verdict.status, list(verdict.differs)) == ("verified", ["chat_template"])
 
 
 def test_another_grammar_engine_is_named_if_its_masks_differ(llm):

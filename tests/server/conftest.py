@@ -29,7 +29,10 @@ def agent(tmp_path_factory):
     folder = models.write_model(tmp_path_factory.mktemp("agent"), max_position_embeddings=32768)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["<think>", "</think>"])
-    tokenizer.add_tokens(["[TOOL_CALLS]"], special_tokens=True)
+    tokenizer.add_tokens(["[TOOL_CALLS]", "<|tool_call|>", "<arg_key>"], special_tokens=True)
+    tokenizer.add_tokens(
+        ["</arg_value>"]
+    )  # So GLM has a special tag, an added one, and plain text.
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     return folder

@@ -118,6 +118,15 @@ def closed(**properties):
 CITY = closed(city={"$ref": "#/$defs/city"}) | {"$defs": {"city": {"enum": ["Oslo", "北 京"]}}}
 TOOLS = {"tools": [tool("weather", CITY), tool("time")]}
 OSLO = '{"city": "Oslo"}'
+PARSERS = ["hermes", "llama3_json", "mistral", "granite", "glm45"]
+
+
+def _tagged(name, arguments):
+    text = f"<tool_call>{name}\n"
+    for key, value in arguments.items():
+        value = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text += f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n"
+    return text + "</tool_call>"
 
 
 def written(parser, *calls):
@@ -126,6 +135,10 @@ def written(parser, *calls):
     each = [f'{{"name": "{name}", "{key}": {arguments}}}' for name, arguments in calls]
     if parser == "hermes":
         return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in each)
+    if parser == "granite":
+        return f"<|tool_call|>[{', '.join(each)}]"
+    if parser == "glm45":
+        return "\n".join(_tagged(name, json.loads(arguments)) for name, arguments in calls)
     if parser == "mistral":
         return f"[TOOL_CALLS][{', '.join(each)}]"
     return ("\n" if parser == "forced" else "; ").join(each)

@@ -11,6 +11,7 @@ from tests.server.scripted import (
     CITY,
     OPENED,
     OSLO,
+    PARSERS,
     THINKING,
     TOOLS,
     closed,
@@ -38,11 +39,12 @@ ARGUMENTS = {"weather": CITY, "time": {"const": {}}}
 THOUGHT = 'hm, a b\n"c"}\n'
 STOPS = ["\n", " ", "b", ", ", "}", '"', "\n\n", "name", "think", "tool", "é"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|user|>"]
+TAGS += ["<|tool_call|>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 
 
 def check(llm, rng):
-    parser = rng.choice(["hermes", "llama3_json", "mistral"])
-    reasons = rng.choice([None, "qwen3", "deepseek_r1"])
+    parser = rng.choice(PARSERS)
+    reasons = rng.choice([None, "qwen3", "deepseek_r1", "glm45"])
     body, content, fits = rng.choice(FORMATS)
     choice = rng.choice([None, "auto", "auto", "required"])
     may_call = choice == "required" or (
@@ -54,13 +56,17 @@ def check(llm, rng):
     if calls:
         beside_calls = choice == "auto" and not fits and parser != "llama3_json"
         content = content if beside_calls and rng.random() < 0.5 else ""
-    answer = content + (written(parser if choice == "auto" else "forced", *calls) if calls else "")
+    form = parser if choice == "auto" or parser in ("granite", "glm45") else "forced"
+    answer = content + (written(form, *calls) if calls else "")
+    if parser == "glm45":  # Its parser writes the JSON itself.
+        calls = [[name, arguments.replace("\n", " ")] for name, arguments in calls]
 
     start = rng.choice(["off", "model", "template", "untagged", "prefill"]) if reasons else "off"
     if start == "untagged" and (reasons != "deepseek_r1" or fits or choice == "required"):
         start = "model"
     thought, given = "" if start == "off" else THOUGHT, ""
-    script = "<think>" * (start == "model") + (thought and f"{thought}</think>\n") + answer
+    opener = "\n" * (reasons == "glm45") + "<think>"
+    script = opener * (start == "model") + (thought and f"{thought}</think>\n") + answer
     if start == "prefill":
         body = body | prefilled("<think>So ")
     elif start != "off":
@@ -104,7 +110,7 @@ def check(llm, rng):
         assert (given + said.content.lstrip("\n" * bool(thought)), said.calls) == (content, calls)
 
 
-@pytest.mark.parametrize("first", range(0, 120, 20))
+@pytest.mark.parametrize("first", range(0, 180, 20))
 def test_streams_add_up_no_tag_leaks_and_what_is_complete_parses(reference, first):
     for seed in range(first, first + 20):
         try:

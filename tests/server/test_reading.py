@@ -10,6 +10,7 @@ from tests.server.scripted import (
     GO,
     OPENED,
     OSLO,
+    PARSERS,
     THINKING,
     TOOLS,
     Said,
@@ -24,7 +25,6 @@ from tests.server.scripted import (
     written,
 )
 
-PARSERS = ["hermes", "llama3_json", "mistral"]
 WEATHER, TIME = ["weather", OSLO], ["time", "{}"]
 COUNT = closed(n={"type": "integer"})
 NEWLINE, BRACE = 201, 95
@@ -114,11 +114,12 @@ def test_a_stop_ends_a_format_where_it_is_complete(reference):
     assert say(reference, "a\na\na\n", kept).content == "a\na\n"
 
 
-def test_only_the_parsers_special_tokens_are_let_through(reference):
-    script = "a<|user|>b" + written("mistral", TIME)
-    assert say(reference, script, TOOLS, tools="mistral").content == "ab"
+@pytest.mark.parametrize("parser", ["mistral", "granite", "glm45"])
+def test_only_the_parsers_special_tokens_are_let_through(reference, parser):
+    script = "a<|user|>b" + written(parser, WEATHER)
+    assert say(reference, script, TOOLS, tools=parser) == Said("", "ab", [WEATHER], "tool_calls")
     shown = TOOLS | {"skip_special_tokens": False}
-    assert say(reference, script, shown, tools="mistral").content == "a<|user|>b"
+    assert say(reference, script, shown, tools=parser).content == "a<|user|>b"
 
 
 @pytest.mark.parametrize(
@@ -138,10 +139,11 @@ def test_an_answer_goes_on_from_where_the_prompt_ends(reference, script, body, s
     assert say(reference, script, body) == said
 
 
-@pytest.mark.parametrize("at", [11, 24, 50])
-def test_a_prefilled_call_comes_out_whole(reference, at):
-    call = written("hermes", WEATHER)
-    said = say(reference, call[at:], prefilled("So. " + call[:at]) | TOOLS)
+@pytest.mark.parametrize("parser", ["hermes", "granite", "glm45"])
+@pytest.mark.parametrize("at", [11, 24, 30, 50, 55])
+def test_a_prefilled_call_comes_out_whole(reference, parser, at):
+    call = written(parser, WEATHER)
+    said = say(reference, call[at:], prefilled("So. " + call[:at]) | TOOLS, tools=parser)
     assert said == Said("", "", [WEATHER], "tool_calls")
 
 

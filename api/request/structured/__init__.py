@@ -8,7 +8,7 @@ from lockstep.api.request.structured.lark import (
     lark_of,
     loosened,
 )
-from lockstep.api.request.structured.schema import enforceable
+from lockstep.api.request.structured.schema import enforceable, referred
 
 __all__ = [
     "LARGEST_GRAMMAR",
@@ -18,4 +18,5 @@ __all__ = [
     "grammar_of",
     "lark_of",
     "loosened",
+    "referred",
 ]

@@ -97,22 +97,23 @@ def _differ(one: _Node, other: _Node) -> bool:
     return False
 
 
+def referred(root: _Node, reference: object) -> Any:
+    """Only pointers are followed here. llguidance sees to other references, and wrong ones."""
+    if not (isinstance(reference, str) and reference.startswith("#/")):
+        return None
+    node: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(node, list):
+            node = node[int(step)] if step.isdecimal() and int(step) < len(node) else None
+        elif isinstance(node, dict):
+            node = node.get(step.replace("~1", "/").replace("~0", "~"))
+    return node
+
+
 class _Rewriter:
     def __init__(self, root: _Node, strict: bool) -> None:
         self._root, self._strict, self._path = root, strict, "#"
         self._growth = 0
-
-    def _referred(self, reference: object) -> Any:
-        """Only pointers are followed here. llguidance sees to other references, and wrong ones."""
-        if not (isinstance(reference, str) and reference.startswith("#/")):
-            return None
-        node: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            if isinstance(node, list):
-                node = node[int(step)] if step.isdecimal() and int(step) < len(node) else None
-            elif isinstance(node, dict):
-                node = node.get(step.replace("~1", "/").replace("~0", "~"))
-        return node
 
     def run(self) -> None:
         """Definitions that nothing refers to are left alone."""
@@ -123,7 +124,7 @@ class _Rewriter:
             if isinstance(node, dict) and id(node) not in seen:
                 seen[id(node)] = node
                 self._rewrite(node)
-                todo.append((node.get("$ref", ""), self._referred(node.get("$ref"))))
+                todo.append((node.get("$ref", ""), referred(self._root, node.get("$ref"))))
                 todo += reversed([(self._path + step, child) for step, child in _children(node)])
 
     def _cannot(self, node: _Node, keyword: str, what: str) -> None:
@@ -210,7 +211,7 @@ class _Rewriter:
 
     def _name_rules(self, names: Any) -> _Node:
         """What `propertyNames` asks, as an enum or a pattern if it can be put so."""
-        target = self._referred(names.get("$ref")) if isinstance(names, dict) else None
+        target = referred(self._root, names.get("$ref")) if isinstance(names, dict) else None
         if isinstance(target, dict):
             names = target | {key: value for key, value in names.items() if key != "$ref"}
         names = {} if names is True else names if isinstance(names, dict) else {"enum": []}

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lockstep.api.openai.call import Options
-from lockstep.api.openai.call_grammars import Signature, forced_calls
 from lockstep.api.openai.errors import ApiError
 from lockstep.api.openai.requests import AllowedTools, ChatRequest, Function, NamedTool
+from lockstep.api.openai.tools.call_grammars import forced_calls
+from lockstep.api.openai.tools.rules import Signature
 from lockstep.api.request.structured import LARGEST_GRAMMAR, enforceable, grammar_of, loosened
 from lockstep.cluster.grammar import Trials
 from lockstep.scheduler.constraint import StructuredOutputsParams
