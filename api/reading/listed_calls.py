@@ -3,6 +3,13 @@
 from lockstep.api.reading.calls import CallParser, Depth
 from lockstep.api.reading.tags import Part
 
+_LONGEST_GAP = 256
+
+
+def _mark(text: str) -> str | None:
+    """Without its blank space. The bound keeps an endless run of that from costing ever more."""
+    return text.strip() if len(text) <= _LONGEST_GAP else None
+
 
 class ListedCallParser(CallParser):
     @property
@@ -12,7 +19,7 @@ class ListedCallParser(CallParser):
     def _may_be_bare(self) -> bool:
         """Beside a JSON format, a list with no marker is content."""
         at_start = self._read == self._between and not (self._opened or self._after_call)
-        return at_start and not self._reading.either and self._markup.strip() == "["
+        return at_start and not self._reading.either and _mark(self._markup) == "["
 
     def _between(self, character: str) -> None:
         if character == "]" and self._after_call and not self._held:
@@ -25,7 +32,7 @@ class ListedCallParser(CallParser):
 
     def _tail(self, character: str) -> None:
         """What follows the arguments is held, so that it stays text if the call never closes."""
-        if (self._held.strip(), character) in (("", "]"), (",", "{")):
+        if (_mark(self._held), character) in (("", "]"), (",", "{")):
             self._drop_markup()  # The model left out the last brace.
             self._read = self._between
             self._between(character)
