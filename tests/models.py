@@ -59,7 +59,7 @@ FAMILIES = {
 }
 """Those that have both arithmetics."""
 
-_GRANITE = {
+GRANITE = {
     "embedding_multiplier": 3.0,
     "residual_multiplier": 0.3,
     "attention_multiplier": 0.4,
@@ -70,7 +70,7 @@ _GRANITE = {
 _QWEN_MOE = {"moe_intermediate_size": 280, "use_sliding_window": True, "sliding_window": 20}
 
 EXPERT_FAMILIES = {
-    "granitemoe": ("granitemoe", _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3}),
+    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3}),
     "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 20}),
     "qwen2_moe": (
         "qwen2_moe",
@@ -102,7 +102,7 @@ EXPERT_FAMILIES = {
         | {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "truncate": False, **_ORIGINAL}},
     ),
 }
-LATER_FAMILIES = {"granite": ("granite", _GRANITE | {"mlp_bias": True})} | EXPERT_FAMILIES
+LATER_FAMILIES = {"granite": ("granite", GRANITE | {"mlp_bias": True})} | EXPERT_FAMILIES
 """Those that have only arithmetic 2."""
 
 
@@ -169,13 +169,14 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def write_wide_model(folder, layers):
-    """Mistral-7B's width. Each tensor is a stretch of one random pool, so it is quick to make."""
+def write_wide_model(folder, layers, kind="mistral", **sizes):
+    """The family's real width. Each tensor is a stretch of one random pool, so it is quick."""
     import torch
     from safetensors.torch import save_file
-    from transformers import AutoModelForCausalLM, MistralConfig
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = MistralConfig(num_hidden_layers=layers, vocab_size=32002, max_position_embeddings=8192)
+    sizes = {"vocab_size": 32002, "max_position_embeddings": 8192} | sizes
+    config = AutoConfig.for_model(kind, num_hidden_layers=layers, **sizes)
     with torch.device("meta"):
         shapes = AutoModelForCausalLM.from_config(config).state_dict()
     pool = (torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)) / 50).bfloat16()

@@ -1,11 +1,13 @@
 """One rank: checks its kernels, loads its shard and runs steps."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
 
 from lockstep.kernels.checks import known_answer
+from lockstep.kernels.checks.extras import Extra
 from lockstep.kernels.grid import LARGEST_HEAD
 from lockstep.kernels.interface import Backend
 from lockstep.scheduler.messages import Reply, Step
@@ -18,7 +20,7 @@ from lockstep.workers.model.sharding import Shard, stage_layers
 from lockstep.workers.model.spec import ModelError, ModelSpec
 from lockstep.workers.model.weights import load_weights
 from lockstep.workers.pipeline import Links
-from lockstep.workers.startup.probe import model_result
+from lockstep.workers.startup.probe import extras_of, model_result
 from lockstep.workers.startup.sizing import cache_blocks, footprint
 from lockstep.workers.step.runner import Runner
 
@@ -62,18 +64,18 @@ class Readiness(Struct, frozen=True):
     faster_in_2: bool = False  # it runs arithmetic 1, on a processor where 2 is faster
 
 
-def open_backend(seat: Seat, arithmetic: int) -> Backend:
+def open_backend(seat: Seat, arithmetic: int, extras: Sequence[Extra] = ()) -> Backend:
     """The seat's kernels, once they have passed their test."""
     if seat.gpu is not None:
         from lockstep.workers.startup.gpu_start import open_gpu
 
-        return open_gpu(seat.gpu)
+        return open_gpu(seat.gpu, extras)
 
     from lockstep.kernels.cpu.backend import CpuBackend
     from lockstep.workers.startup.cpu_start import checked
 
     return checked(
-        CpuBackend(seat.threads, ranks_on_host=seat.ranks_on_host, arithmetic=arithmetic)
+        CpuBackend(seat.threads, ranks_on_host=seat.ranks_on_host, arithmetic=arithmetic), extras
     )
 
 
@@ -102,7 +104,7 @@ class Worker:
         links, counts = links or Links(), setup.stage_layers or [len(setup.spec.layers)]
         layers = stage_layers(setup.spec, len(counts), counts)[links.stage]
         _refuse_misfits(setup, seat)
-        backend: Any = open_backend(seat, setup.arithmetic)
+        backend: Any = open_backend(seat, setup.arithmetic, extras_of(setup.spec))
         free, size, on_gpu = backend.free_memory(), backend.block_size, None
         if setup.device == "cuda":
             from lockstep.workers.startup.gpu_start import GpuStart

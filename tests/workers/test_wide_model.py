@@ -1,4 +1,4 @@
-"""Mistral-7B's width, where slices, shards and memory have their real sizes."""
+"""Real models' widths, where slices, shards and memory have their real sizes."""
 
 import subprocess
 import sys
@@ -33,10 +33,13 @@ found = source.ModelSource.find(sys.argv[1])
 spec, length = families.read_config(found.json("config.json"))
 group = collectives.Alone()
 group.size = int(sys.argv[2])
-rank = worker.Worker(worker.WorkerSetup(found, spec, length), group, worker.Seat(2))
+whole = "-ep" in sys.argv
+arithmetic = 2 if spec.mixture else 1
+setup = worker.WorkerSetup(found, spec, length, arithmetic=arithmetic, expert_parallel=whole)
+rank = worker.Worker(setup, group, worker.Seat(2))
 rank.allocate(rank.readiness.blocks)
 time.sleep(0.02)
-print(peak, sharding.Shard(spec, 0, group.size).weight_bytes)
+print(peak, sharding.Shard(spec, 0, group.size, None, whole).weight_bytes)
 """
 
 
@@ -54,9 +57,22 @@ def test_the_same_bits_at_tp_1_and_4(wide):
     )
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
-def test_loading_takes_little_more_than_the_shard(wide, ranks):
-    output = subprocess.check_output([sys.executable, "-c", LOAD, wide, str(ranks)], text=True)
+@pytest.fixture(scope="module")
+def wide_experts(tmp_path_factory):
+    """A layer of gpt-oss with 12 experts. Of all layouts, its is the furthest from what is used."""
+    sizes = {"num_local_experts": 12, "vocab_size": 2000}
+    folder = write_wide_model(tmp_path_factory.mktemp("experts"), 1, "gpt_oss", **sizes)
+    yield folder
+    (folder / "model.safetensors").unlink()
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [("wide", "1"), ("wide", "4"), ("wide_experts", "2"), ("wide_experts", "2 -ep")],
+)
+def test_loading_takes_little_more_than_the_shard(request, model, options):
+    command = [sys.executable, "-c", LOAD, request.getfixturevalue(model), *options.split()]
+    output = subprocess.check_output(command, text=True)
     peak, shard = map(int, output.split())
     print(f"peak {peak >> 20} MiB, shard {shard >> 20} MiB")
     assert shard < peak < 1.1 * shard + (100 << 20)

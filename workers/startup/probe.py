@@ -8,10 +8,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from lockstep.kernels.checks.extras import Extra
 from lockstep.kernels.checks.findings import Finding, digest_of, one_nan, same_bits
 from lockstep.kernels.checks.inputs import made_up
 from lockstep.kernels.interface import Array, Layout, Stream
 from lockstep.workers.model.decoder import Decoder
+from lockstep.workers.model.spec import ModelSpec
 from lockstep.workers.pipeline import Links
 
 Forward: TypeAlias = Callable[[NDArray[np.int32], Layout, Array | None], tuple[Array, Stream]]
@@ -19,6 +21,16 @@ Trace: TypeAlias = NDArray[np.uint64]
 
 _NEIGHBOURS = (7, 1)  # tokens of the sequences before and after
 _RESULT_LENGTH = 4
+
+
+def extras_of(spec: ModelSpec) -> list[Extra]:
+    """The kernels to check at start, beyond those of every model."""
+    used: dict[Extra, object] = {
+        "experts": spec.mixture,
+        "sinks": spec.sinks,
+        "wide norms": spec.wide_qk_norm,
+    }
+    return [extra for extra, feature in used.items() if feature]
 
 
 def _hashes(rows: NDArray[Any]) -> NDArray[np.uint64]:
