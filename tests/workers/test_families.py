@@ -105,8 +105,9 @@ def test_gemma_3s_multimodal_checkpoint_loads_its_text_model(tmp_path):
 
 @pytest.mark.parametrize("kind", families.FAMILIES)
 def test_defaults_are_those_of_transformers(kind):
-    written = transformers.AutoConfig.for_model(kind).to_dict()
-    assert read_config({"model_type": kind}) == read_config(written)
+    given = {"head_dim": 128} if kind == "glm4_moe" else {}  # By default, half a head is odd.
+    written = transformers.AutoConfig.for_model(kind, **given).to_dict()
+    assert read_config({"model_type": kind} | given) == read_config(written)
 
 
 LLAMA = {"model_type": "llama"}

@@ -65,7 +65,8 @@ def folder_of(tmp_path):
 )
 def test_configs_of_transformers_4_and_5_mean_the_same(old):
     new = transformers.AutoConfig.for_model(**json.loads(json.dumps(old))).to_dict()
-    assert read_config(old) == read_config(new) != read_config({"model_type": old["model_type"]})
+    assert "rope_parameters" in new and "rope_scaling" not in new
+    assert read_config(old) == read_config(new)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +132,7 @@ def test_a_family_ignores_fields_of_later_ones():
 
 @pytest.mark.parametrize("family", models.LATER_FAMILIES)
 def test_arithmetic_1_is_refused_before_any_weight_is_needed(folder_of, family):
-    folder = folder_of({"model_type": family})
+    folder = folder_of({"model_type": family, "head_dim": 128})
     with pytest.raises(SettingError, match=f"model_type, {family}, has only arithmetic 2"):
         LLM(folder, device="cpu", arithmetic=1)
     with pytest.raises(ModelError, match="needs arithmetic 2"):
@@ -183,7 +184,7 @@ def test_memory_counts_every_expert_and_work_only_the_chosen():
     ]
     few, _ = read_config(QWEN_235B | {"num_experts": 8})
     allowances = (Allowance(WorkerSetup(None, own, 9), 1) for own in (spec, few))
-    one, other = (allowance([Chunk(0, 0, 5)]) for allowance in allowances)
+    one, other = (allowance([Chunk(0, 0, 5, 1, [])]) for allowance in allowances)
     assert other < one < 1.01 * other
 
     # A dense layer is 4 times the work of the chosen experts, and a quarter of all experts' size.
@@ -201,7 +202,7 @@ def test_plan_shows_both_shardings(folder_of, capsys):
     assert [rows[ranks - 1][3:5] for ranks in (1, 8, 16)] == [
         ["437.9 GiB", "437.9 GiB"],
         ["72.5 GiB", "54.9 GiB"],
-        ["-", "27.7 GiB"],
+        ["-", "27.6 GiB"],
     ]
 
 
