@@ -131,7 +131,7 @@ def diagnose(settings: Settings, speed: bool = True) -> Iterator[Section]:
         if settings.model:
             model = find_model(settings)
         else:
-            check_ranks(SMALL, ranks)
+            check_ranks(SMALL, ranks, settings.enable_expert_parallel)
             model = Model(MadeUpWeights(SMALL).write(Path(folder)), {}, SMALL, _LENGTH)
         chosen = choose_arithmetic(settings, model, device == "cuda")
         both = device == "cpu" and not (settings.model or settings.arithmetic)
@@ -144,6 +144,7 @@ def diagnose(settings: Settings, speed: bool = True) -> Iterator[Section]:
             graph_rows=settings.max_cudagraph_capture_size,
             gpu_memory_utilization=settings.gpu_memory_utilization,
             enforce_eager=settings.enforce_eager,
+            expert_parallel=settings.enable_expert_parallel,
         )
         yield Section("Versions", versions())
         yield _section("Kernels", _kernels, settings)

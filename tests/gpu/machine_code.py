@@ -128,9 +128,9 @@ def binaries(architecture, work, kernels=None):
     return [_compile(binary) for binary in found if not kernels or binary.kernel in kernels]
 
 
-def serve(backend, spec, ranks, steps):
+def serve(backend, spec, ranks, steps, whole_experts=False):
     """The last rank's launches for steps of the given rows, sequences and blocks a sequence."""
-    decoder = one_layer(backend, spec, ranks)
+    decoder = one_layer(backend, spec, ranks, whole_experts)
     decoder.allocate(4096)
     for rows, sequences, blocks in steps:
         hidden, _ = decoder.forward(decoder.inputs(*padding(rows, sequences, blocks)))

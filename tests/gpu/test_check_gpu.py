@@ -24,6 +24,11 @@ FAULTS = {  # Only the cases named for it can reach each of these.
         "return start + tl.sum((tl.cumsum(weight, 0)",
         "return start % 65536 + tl.sum((tl.cumsum(weight, 0)",
     ),
+    "experts that count from 0": (
+        "kernels/gpu/experts/weights.py",
+        "range(weights.first, weights.first + count)",
+        "range(count)",
+    ),
     "a shard's offset": (
         "workers/model/sharding.py",
         "self.vocab_start = rank * self.vocab_width",
@@ -108,12 +113,18 @@ def test_each_planted_fault_is_caught_by_its_step(checkout):
     for name in ("Llama-3.1-8B", "a TP 8 shard of Llama-3.1-70B"):
         *steps, _ = failed[name]["findings"]
         assert steps and all(re.fullmatch("attention: [^;]*", f["detail"]) for f in steps), text
+    step, _ = failed["an eighth of gpt-oss-120b's experts"]["findings"]
+    assert re.fullmatch("experts: [^;]*", step["detail"]), text
     assert wrong["the sampler"] == ["sampler: 4 rows of 128256 ids"], text
     for ranks in (2, 3, 8):
         assert "every rank against TP 1" in wrong[f"TP {ranks} on one GPU"], text
+    for held in ("slices of", "whole"):
+        assert "every rank against TP 1" in wrong[f"{held} experts on one GPU"], text
     assert "without graphs, in chunks, through preemption" in wrong["the main job"], text
     assert "against the CPU" in wrong["the main job"], text
-    assert set(cases(report, "passed")) == {"this host", "NCCL's collectives"}, text
+    sound = {"this host", "NCCL's collectives", "experts in graphs"}
+    sound |= {"a TP 2 shard of Qwen3-30B-A3B", "a TP 4 shard of Mixtral-8x7B"}
+    assert set(cases(report, "passed")) == sound, text
     assert list(cases(report, "cannot run here")) == ["TP across GPUs", "two stages"], text
 
 

@@ -12,6 +12,7 @@ from lockstep.kernels.checks.extras import EXTRAS, check_extras
 from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.checks.start import CPU_STEPS, check_kernels
 from lockstep.kernels.cpu.backend import CpuBackend, instruction_sets
+from lockstep.kernels.experts import Router
 from lockstep.kernels.gpu.simulated.tensor_core import ADDERS, Adder
 from lockstep.kernels.reference import numbers
 from lockstep.kernels.reference.backend import ReferenceBackend
@@ -21,7 +22,7 @@ from lockstep.workers.loading.source import ModelSource
 from lockstep.workers.loading.synthetic import SMALL, MadeUpWeights
 from lockstep.workers.model.decoder import Decoder
 from lockstep.workers.model.sharding import Shard
-from lockstep.workers.model.spec import ModelError, UnfitError
+from lockstep.workers.model.spec import Mixture, ModelError, UnfitError
 from lockstep.workers.model.weights import load_weights
 from lockstep.workers.pipeline import Links
 from lockstep.workers.startup import cpu_start
@@ -142,9 +143,9 @@ def test_a_cpu_that_fails_is_told_the_builds_that_are_left(monkeypatch, arithmet
             cpu_start.checked(CpuBackend(isa=name, arithmetic=arithmetic))
 
 
-def loaded(backend, weights=None):
-    shard = Shard(SPEC)
-    own = load_weights(weights or MadeUpWeights(SPEC), shard, backend)
+def loaded(backend, weights=None, spec=SPEC):
+    shard = Shard(spec)
+    own = load_weights(weights or MadeUpWeights(spec), shard, backend)
     return Decoder(shard, own, backend, Alone(), 64)
 
 
@@ -163,6 +164,28 @@ def test_the_audit_names_the_kernel_with_a_wrong_last_bit(method, name, brief):
         model_result(decoder, 64, Links())
         findings = audited.findings()
         assert len(findings) == 8 and failing(findings) == {name}
+
+
+@pytest.mark.parametrize("brief", [False, True])
+@pytest.mark.parametrize(
+    ("method", "name"),
+    [
+        *(("route", "routing"), ("expert_sums", "experts"), ("attention", "attention")),
+        ("norm_across_heads", "norms across heads"),
+    ],
+)
+def test_the_audit_follows_experts_sinks_and_wide_norms(method, name, brief):
+    spec = replace(
+        SPEC,
+        layers=tuple(replace(layer, feed_forward="experts") for layer in SPEC.layers),
+        mixture=Mixture(Router(5, 2, "sigmoid", shared="gated"), 140, 20),
+        qk_norm=False,
+        wide_qk_norm=True,
+        sinks=True,
+        mlp_bias=True,
+    )
+    model_result(loaded(audited := Audited(spoilt(method), brief), spec=spec), 64, Links())
+    assert failing(audited.findings()) == {name}
 
 
 def test_the_models_result_tells_a_changed_weight_and_not_what_follows_an_overflow():

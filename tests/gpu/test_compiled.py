@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from lockstep.workers.loading.synthetic import LLAMA_8B
+from lockstep.kernels.experts import Router
+from lockstep.workers.loading.synthetic import GPT_OSS_120B, LLAMA_8B, MIXTRAL_8X7B, QWEN3_30B
+from lockstep.workers.model.spec import Mixture
 from tests.gpu.apart import compiled
 
 _8B = replace(LLAMA_8B, layers=LLAMA_8B.layers[:1])
@@ -43,6 +45,10 @@ MMA = {
     100: r"tcgen05\.mma\.cta_group::1\.kind::f16",
 }
 MATMULS, ATTENTION = ("_columns", "_slices"), "_attend"
+GROUPED = "expert_columns", "expert_slices"
+MIXTURES = QWEN3_30B, MIXTRAL_8X7B, GPT_OSS_120B
+# Each of these models' experts take every tile.
+EXPERT_STEPS = [(1, 1, 2048), (64, 64, 33), (300, 1, 5), (4096, 7, 64)]
 
 
 def ragged(backend):
@@ -76,10 +82,11 @@ def check(binary, architecture):
     mmas = re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", binary.code["ptx"])
     assert bool(mmas) == bool(on_cores), binary
     assert all(re.fullmatch(MMA[architecture], one) for one in mmas), (binary, set(mmas))
-    if binary.kernel in MATMULS:
+    if binary.kernel in MATMULS + GROUPED:
         assert depths == {128}, (binary, depths)
-        # On sm89, the largest tile of `_slices` keeps one pair of registers in memory.
-        assert binary.stack <= (8 if architecture == 89 else 0), (binary, binary.stack)
+        # Integer totals keep one pair of registers in memory on sm89, and an expert's in float32.
+        tight = architecture == 89 or (binary.kernel == "expert_slices" and not on_cores)
+        assert binary.stack <= (8 if tight else 0), (binary, binary.stack)
         assert not on_cores or binary.copies_in_flight() >= 2, binary
     elif binary.kernel == ATTENTION:
         assert depths == {binary.constants["PADDED"], 64}, (binary, depths)
@@ -98,6 +105,8 @@ def test_kernels_compile_to_the_definition_and_fit_the_chip(architecture, tmp_pa
     def work(backend):
         for spec, ranks in SHARDS:
             serve(backend, spec, ranks, STEPS)
+        for spec in MIXTURES:  # Their own vocabularies would only add samplers, which are slow.
+            serve(backend, replace(spec, vocab_size=_8B.vocab_size), 1, EXPERT_STEPS)
         if architecture == 90:
             serve(backend, _FEATURES, 1, STEPS[:1])
         ragged(backend)
@@ -105,17 +114,17 @@ def test_kernels_compile_to_the_definition_and_fit_the_chip(architecture, tmp_pa
     fresh_cache(tmp_path)
     found = binaries(architecture, work)
     kernels = "embed add_norm columns add_spans to_grids slices rotate_and_cache attend merge"
-    kernels += " edit weigh shortlist finish digests"
-    assert {binary.kernel.lstrip("_") for binary in found} == set(kernels.split())
+    kernels += " edit weigh shortlist finish digests route sort expert_grids"
+    assert {binary.kernel.lstrip("_") for binary in found} == {*kernels.split(), *GROUPED}
     for binary in found:
         check(binary, architecture)
         if binary.kernel == ATTENTION and (architecture, binary.constants["SIZE"]) == (90, 128):
             loop, masking = binary.inner_loop()
             assert "cap" not in binary.constants or len(loop) - len(masking) <= 850, binary
-    for kernel in MATMULS:
+    for kernel in MATMULS + GROUPED:
         own = [binary.constants for binary in found if binary.kernel == kernel]
         assert len({(constants["OUTPUTS"], constants["ROWS"]) for constants in own}) == 3
-        assert {constants["SPLIT"] for constants in own} == {True, False}
+        assert kernel in GROUPED or {constants["SPLIT"] for constants in own} == {True, False}
 
 
 @pytest.mark.slow
@@ -132,11 +141,29 @@ def test_dots_fit_the_least_shared_memory_and_compile_without_tensor_cores(
         if tensor_cores:
             serve(backend, _8B, 1, STEPS[-1:])
 
+    def mixture(backend):
+        backend.tensor_cores = tensor_cores
+        serve(backend, MIXTRAL_8X7B, 1, STEPS[-1:])
+
     fresh_cache(tmp_path)
     found = binaries(architecture, work, (*MATMULS, ATTENTION))
+    found += binaries(architecture, mixture, GROUPED)
     assert {binary.constants["TENSOR_CORES"] for binary in found} == {tensor_cores}
     for binary in found:
         check(binary, architecture)
+
+
+@compiled
+def test_the_other_router_and_wide_norms_compile_to_the_definition(tmp_path):
+    from tests.gpu.machine_code import binaries, serve
+
+    router = Router(160, 8, "sigmoid", shared="plain")
+    spec = replace(QWEN3_30B, mixture=Mixture(router, 128, 128), qk_norm=False, wide_qk_norm=True)
+    fresh_cache(tmp_path)
+    found = binaries(90, lambda b: serve(b, spec, 1, STEPS[:1]), ("_route", "_norm_across_heads"))
+    assert len(found) == 2
+    for binary in found:
+        check(binary, 90)
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])
@@ -205,6 +232,7 @@ def test_the_full_check_launches_every_binary_that_serves_the_large_models(archi
     from lockstep.cluster.doctor.full.compiling import binaries_of
     from lockstep.cluster.doctor.full.steps import STEPS as FULL_CHECK
     from lockstep.cluster.doctor.full.steps.binaries import SHARDS as CHECKED
+    from lockstep.cluster.doctor.full.steps.experts import SHARDS as OF_MIXTURES
     from tests.gpu.machine_code import launches, serve
 
     sizes = [1, 3, 16, 17, 32, 64, 65, 128, 129, 256, 257, 512, 513, 2048, 8192]
@@ -218,7 +246,29 @@ def test_the_full_check_launches_every_binary_that_serves_the_large_models(archi
     )
     checked = {}
     for case in FULL_CHECK["binaries"]:
-        checked |= binaries_of(case, Context("dry", None, None))
+        if case.name not in OF_MIXTURES:
+            checked |= binaries_of(case, Context("dry", None, None))
     assert len(served) >= 20
     missed = [str(served[key]) for key in served.keys() - checked.keys()]
     assert not missed, missed
+
+
+@pytest.mark.slow
+@compiled
+def test_the_full_check_launches_every_binary_of_the_large_models_experts():
+    from lockstep.cluster.doctor.full.case import Context
+    from lockstep.cluster.doctor.full.compiling import binaries_of
+    from lockstep.cluster.doctor.full.steps import STEPS as FULL_CHECK
+    from lockstep.cluster.doctor.full.steps.experts import SHARDS as CHECKED
+    from tests.gpu.machine_code import launches, serve
+
+    grids, steps = [], [(rows, 1, 2) for rows in (1, 3, 16, 17, 129, 257, 513, 2048, 8192)]
+    served = launches(90, lambda backend: [serve(backend, s, 1, steps) for s in MIXTURES], grids)
+    wanted = {key for key, binary in served.items() if ".experts." in binary.module}
+    assert len(wanted) >= 15
+    for case in FULL_CHECK["binaries"]:
+        if case.name in CHECKED:
+            wanted -= binaries_of(case, Context("dry", None, None)).keys()
+    assert not wanted, [str(served[key]) for key in wanted]
+    # Even one row gives each of an H100's multiprocessors a program.
+    assert min(math.prod(grid) for kernel, grid in grids if kernel in GROUPED) >= 132

@@ -45,6 +45,7 @@ def test_a_sound_host_passes(capsys):
     code, text = run_doctor(capsys, "-tp", "3")
     assert code == 0 and "FAILED" not in text, text
     assert re.search("ok +arithmetic 2: worst cases: attention", text), text
+    assert re.search("ok +arithmetic 2: worst cases: experts", text), text
     for check in ("a layer's trace", "model: chunk", "model: TP 3 against 1"):
         assert len(re.findall(f"ok +arithmetic [12]: {check}", text)) == 2, text
     assert re.search("ok +collective: all-reduce", text), text
@@ -57,6 +58,13 @@ def test_a_model_of_the_users_is_checked(capsys, family_model):
     assert code == 0 and f"{model} at TP 1" in text, text
     assert re.search("ok +arithmetic 2: model: prefill against decode", text)
     assert "arithmetic 1: model" not in text
+
+
+def test_a_mixture_is_checked_with_whole_experts_on_each_rank(capsys, family_model):
+    # Four ranks are more than its experts have slices.
+    model = str(family_model("mixtral"))
+    code, text = run_doctor(capsys, "--model", model, "-tp", "4", "--enable-expert-parallel")
+    assert code == 0 and re.search("ok +arithmetic 2: model: TP 4 against 1", text), text
 
 
 def test_too_many_ranks_are_refused(capsys):
@@ -132,7 +140,7 @@ def _gpu_report():
 def test_the_doctor_checks_a_gpu_and_compares_it_with_the_cpu():
     from lockstep.workers.startup import gpu_start
 
-    def check_gpu(backend):
+    def check_gpu(backend, _):
         return [Finding("planted", not backend.tensor_cores, "a lost bit")]
 
     with quick_start(), mock.patch.object(gpu_start, "check_gpu", check_gpu):

@@ -14,13 +14,15 @@ from lockstep.scheduler.drafts import Drafter, Speculation
 from tests.golden import family_jobs, golden
 from tests.gpu.apart import interpreted
 from tests.gpu.ranks import gpu_ranks, quick_start
-from tests.models import FAMILIES
+from tests.models import FAMILIES, LATER_FAMILIES
 from tests.threaded import ThreadedRanks
 
 # Between them: a bias, soft caps, windows, both activations, and every kind of norm.
 CASES = [("qwen2", "A100"), ("gemma2", "H100"), ("qwen3", "shuffled")]
+# And both routers, a shared expert, a dense layer, the clamp, sinks and wide norms.
+CASES += [("glm4_moe", "A100"), ("gpt_oss", "H100"), ("olmoe", "shuffled")]
 if os.environ.get("LOCKSTEP_TEST_ADDERS") == "all":
-    CASES = list(itertools.product(FAMILIES, ADDERS))
+    CASES = list(itertools.product(FAMILIES | LATER_FAMILIES, ADDERS))
 
 
 @pytest.fixture

@@ -81,6 +81,35 @@ def test_tensor_cores_that_keep_too_few_bits_give_way_to_float32_with_the_same_a
     assert gpu.workers[0].readiness.identity == cpu.workers[0].readiness.identity
 
 
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    shape = {"num_hidden_layers": 1, "intermediate_size": 32, "num_attention_heads": 2}
+    folder = tmp_path_factory.mktemp("mixture")
+    return models.write_model(folder, "gpt_oss", num_key_value_heads=1, **shape)
+
+
+@pytest.mark.slow
+@interpreted
+def test_a_mixture_starts_with_its_own_checks_and_replays_graphs_with_whole_experts(mixture):
+    from lockstep.workers.startup import gpu_start
+
+    jobs = [job([5, 60, 7], 2, logprobs=2), job([9], 3), job([70, 3], 2)]
+    with (
+        warnings() as warning,
+        mock.patch.object(gpu_start, "check_gpu", return_value=[]) as check_gpu,
+        mock.patch.object(gpu_start, "failures", wraps=gpu_start.failures) as judged,
+        without("check_head", "check_wire"),
+    ):
+        changes = {"max_length": 5, "enforce_eager": False, "graph_rows": 4}
+        gpu = gpu_ranks(mixture, 2, expert_parallel=True, **SHORT | changes)
+    assert not said(warning) and check_gpu.call_args.args[1] == ["experts", "sinks"]
+    assert {"routing", "experts"} < {found.name for found in judged.call_args.args[0]}
+    counts = gpu.workers[1].decoder.backend.gpu.counts
+    counts.clear()
+    assert bits(scores(gpu, jobs)) == bits(scores(ThreadedRanks(mixture, arithmetic=2), jobs))
+    assert counts["replays"] == 2
+
+
 @pytest.mark.slow
 @interpreted
 def test_a_gpu_that_is_wrong_in_both_modes_is_refused_before_any_load():

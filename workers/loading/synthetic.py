@@ -9,11 +9,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lockstep.kernels import bf16
 from lockstep.kernels.checks.inputs import made_up
+from lockstep.kernels.experts import Clamp, Router
 from lockstep.kernels.interface import Stored
 from lockstep.kernels.rotary import Rope
 from lockstep.workers.loading.source import ModelSource
 from lockstep.workers.model.sharding import Shard
-from lockstep.workers.model.spec import LayerSpec, ModelSpec
+from lockstep.workers.model.spec import LayerSpec, Mixture, ModelSpec
 
 _ROPE = Rope(5e5)
 _SHIFT = 17  # values between the starts of two rows
@@ -21,6 +22,29 @@ _SHIFT = 17  # values between the starts of two rows
 LLAMA_8B = ModelSpec(128256, 4096, 14336, 32, 8, 128, (LayerSpec(_ROPE),) * 32, 1e-5, 128**-0.5)
 
 LLAMA_70B = ModelSpec(128256, 8192, 28672, 64, 8, 128, (LayerSpec(_ROPE),) * 80, 1e-5, 128**-0.5)
+
+_SPARSE = LayerSpec(_ROPE, feed_forward="experts")
+_SPARSE_PAIR = LayerSpec(_ROPE, 128, feed_forward="experts"), _SPARSE
+
+QWEN3_30B = ModelSpec(
+    *(151936, 2048, 0, 32, 4, 128, (_SPARSE,) * 48, 1e-6, 128**-0.5),
+    qk_norm=True,
+    mixture=Mixture(Router(128, 8), 768),
+)
+
+MIXTRAL_8X7B = ModelSpec(
+    *(32000, 4096, 0, 32, 8, 128, (_SPARSE,) * 32, 1e-5, 128**-0.5),
+    mixture=Mixture(Router(8, 2), 14336),
+)
+
+GPT_OSS_120B = ModelSpec(
+    *(201088, 2880, 0, 64, 8, 64, _SPARSE_PAIR * 18, 1e-5, 0.125),
+    qkv_bias=True,
+    output_bias=True,
+    mlp_bias=True,
+    sinks=True,
+    mixture=Mixture(Router(128, 4), 2880, clamp=Clamp(7.0, 1.702)),
+)
 
 SMALL = ModelSpec(
     *(1000, 256, 1024, 16, 4, 64, (LayerSpec(_ROPE, window=200), LayerSpec(_ROPE)), 1e-5, 0.125),

@@ -19,7 +19,7 @@ from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.workers.model.decoder import Decoder
 from lockstep.workers.model.spec import UnfitError
-from lockstep.workers.startup.probe import Probe
+from lockstep.workers.startup.probe import Probe, extras_of
 from lockstep.workers.startup.sizing import (
     WORKING_MEMORY,
     DoesNotFitError,
@@ -128,10 +128,8 @@ class GpuStart:
             ) from None
         finally:
             runner.release()
-        needs, size = (
-            footprint(decoder.spec, decoder.group.size, 2, decoder.shard.layers),
-            self._backend.block_size,
-        )
+        shard, size = decoder.shard, self._backend.block_size
+        needs = footprint(shard.spec, shard.ranks, 2, shard.layers, shard.expert_parallel)
         held = needs.weight_bytes + probe.blocks * size * needs.kv_bytes_per_token
         # The margin is for the sampler's arguments and split attention, which the trial lacks.
         working = max(0, taken - held) + WORKING_MEMORY
@@ -150,7 +148,7 @@ class GpuStart:
         # One rank's fault reaches every rank's sums, so all of them fall back.
         if failed := self._of_any_rank(decoder, check()):
             _fall_back(backend, failed)
-            findings = check_gpu(backend) + check()
+            findings = check_gpu(backend, extras_of(decoder.spec)) + check()
             if failed := self._of_any_rank(decoder, findings):
                 raise _unfit(backend, failed, by_peer=not failures(findings))
 

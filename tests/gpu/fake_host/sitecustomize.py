@@ -17,10 +17,10 @@ def install():
     stand_in.install()
     from lockstep.workers.startup import gpu_start
 
-    def open_gpu(index, sound=gpu_start.open_gpu):
+    def open_gpu(index, extras, sound=gpu_start.open_gpu):
         seat = [index, os.environ["CUDA_VISIBLE_DEVICES"], os.environ["NCCL_SOCKET_IFNAME"]]
         Path(os.environ["SEATS"], str(os.getpid())).write_text(json.dumps(seat))
-        return sound(index)
+        return sound(index, extras)
 
     gpu_start.open_gpu = open_gpu
     started = ranks.quick_start()

@@ -1,7 +1,9 @@
 """Requests through a real worker and scheduler, with no engine around them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -69,6 +71,15 @@ class Answers:
         scores = [score for scores in self.prompt_scores + self.scores for score in scores]
         ranked = [(s.token, s.logprob, s.rank, *sum(s.alternatives, ())) for s in scores]
         return [number for numbers in ranked for number in numbers]
+
+
+@contextmanager
+def counting(owner: type, method: str) -> Iterator[Any]:
+    with mock.patch.object(
+        owner, method, autospec=True, side_effect=getattr(owner, method)
+    ) as calls:
+        yield calls
+        calls.reset_mock()  # It holds the graphs, and they the weights.
 
 
 def same_numbers(name: str, wanted: Sequence[float], *others: Sequence[float]) -> Finding:

@@ -33,7 +33,7 @@ _LONGEST = 131072
 _LOGITS = 129  # rows, enough for the largest tile
 
 
-def _decoding(requests: int) -> Step:
+def decoding(requests: int) -> Step:
     return [(nth * 61 % 150, 1) for nth in range(requests)]
 
 
@@ -41,10 +41,10 @@ def _decoding(requests: int) -> Step:
 _STEPS: list[Step] = [
     [(9000, 1)],
     [(0, 1), (63, 2), (255, 3), (256, 1), (4095, 4)],
-    *map(_decoding, (16, 17, 128, 129, 256)),
+    *map(decoding, (16, 17, 128, 129, 256)),
     [(700, 1), (0, 299)],
     [(100, 600)],
-    [(2000, 200), *[(0, 300)] * 6, *_decoding(48)],
+    [(2000, 200), *[(0, 300)] * 6, *decoding(48)],
 ]
 SMALL_STEPS: list[Step] = [[(515, 1), (0, 2)], [(56, 17)], [(0, 129)]]
 
@@ -62,9 +62,13 @@ class _OneOfMany:
         return torch.stack([values] * self.size)
 
 
-def one_layer(backend: Backend, spec: ModelSpec, ranks: int) -> Decoder:
+def one_layer(
+    backend: Backend, spec: ModelSpec, ranks: int, whole_experts: bool = False
+) -> Decoder:
     """The last rank's part of it."""
-    shard = Shard(spec := replace(spec, layers=spec.layers[:1]), ranks - 1, ranks)
+    shard = Shard(
+        spec := replace(spec, layers=spec.layers[:1]), ranks - 1, ranks, None, whole_experts
+    )
     weights = load_weights(MadeUpWeights(spec), shard, backend)
     return Decoder(shard, weights, backend, _OneOfMany(ranks), _LONGEST)
 
@@ -123,15 +127,20 @@ def _digests(decoder: Decoder, tokens: NDArray[np.int32], layout: Layout) -> NDA
 
 
 def audit_steps(
-    spec: ModelSpec, ranks: int, steps: Sequence[Step], shared: int = 1, dry: bool = False
+    spec: ModelSpec,
+    ranks: int,
+    steps: Sequence[Step],
+    shared: int = 1,
+    dry: bool = False,
+    whole_experts: bool = False,
 ) -> Iterator[Result]:
     """Every value of every kernel's result. The float32 fallback is then held to the same bits."""
     backend, rng = GpuBackend(Gpu(0)), np.random.default_rng(0)
     audited = Audited(backend)
-    decoder = one_layer(backend if dry else audited, spec, ranks)
+    decoder = one_layer(backend if dry else audited, spec, ranks, whole_experts)
     decoder.allocate(shared + max(sum(map(_own_blocks, step)) for step in steps))
     _fill(decoder, rng, np.arange(shared * BLOCK))
-    first, pairs = Shard(spec, ranks - 1, ranks).vocab_start, []
+    first, pairs = decoder.shard.vocab_start, []
     for step in steps:
         layout, rest = _lay_out(rng, step, shared)
         tokens = rng.integers(first, spec.vocab_size, len(layout.slots), np.int32)

@@ -12,7 +12,12 @@ from lockstep.cluster.doctor.full.steps.answers import (
     same_hash,
     same_identity,
 )
-from lockstep.cluster.doctor.full.steps.models import shape, write_model
+from lockstep.cluster.doctor.full.steps.models import (
+    Scored,
+    against_transformers,
+    shape,
+    write_model,
+)
 from lockstep.kernels.checks.findings import Finding
 from lockstep.workers.collectives import Alone
 from lockstep.workers.pipeline import Links
@@ -22,6 +27,18 @@ _SCALED = {"factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 
 _LLAMA_3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_SCALED}
 _WINDOW = {"sliding_window": 200}
 _GEMMA = {"head_dim": 256, "num_attention_heads": 4}
+_GRANITE = {
+    "head_dim": 64,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.125,
+    "logits_scaling": 6.0,
+}
+
+
+def _experts(field: str, count: int, chosen: int) -> dict[str, int]:
+    return {field: count, "num_experts_per_tok": chosen}
+
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "Llama 3.2": {
@@ -59,6 +76,48 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "query_pre_attn_scalar": 64,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    "Granite": {"model_type": "granite", **_GRANITE},
+    "Granite-MoE": {
+        "model_type": "granitemoe",
+        **_GRANITE | _experts("num_local_experts", 32, 8),
+        "intermediate_size": 256,
+    },
+    "Mixtral": {"model_type": "mixtral", **_experts("num_local_experts", 8, 2)},
+    "Qwen2-MoE": {
+        "model_type": "qwen2_moe",
+        **_experts("num_experts", 60, 4),
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 512,
+    },
+    "Qwen3-MoE": {
+        "model_type": "qwen3_moe",
+        **_experts("num_experts", 128, 8),
+        "moe_intermediate_size": 128,
+        "norm_topk_prob": True,
+    },
+    "OLMoE": {
+        "model_type": "olmoe",
+        **_experts("num_experts", 64, 8),
+        "intermediate_size": 128,
+        "num_attention_heads": 4,
+    },
+    "GLM-4.5": {
+        "model_type": "glm4_moe",
+        **_experts("n_routed_experts", 40, 4),
+        "moe_intermediate_size": 256,
+        "n_group": 2,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        **_WINDOW | _experts("num_local_experts", 32, 4),
+        "head_dim": 64,
+        "hidden_size": 320,
+        "intermediate_size": 320,
+        "swiglu_limit": 1.5,
+    },
 }
 
 
@@ -67,7 +126,9 @@ def config_of(name: str, context: Context) -> dict[str, Any]:
     if context.mode == "rehearsal":
         small = shape(100, 32, 64, 2, 2, 1, 16)
         del small["max_position_embeddings"]
-        shrunk = {"sliding_window": 10, "query_pre_attn_scalar": 9}
+        shrunk = {"sliding_window": 10, "query_pre_attn_scalar": 9, "num_experts_per_tok": 2}
+        shrunk |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4)
+        shrunk |= dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 16)
         config |= small | {field: value for field, value in shrunk.items() if field in config}
     return config
 
@@ -103,3 +164,11 @@ def run(name: str, context: Context, tensor_cores: bool = True) -> Iterator[Resu
         cpu = answers(context, cpu_worker(setup), setup)
         yield same_hash(gpu.numbers(), cpu.numbers())
         yield same_identity(gpu, cpu)
+    if setup.spec.needs_arithmetic_2:
+        texts = [
+            Scored(prompt + [s.token for s in answer], [s.logprob for s in scored + answer])
+            for prompt, scored, answer in zip(
+                gpu.prompts, gpu.prompt_scores, gpu.scores, strict=True
+            )
+        ]
+        yield against_transformers(context, setup.source.name, texts, bool(setup.spec.mixture))

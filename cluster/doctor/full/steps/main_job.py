@@ -1,17 +1,15 @@
 """`LLM(..., device="cuda")` gives one answer, however its steps are run, and it is the CPU's."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 from lockstep.cluster.doctor.cpu import SMALL_MODEL, cpu_ranks, has_extension, why_not_on_cpu
 from lockstep.cluster.doctor.full.case import Context, Result
 from lockstep.cluster.doctor.full.rehearsal import later_start
-from lockstep.cluster.doctor.full.steps.answers import same_hash, same_numbers
+from lockstep.cluster.doctor.full.steps.answers import counting, same_hash, same_numbers
 from lockstep.cluster.doctor.full.steps.models import (
     Scored,
     against_transformers,
@@ -67,15 +65,6 @@ def _numbers(results: list[Any]) -> list[float]:
         for table in (*output.logprobs, *(result.prompt_logprobs or [None])[1:]):
             numbers += [n for token, e in table.items() for n in (token, e.logprob, e.rank)]
     return numbers
-
-
-@contextmanager
-def _counting(owner: type, method: str) -> Iterator[Any]:
-    with mock.patch.object(
-        owner, method, autospec=True, side_effect=getattr(owner, method)
-    ) as calls:
-        yield calls
-        calls.reset_mock()  # It holds the graphs, and they the weights.
 
 
 class _Job:
@@ -146,8 +135,8 @@ def run(context: Context) -> Iterator[Result]:
     job = _Job(context, model)
     with (
         job.engine() as llm,
-        _counting(graphs._Graph, "forward") as replays,
-        _counting(graphs.Feed, "into") as fed,
+        counting(graphs._Graph, "forward") as replays,
+        counting(graphs.Feed, "into") as fed,
     ):
         yield f"{name} has started as {(fingerprint := llm.fingerprint)}"
         together = job.answer(llm)
@@ -170,7 +159,8 @@ def run(context: Context) -> Iterator[Result]:
         for result in together
         for output in result.outputs
     ]
-    yield against_transformers(context, model, texts)
+    routed = find_model(Settings(model=model)).spec.mixture is not None
+    yield against_transformers(context, model, texts, routed)
 
     plain = {"enforce_eager": True, "async_scheduling": False}
     drafts = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 
 from lockstep.cluster.doctor.full.case import Context
+from lockstep.kernels import bf16
 from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.gpu.device import Gpu
+from lockstep.workers.loading.layouts import Layouts
 from lockstep.workers.loading.source import ModelSource
 from lockstep.workers.loading.synthetic import MadeUpWeights
 from lockstep.workers.model.families import read_config
@@ -40,8 +42,26 @@ def shape(
     }
 
 
+def _save_by_transformers(config: dict[str, Any], spec: ModelSpec, folder: Path) -> None:
+    """Each family packs its experts in a way of its own, and transformers reads only that."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    auto: Any = transformers.AutoModelForCausalLM
+    model = auto.from_config(transformers.AutoConfig.for_model(**config), dtype=torch.float32)
+    state, made = model.state_dict(), MadeUpWeights(spec).tensors
+    layouts = Layouts(spec, state)
+    for stored_name, tensor in state.items():
+        for name, view in layouts.views(stored_name, tensor.numpy()).items():
+            view[...] = bf16.widen(made[name])
+    model.to(torch.bfloat16).save_pretrained(folder)
+
+
 def write_model(context: Context, config: dict[str, Any]) -> tuple[ModelSource, ModelSpec]:
     folder, spec = Path(tempfile.mkdtemp(dir=context.folder)), read_config(config)[0]
+    if spec.mixture and context.mode != "dry":
+        _save_by_transformers(config, spec, folder)
+        return ModelSource(str(folder), is_folder=True), spec
     (folder / "config.json").write_text(json.dumps(config))
     return MadeUpWeights(spec).write(folder), spec
 
@@ -83,13 +103,19 @@ def _logprobs(model: str, kind: torch.dtype, texts: Sequence[Scored]) -> Any:
     return np.array(logprobs)
 
 
-def against_transformers(context: Context, model: str, texts: Sequence[Scored]) -> Finding:
-    """In float32. Its own error in bf16 sets how far we may be from it."""
+def against_transformers(
+    context: Context, model: str, texts: Sequence[Scored], routed: bool = False
+) -> Finding:
+    """In float32. Its own error in bf16 sets how far we may be from it.
+
+    A `routed` model is judged by the median, since rounding flips a few of its close choices.
+    """
     name = "against transformers"
     if context.mode == "dry":
         return Finding(name, False, "nothing was computed")
     wanted, rough = (_logprobs(model, kind, texts) for kind in (torch.float32, torch.bfloat16))
     ours = np.concatenate([text.logprobs for text in texts])
-    error, their_error = (float(np.sqrt(np.mean((v - wanted) ** 2))) for v in (ours, rough))
+    average, how = (np.median, "median") if routed else (np.mean, "RMS")
+    error, their_error = (float(np.sqrt(average((v - wanted) ** 2))) for v in (ours, rough))
     detail = f"{len(ours)} logprobs are {error:.1e} from float32's, and its own in bf16 "
-    return Finding(name, error <= _ROOM * their_error, f"{detail}{their_error:.1e} (RMS)")
+    return Finding(name, error <= _ROOM * their_error, f"{detail}{their_error:.1e} ({how})")

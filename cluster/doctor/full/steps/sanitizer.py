@@ -13,20 +13,32 @@ from lockstep.cluster.doctor.full.case import CannotRunError, Context, Result
 from lockstep.cluster.doctor.full.steps.binaries import SMALL_STEPS, audit_steps
 from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.checks.sampler import check_sampler
+from lockstep.kernels.experts import Router
 from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.workers.loading.synthetic import SMALL
+from lockstep.workers.model.spec import Mixture
 
 _TOOL = "compute-sanitizer"
 # Sizes that fill no tile, so that every mask is needed.
 _RAGGED = replace(
     SMALL, vocab_size=203, hidden_size=72, intermediate_size=100, heads=3, kv_heads=1, head_dim=24
 )
+_ROUTED = replace(
+    _RAGGED,
+    layers=(replace(SMALL.layers[0], feed_forward="experts"),),
+    mixture=Mixture(Router(3, 2, "sigmoid", shared="gated"), 140, 20),
+    post_norms=False,
+    qk_norm=False,
+    wide_qk_norm=True,
+    sinks=True,
+)
 _FINISHED = "the workload has finished"
 
 
 def _workload() -> Iterator[Result]:
     yield from audit_steps(_RAGGED, 1, [*SMALL_STEPS, [(0, 3)] * 6])
+    yield from audit_steps(_ROUTED, 1, SMALL_STEPS)
     yield check_sampler(GpuBackend(Gpu(0)), 4099, 8)
 
 

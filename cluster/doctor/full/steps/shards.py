@@ -16,6 +16,7 @@ from lockstep.cluster.doctor.full.rehearsal import later_start, start_rehearsal
 from lockstep.cluster.doctor.full.steps.answers import (
     KV_CACHE_BYTES,
     Answers,
+    counting,
     same_identity,
     same_numbers,
 )
@@ -25,6 +26,7 @@ from lockstep.cluster.doctor.quick_rank import check_collectives
 from lockstep.kernels.checks.findings import Finding, same_bits
 from lockstep.kernels.interface import Array
 from lockstep.workers.collectives import Alone, Group, TorchGroup
+from lockstep.workers.step import graphs
 from lockstep.workers.worker import Seat, Worker, WorkerSetup
 
 _MOST_GPUS = 8
@@ -102,10 +104,16 @@ def _answers(context: Context, setup: WorkerSetup, group: Group, gpu: int = 0) -
 
 
 @functools.cache
-def _one_rank(context: Context) -> tuple[WorkerSetup, Answers]:
-    """At TP 3, the ranks get unequal shares of the heads and of the vocabulary."""
+def _one_rank(context: Context, experts: bool = False) -> tuple[WorkerSetup, Answers]:
+    """At TP 3, the ranks get unequal shares of the heads, the vocabulary and the experts, and one
+    gets nothing of the shared expert."""
     sizes = context.size((32003, 1024, 3584, 2, 32, 8, 128), (101, 32, 512, 1, 8, 2, 16))
-    source, spec = write_model(context, shape(*sizes) | {"model_type": "qwen2"})
+    config = shape(*sizes) | {"model_type": "qwen2"}
+    if experts:
+        count, chosen, inner = context.size((20, 4, 600), (4, 2, 260))
+        config |= {"model_type": "qwen2_moe", "num_experts": count, "num_experts_per_tok": chosen}
+        config |= {"moe_intermediate_size": inner, "shared_expert_intermediate_size": 144}
+    source, spec = write_model(context, config)
     setup = WorkerSetup(
         *(source, spec, context.size(1200, 64), KV_CACHE_BYTES),
         device="cuda",
@@ -129,6 +137,23 @@ def on_one_gpu(size: int, context: Context) -> Iterator[Result]:
     with later_start(context):
         ranks = _in_threads(size, functools.partial(_answers, context, setup))
     yield from _compare(alone, ranks)
+
+
+def experts_on_one_gpu(whole: bool, context: Context) -> Iterator[Result]:
+    setup, alone = _one_rank(context, experts=True)
+    own = replace(setup, expert_parallel=whole)
+    with later_start(context):
+        ranks = _in_threads(3, functools.partial(_answers, context, own))
+    yield from _compare(alone, ranks)
+
+
+def experts_in_graphs(context: Context) -> Iterator[Result]:
+    """A graph is captured on rows that choose no expert, and each replay has other routes."""
+    setup, eager = _one_rank(context, experts=True)
+    with later_start(context), counting(graphs._Graph, "forward") as replays:
+        got = _answers(context, replace(setup, enforce_eager=False), Alone())
+        yield Finding("graphs", replays.call_count > 0, f"{replays.call_count} steps replayed one")
+    yield same_numbers("against eager steps", eager.numbers(), got.numbers())
 
 
 def _rank(place: Place, context: Context, work: Callable[..., Iterator[Any]], *given: Any) -> Any:
