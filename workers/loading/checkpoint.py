@@ -180,7 +180,8 @@ class Checkpoint:
         self.files = [file for file, _ in opened]
         self.tensors: dict[str, Stored] = {}
         self._spare_head: Stored | None = None
-        wanted, stored_names = Shard(spec).parts(), {}
+        wanted = Shard(spec).parts()
+        stored_names: dict[str, str] = {}
         layouts = Layouts(spec, (name for _, tensors in opened for name, _ in tensors))
         for file, tensors in opened:
             for stored_name, tensor in tensors:

@@ -3,10 +3,11 @@
 import pytest
 
 from lockstep import LLM, SamplingParams
-from lockstep.kernels.cpu.backend import instruction_sets
+from lockstep.kernels.cpu.backend import CpuBackend, instruction_sets
 from lockstep.kernels.reference.backend import ReferenceBackend
 from lockstep.scheduler.drafts import Speculation
 from lockstep.workers import worker
+from lockstep.workers.model.spec import UnfitError
 from tests.bits import digest
 from tests.golden import family_jobs, golden
 from tests.models import EXPERT_FAMILIES, LATER_FAMILIES, VOCABULARY
@@ -72,6 +73,20 @@ def test_gloo_with_the_narrow_wire_and_reduce_scatter(family_model):
     for rank in group.workers:
         rank.decoder.scatter_rows = 100
     assert group.digests(family_jobs()) == HASHES["glm4_moe"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "user", "other"),
+    [("expert_sums", "mixtral", "granite"), ("norm_across_heads", "olmoe", "mixtral")],
+)
+def test_a_wrong_kernel_stops_only_models_that_use_it(
+    family_model, kernel, user, other, monkeypatch
+):
+    sound = getattr(CpuBackend, kernel)
+    monkeypatch.setattr(CpuBackend, kernel, lambda *arguments: sound(*arguments) * 2)
+    ThreadedRanks(family_model(other), arithmetic=2)
+    with pytest.raises(UnfitError, match="failed their known-answer test"):
+        ThreadedRanks(family_model(user), arithmetic=2)
 
 
 @pytest.mark.slow

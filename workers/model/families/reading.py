@@ -59,7 +59,7 @@ def read_config(config: Mapping[str, Any]) -> tuple[ModelSpec, int]:
     """The spec and the longest context, or a `ModelError` for what Lockstep would get wrong."""
     family, fields = family_and_fields(config)
     hidden = fields.even("hidden_size")
-    of_blocks = {"intermediate_size": 0} | KINDS[family.mixer].read(fields)
+    of_blocks: dict[str, Any] = {"intermediate_size": 0} | KINDS[family.mixer].read(fields)
     layers = _layers(family, fields, of_blocks["head_dim"])
     for kind in dict.fromkeys(layer.feed_forward for layer in layers):
         of_blocks |= KINDS[kind].read(fields)
