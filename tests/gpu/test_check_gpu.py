@@ -123,7 +123,7 @@ def test_each_planted_fault_is_caught_by_its_step(checkout):
     assert "without graphs, in chunks, through preemption" in wrong["the main job"], text
     assert "against the CPU" in wrong["the main job"], text
     sound = {"this host", "NCCL's collectives", "experts in graphs"}
-    sound |= {"a TP 2 shard of Qwen3-30B-A3B", "a TP 4 shard of Mixtral-8x7B"}
+    sound |= {"a TP 2 shard of Qwen3-30B-A3B", "a TP 8 shard of Mixtral-8x7B"}
     assert set(cases(report, "passed")) == sound, text
     assert list(cases(report, "cannot run here")) == ["TP across GPUs", "two stages"], text
 

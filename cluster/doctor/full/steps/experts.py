@@ -24,14 +24,13 @@ MODELS = {"Qwen3-30B-A3B": QWEN3_30B, "Mixtral-8x7B": MIXTRAL_8X7B, "gpt-oss-120
 
 SHARDS = {
     "a TP 2 shard of Qwen3-30B-A3B": (QWEN3_30B, 2, False),
-    "a TP 4 shard of Mixtral-8x7B": (MIXTRAL_8X7B, 4, False),
+    "a TP 8 shard of Mixtral-8x7B": (MIXTRAL_8X7B, 8, False),
     "an eighth of gpt-oss-120b's experts": (GPT_OSS_120B, 8, True),
 }
 """They have the whole models' binaries for experts, and the reference loads them much sooner."""
 
-# Each model's experts meet every tile, and attention is split and whole.
-_STEPS: list[Step] = [[(9000, 1)], *map(decoding, (16, 64)), [(700, 1), (0, 299)], [(0, 70)] * 30]
-_REHEARSED_STEPS: list[Step] = [[(515, 1), (0, 2)]]
+_VOCABULARY = 8192  # The dense models' cases have real ones.
+_PROMPT = 43
 
 
 def known_answers(context: Context) -> Iterator[Result]:
@@ -52,10 +51,18 @@ def _shrunk(spec: ModelSpec, ranks: int, whole: bool) -> ModelSpec:
     return replace(spec, mixture=mixture, **sizes)
 
 
+def _steps(spec: ModelSpec) -> list[Step]:
+    """Attention split and whole, and as many rows as take the experts to each larger tile."""
+    assert spec.mixture is not None
+    router, (_, *larger) = spec.mixture.router, GpuBackend.tile_rows
+    rows = [least * router.experts // (2 * router.chosen) for least in larger]
+    return [[(9000, 1)], decoding(16), *([(70, _PROMPT)] * -(-n // _PROMPT) for n in rows)]
+
+
 def serve(name: str, context: Context) -> Iterator[Result]:
     spec, ranks, whole = SHARDS[name]
-    spec = context.size(spec, _shrunk(spec, ranks, whole))
-    steps, shared = context.size((_STEPS, 61), (_REHEARSED_STEPS, 1))
+    spec = context.size(replace(spec, vocab_size=_VOCABULARY), _shrunk(spec, ranks, whole))
+    steps, shared = context.size((_steps(spec), 61), ([[(515, 1), (0, 2)]], 1))
     return audit_steps(spec, ranks, steps, shared, context.mode == "dry", whole)
 
 
