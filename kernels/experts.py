@@ -9,8 +9,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 MOST_EXPERTS = 1024
-MOST_CHOSEN = 32
-"""Of the routed experts, by one token."""
+MOST_CHOSEN = 15
+"""Of the routed experts, by one token. With the shared one, its sums stay under 2^55."""
 
 
 class Router(Struct, frozen=True):

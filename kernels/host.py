@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -70,3 +71,14 @@ def pages(size: int) -> NDArray[np.uint8]:
     whole = np.frombuffer(memory, np.uint8)
     skip = -whole.ctypes.data % HUGE_PAGE
     return whole[skip : skip + size]
+
+
+def clear(part: NDArray[np.uint8]) -> None:
+    """Zeroes some of what `pages` gave. Whole huge pages go back to the system."""
+    address = part.ctypes.data
+    begin = min(-address % HUGE_PAGE, len(part))
+    end = begin + (len(part) - begin) // HUGE_PAGE * HUGE_PAGE
+    part[:begin] = part[end:] = 0
+    if end > begin:
+        whole: Any = part.base
+        whole.base.obj.madvise(mmap.MADV_DONTNEED, address + begin - whole.ctypes.data, end - begin)

@@ -31,7 +31,7 @@ from lockstep.scheduler.messages import Chunk
 from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.worker import Seat
 
-_PASSED_ON = ("HF_", "NCCL_", "LOCKSTEP_ISA")
+_PASSED_ON = ("HF_", "NCCL_", "LOCKSTEP_ISA", "LOCKSTEP_WEIGHT_BITS")
 _DEATH_NOTICE_SECONDS = 1.5
 _SCOUT_SECONDS = 3
 _TIMED_TOKENS = 32  # They fit the one block that the smallest cache has.

@@ -30,7 +30,9 @@ from lockstep.kernels.sampling import SampleBatch, Samples
 
 _T = TypeVar("_T")
 
-_PANEL = _cpu.PANEL
+COMPACT_SHARE = 0.8
+"""Of a matrix's size in bf16. One that would take more in 12 bits stays as it is."""
+
 _SHARED = "none", "plain", "gated"
 
 
@@ -50,6 +52,13 @@ def chosen_instruction_set(arithmetic: int = 1) -> str:
     return next(other for other in every[every.index(name) :] if other in available)
 
 
+def wants_compact_weights() -> bool:
+    bits = os.environ.get("LOCKSTEP_WEIGHT_BITS") or "12"
+    if bits not in ("12", "16"):
+        raise ValueError(f"LOCKSTEP_WEIGHT_BITS is {bits!r}; it may be 12 or 16")
+    return bits == "12"
+
+
 def _native(router: Router) -> _cpu.Router:
     return _cpu.Router.checked(
         *(router.experts, router.chosen, router.scoring == "sigmoid", router.renormalised),
@@ -67,9 +76,10 @@ class CpuBackend:
         ranks_on_host: int = 1,
         arithmetic: int = 1,
         multiplier_rows: int | None = None,
+        compact_share: float | None = None,
     ) -> None:
         """From `multiplier_rows` rows on, arithmetic 2 uses instructions such as AMX's. By default
-        that is measured: it changes no bit."""
+        that is measured. Neither it nor `compact_share` changes a bit."""
         self.isa = isa or chosen_instruction_set(arithmetic)
         self.arithmetic, self.device_class = arithmetic, "cpu" if arithmetic == 1 else ANY_DEVICE
         self._device = _cpu.Device(self.isa, threads, arithmetic)
@@ -79,7 +89,9 @@ class CpuBackend:
         if self.multiplier_rows:
             self._device.use_multiplier_from(self.multiplier_rows)
         self._ranks_on_host = ranks_on_host
-        self._packer = Packer(self._device, arithmetic)
+        if compact_share is None:
+            compact_share = COMPACT_SHARE * (wants_compact_weights() and self.isa != "portable")
+        self._packer = Packer(self._device, arithmetic, compact_share)
         self._kept: dict[str, NDArray[np.uint8]] = {}
         self._reusing = False
 
@@ -139,14 +151,12 @@ class CpuBackend:
         return host.pages(2 * math.prod(shape)).view(np.uint16).reshape(shape)
 
     def embed(self, table: CpuMatrix, rows: Array, scale: float) -> Stream:
-        inside = (rows >= 0) & (rows < table.outputs)
-        rows = rows * inside
-        pairs = np.ascontiguousarray(table.panels[rows // _PANEL, :, rows % _PANEL])
-        residual = bf16.widen(pairs.view(np.uint16))
+        weights = np.empty((len(rows), table.inputs), np.uint16)
+        self._device.gather(table.native, rows, weights)
+        residual = bf16.widen(weights)
         if scale != 1:
             with np.errstate(all="ignore"):
                 residual *= np.float32(scale)
-        residual[~inside] = 0
         return Stream(residual, np.zeros(len(rows), np.int32), np.zeros(len(rows), np.uint32))
 
     def as_int64(self, values: Array) -> Array:

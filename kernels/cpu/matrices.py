@@ -35,14 +35,16 @@ def _from_first(borders: Sequence[int]) -> NDArray[np.int32]:
 @dataclass(frozen=True, slots=True)
 class CpuMatrix:
     native: _cpu.Matrix
-    panels: NDArray[np.uint32]  # [outputs / 16, inputs / 2, 16] pairs of bf16
     outputs: int
+    inputs: int
     slices: NDArray[np.int32]  # their borders
+    compact: bool
 
 
 class Packer:
-    def __init__(self, device: _cpu.Device, arithmetic: int) -> None:
-        self._device, self._arithmetic = device, arithmetic
+    def __init__(self, device: _cpu.Device, arithmetic: int, compact_share: float) -> None:
+        """A matrix is made compact if it then takes at most `compact_share` of its size in bf16."""
+        self._device, self._arithmetic, self.compact_share = device, arithmetic, compact_share
         self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
 
     def _panels(self, outputs: int, inputs: int) -> NDArray[np.uint32]:
@@ -50,8 +52,40 @@ class Packer:
         size = outputs * inputs * 2
         if size > len(self._slab):
             self._slab = host.pages(max(size, _SLAB))
+        return self._slab[:size].view(np.uint32).reshape(outputs // _PANEL, inputs // 2, _PANEL)
+
+    def _compacted(
+        self, panels: NDArray[np.uint32], borders: Sequence[int]
+    ) -> NDArray[np.int32] | None:
+        """Its escapes, or None if it stays bf16."""
+        count, inputs = len(panels), 2 * panels.shape[1]
+        room = self.compact_share * panels.size - count * _cpu.panel_words(inputs, True)
+        if room < 0 or inputs > _cpu.MOST_COMPACT_INPUTS or any(at % _cpu.QUAD for at in borders):
+            return None
+        tables, counts = np.empty((count, 16), np.uint8), np.zeros(count, np.int32)
+        self._device.compact(panels, tables, counts, None)
+        if (most := int(counts.sum())) * _cpu.ESCAPE_WORDS > room:
+            return None
+        escapes = np.empty((most + 1, _cpu.ESCAPE_WORDS), np.int32)
+        self._device.compact(panels, tables, counts, escapes)
+        return escapes
+
+    def _finished(
+        self,
+        panels: NDArray[np.uint32],
+        borders: Sequence[int],
+        bias: NDArray[np.float32] | None,
+        outputs: int,
+        gated: bool,
+    ) -> CpuMatrix:
+        """Takes what it needs of the slab, where `panels` lie."""
+        escapes, inputs = self._compacted(panels, borders), 2 * panels.shape[1]
+        size = 4 * len(panels) * _cpu.panel_words(inputs, escapes is not None)
+        host.clear(self._slab[size : panels.nbytes])
         memory, self._slab = self._slab[:size], self._slab[size:]
-        return memory.view(np.uint32).reshape(outputs // _PANEL, inputs // 2, _PANEL)
+        words, groups = memory.view(np.uint32).reshape(len(panels), -1), self._groups(borders)
+        native = _cpu.Matrix(words, escapes, bias, groups, outputs, inputs, gated)
+        return CpuMatrix(native, outputs, inputs, _from_first(borders), escapes is not None)
 
     def _groups(self, borders: Sequence[int]) -> NDArray[np.int32] | None:
         return _from_first(group_borders(borders)) if self._arithmetic == 2 else None
@@ -76,8 +110,7 @@ class Packer:
             self._pack(part, panels, groups, row, 0, 1)
             row += each or len(part)
         bias = None if bias is None else _padded(bias, outputs)
-        native = _cpu.Matrix(panels, bias, groups, outputs, False)
-        return CpuMatrix(native, panels, outputs, _from_first(borders))
+        return self._finished(panels, borders, bias, outputs, False)
 
     def gated(
         self,
@@ -95,8 +128,7 @@ class Packer:
         if bias is not None:
             halves = [_padded(half, rows).reshape(-1, _PANEL) for half in np.split(bias, 2, -1)]
             bias = np.stack(halves, axis=1).ravel()
-        native = _cpu.Matrix(panels, bias, groups, outputs, True)
-        return CpuMatrix(native, panels, outputs, _from_first([0, inputs]))
+        return self._finished(panels, [0, inputs], bias, outputs, True)
 
     def experts(self, weights: ExpertWeights) -> _cpu.Experts:
         count, bias, kind = len(weights.gate), weights.down_bias, weights.activation

@@ -3,19 +3,31 @@ import pytest
 
 from lockstep.kernels.cpu import backend as cpu
 
+NEVER = 1 << 30
+BF16, COMPACT = 0, 9  # However many escapes that takes.
+
 
 @pytest.fixture(scope="module")
 def backends():
-    return [cpu.CpuBackend(threads, isa) for isa in cpu.instruction_sets() for threads in (1, 3)]
+    return [
+        cpu.CpuBackend(threads, isa, compact_share=share)
+        for isa in cpu.instruction_sets()
+        for threads, share in ((1, BF16), (3, BF16), (2, COMPACT))
+    ]
 
 
 @pytest.fixture(scope="module")
 def builds():
     """Of arithmetic 2. The multiplier takes no rows, or those of a tile or more, or any."""
     return [
-        cpu.CpuBackend(threads, isa, arithmetic=2, multiplier_rows=rows)
+        cpu.CpuBackend(threads, isa, arithmetic=2, multiplier_rows=rows, compact_share=share)
         for isa in cpu.instruction_sets(2)
-        for threads, rows in ((1, 1 << 30), (2, 6), (3, 1))
+        for threads, rows, share in (
+            (1, NEVER, BF16),
+            (2, 6, COMPACT),
+            (3, 1, BF16),
+            (1, NEVER, COMPACT),
+        )
     ]
 
 

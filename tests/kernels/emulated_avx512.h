@@ -9,6 +9,7 @@
 typedef float __m512 __attribute__((vector_size(64)));
 typedef double __m512d __attribute__((vector_size(64)));
 typedef uint32_t __m512bh __attribute__((vector_size(64)));
+typedef uint8_t SixtyFourBytes __attribute__((vector_size(64)));
 
 namespace lockstep {
 namespace {
@@ -37,6 +38,31 @@ LOCKSTEP_INLINE __m512d load_doubles(const float* p) {
                                                                    __m512bh b) {
   c = fma((__m512)(a & 0xFFFF0000), (__m512)(b & 0xFFFF0000), c);
   return fma((__m512)(a << 16), (__m512)(b << 16), c);
+}
+
+template <class Bytes>
+__attribute__((noinline)) Bytes look_up(const uint8_t* table, Bytes indices) {
+  for (int i = 0; i < 64; ++i) indices[i] = indices[i] & 128 ? 0 : table[indices[i] & 15];
+  return indices;
+}
+
+// These two work within each 16 bytes.
+template <int Half, class Bytes>
+__attribute__((noinline)) Bytes join_bytes(Bytes lows, Bytes highs) {
+  Bytes joined;
+  for (int i = 0; i < 64; ++i)
+    joined[i] = (i % 2 ? highs : lows)[i / 16 * 16 + 8 * Half + i % 16 / 2];
+  return joined;
+}
+
+template <class Shorts>
+__attribute__((noinline)) SixtyFourBytes to_bytes(Shorts a, Shorts b) {
+  SixtyFourBytes bytes;
+  for (int i = 0; i < 64; ++i) {
+    const int16_t value = (i % 16 < 8 ? a : b)[i / 16 * 8 + i % 8];
+    bytes[i] = value < 0 ? 0 : value > 255 ? 255 : value;
+  }
+  return bytes;
 }
 
 template <class Pairs, class Sums>

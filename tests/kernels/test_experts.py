@@ -5,7 +5,7 @@ import pytest
 
 from lockstep.kernels import bf16
 from lockstep.kernels.cpu.backend import CpuBackend
-from lockstep.kernels.experts import MOST_EXPERTS, Clamp, ExpertWeights, Router, Routes
+from lockstep.kernels.experts import MOST_CHOSEN, MOST_EXPERTS, Clamp, ExpertWeights, Router, Routes
 from lockstep.kernels.interface import TAIL, WideNorms
 from tests.kernels.arrays import agree, fenced, floats, on_grids, seeded, spread, stream
 
@@ -13,7 +13,7 @@ ROUTERS = [
     Router(1, 1),
     Router(7, 3),
     Router(60, 4, renormalised=False, shared="gated"),
-    Router(MOST_EXPERTS, 32, shared="gated"),
+    Router(MOST_EXPERTS, MOST_CHOSEN, shared="gated"),
     Router(13, 13, "sigmoid", renormalised=False),
     Router(160, 8, "sigmoid", scale=2.5, shared="plain"),
     Router(24, 5, "sigmoid", scale=1.3, groups=4, kept_groups=2, shared="plain"),

@@ -4,7 +4,8 @@
 #include <algorithm>
 
 #include "buffer.h"
-#include "ops.h"
+#include "indices.h"
+#include "pack.h"
 
 namespace lockstep {
 
@@ -30,18 +31,31 @@ struct GroupBuffer {
   Groups groups;
 };
 
-// Packed weights, checked once.
+// Packed weights, checked once. The panels are compact if they come with a list of escapes.
 struct PackedMatrix {
-  PackedMatrix(Array panels_in, Array bias_in, Array groups_in, int outputs, bool gated)
-      : panels("panels", panels_in, {panels_of(outputs) * (gated ? 2 : 1), kAny, kPanel}),
+  PackedMatrix(Array panels_in, Array escapes_in, Array bias_in, Array groups_in, int outputs,
+               int inputs, bool gated)
+      : panels("panels", panels_in,
+               {panels_of(outputs) * (gated ? 2 : 1), panel_words(inputs, !escapes_in.is_none())}),
+        escapes("escapes", escapes_in, {kAny, kEscapeWords}),
         bias("bias", bias_in, {int64_t(panels.size()) * kPanel}),
-        groups(groups_in, 2 * panels.size(1)),
-        matrix{panels.data(), outputs, 2 * panels.size(1), bias.data(), groups.groups},
+        groups(groups_in, inputs),
+        matrix{panels.data(),
+               size_t(panels.size(1)),
+               reinterpret_cast<const Escape*>(escapes.data()),
+               outputs,
+               inputs,
+               bias.data(),
+               groups.groups},
         gated(gated) {
-    require(matrix.inputs > 0, "a matrix needs inputs");
+    require(inputs > 0 && inputs % 2 == 0, "a matrix needs pairs of inputs");
+    require(escapes_in.is_none() || (matrix.escapes && whole_quads(&inputs, 1) &&
+                                     whole_quads(groups.borders.data(), groups.borders.size())),
+            "compact weights must be cut into whole quads");
   }
 
   Buffer<const uint32_t> panels;
+  Buffer<const int32_t> escapes;
   Buffer<const float> bias;
   GroupBuffer groups;
   Matrix matrix;

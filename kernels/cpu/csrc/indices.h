@@ -12,6 +12,11 @@ inline bool all_below(const int32_t* values, int64_t count, int64_t limit) {
   return std::all_of(values, values + count, [&](int32_t v) { return v >= 0 && v < limit; });
 }
 
+inline bool whole_quads(const int32_t* borders, int count) {
+  return std::all_of(borders, borders + count,
+                     [](int32_t at) { return at % (2 * kQuadPairs) == 0; });
+}
+
 template <class Op>
 void check_indices(const Op&) {}
 
@@ -27,6 +32,7 @@ inline void check_slices(const Matrix& matrix, const int32_t* borders, int slice
           "the slices must cover the inputs");
   for (int s = 0; s < slices; ++s)
     require(borders[s] < borders[s + 1] && borders[s] % 2 == 0, "slices must be whole pairs");
+  require(!matrix.escapes || whole_quads(borders, slices), "slices must be whole quads");
   const Groups groups = matrix.groups;
   const int32_t* end = groups.borders + groups.count + 1;
   require(!groups.count || std::includes(groups.borders, end, borders, borders + slices + 1),

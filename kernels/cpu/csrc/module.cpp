@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "arguments.h"
 #include "dispatch.h"
 #include "exchange.h"
@@ -50,6 +52,29 @@ class Device {
               size_t(source.strides[0]), first_output, panel_step,
               reinterpret_cast<bf16*>(panels.data()) + size_t(first_panel) * kPanel * inputs,
               groups.groups, kernels_.to_grids});
+  }
+
+  // Without `escapes`, it only fills in the tables and the counts.
+  void compact(Array panels_in, Array tables_in, Array counts_in, Array escapes_in) {
+    const Buffer<uint32_t> panels("panels", panels_in, {kAny, kAny, kPanel});
+    const int count = panels.size(), pairs = panels.size(1);
+    require(pairs > 0 && pairs % kQuadPairs == 0 && pairs <= kMostCompactInputs / 2,
+            "these panels cannot be made compact");
+    const Buffer<uint8_t> tables("tables", tables_in, {count, 16});
+    const Buffer<int32_t> counts("counts", counts_in, {count});
+    const Buffer<int32_t> escapes(
+        "escapes", escapes_in,
+        {std::accumulate(counts.data(), counts.data() + count, int64_t(1)), kEscapeWords});
+    call(escapes_in.is_none() ? survey : lockstep::compact,
+         Compaction{&kernels_, panels.data(), count, pairs, tables.data(), counts.data(),
+                    reinterpret_cast<Escape*>(escapes.data())});
+  }
+
+  void gather(const PackedMatrix& w, Array rows_in, Array out_in) {
+    const Buffer<const int32_t> rows("rows", rows_in, {kAny});
+    const Buffer<bf16> out("out", out_in, {rows.size(), w.matrix.inputs});
+    call(lockstep::gather, Gather{&kernels_, own(w), rows.data(), rows.size(),
+                                  reinterpret_cast<uint32_t*>(out.data())});
   }
 
   void matmul(Array x_in, const PackedMatrix& w, float softcap, Array out_in) {
@@ -292,6 +317,10 @@ NB_MODULE(_cpu, m) {
   nb::set_leak_warnings(false);  // An engine may well be alive when the interpreter exits.
   m.attr("PANEL") = kPanel;
   m.attr("BLOCK") = kBlock;
+  m.attr("QUAD") = 2 * kQuadPairs;
+  m.attr("ESCAPE_WORDS") = kEscapeWords;
+  m.attr("MOST_COMPACT_INPUTS") = kMostCompactInputs;
+  m.def("panel_words", panel_words);
   m.def("page_size", page_size);
   m.def("instruction_sets", [](int version) {
     std::vector<std::string> names;
@@ -300,8 +329,8 @@ NB_MODULE(_cpu, m) {
   });
 
   nb::class_<PackedMatrix>(m, "Matrix")
-      .def(nb::init<Array, Array, Array, int, bool>(), "panels"_a, "bias"_a.none(),
-           "groups"_a.none(), "outputs"_a, "gated"_a);
+      .def(nb::init<Array, Array, Array, Array, int, int, bool>(), "panels"_a, "escapes"_a.none(),
+           "bias"_a.none(), "groups"_a.none(), "outputs"_a, "inputs"_a, "gated"_a);
 
   nb::class_<PackedExperts>(m, "Experts")
       .def(nb::init<int, int, const PackedMatrix&, const PackedMatrix&, Array, int, float, float>(),
@@ -315,6 +344,8 @@ NB_MODULE(_cpu, m) {
       .def("use_multiplier_from", &Device::use_multiplier_from)
       .def("pack", &Device::pack, "source"_a, "stored"_a, "panels"_a, "groups"_a.none(),
            "first_output"_a, "first_panel"_a, "panel_step"_a)
+      .def("compact", &Device::compact, "panels"_a, "tables"_a, "counts"_a, "escapes"_a.none())
+      .def("gather", &Device::gather)
       .def("matmul", &Device::matmul)
       .def("gated_matmul", &Device::gated_matmul)
       .def("exact_matmul", &Device::exact_matmul)

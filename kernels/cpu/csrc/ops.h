@@ -38,9 +38,26 @@ struct Groups {
   int count;  // 0 in arithmetic 1.
 };
 
+// A compact panel is this, and then its quads. vector/compact.h has the format.
+struct alignas(64) CompactHeader {
+  uint8_t table[16];
+  int32_t escaped_quad;  // The first.
+  int32_t escape;        // Its number in the matrix's list.
+};
+
+constexpr int kQuadPairs = 4;
+constexpr int kQuadBytes = 3 * kQuadPairs * kPanel;
+
+struct Escape {
+  int32_t next_quad;
+  uint8_t highs[2 * kQuadPairs * kPanel];
+};
+
 struct Matrix {
   const uint32_t* panels;
-  int outputs;  // For a gated matrix, of the gate alone. Gate and up panels alternate.
+  size_t panel_stride;
+  const Escape* escapes;  // Null unless the panels are compact.
+  int outputs;            // For a gated matrix, of the gate alone. Gate and up panels alternate.
   int inputs;
   const float* bias;  // Laid out and padded as the panels' outputs are, or null.
   Groups groups;
@@ -205,6 +222,11 @@ struct Kernels {
   void (*rotate_and_cache)(const Context&, const RotateAndCache&);
   void (*attention)(const Context&, const Attention&);
   void (*to_grids)(const bf16* x, bf16* out, Groups);
+  int (*choose_table)(const uint32_t* panel, int pairs, uint8_t* table);
+  void (*compact_panel)(const uint32_t* panel, int pairs, const uint8_t* table, Escape* escapes,
+                        int first, void* out);
+  void (*expand)(const void* panel, const Escape*, int first, int count, uint32_t* out,
+                 const char* ahead);
 
   // The sampler's passes over a row of logits. A token's share is exp(logit - max), and its weight
   // is floor(share * 2^40).

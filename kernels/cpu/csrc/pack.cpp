@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <numeric>
+#include <vector>
 
 namespace lockstep {
 namespace {
@@ -58,6 +60,53 @@ void pack(const Context& context, const Pack& op) {
     for (size_t i = 0; i < inputs; i += 2)
       for (int lane = from; lane < to; ++lane)
         std::memcpy(out + i * kPanel + 2 * lane, rounded + lane * inputs + i, 2 * sizeof(bf16));
+  });
+}
+
+void survey(const Context& context, const Compaction& op) {
+  context.pool.run(op.count, [&](int panel, int) {
+    const uint32_t* own = op.panels + size_t(panel) * op.pairs * kPanel;
+    op.counts[panel] =
+        std::min(op.kernels->choose_table(own, op.pairs, op.tables + 16 * size_t(panel)),
+                 op.pairs / kQuadPairs);
+  });
+}
+
+void compact(const Context& context, const Compaction& op) {
+  Pool& pool = context.pool;
+  const size_t from = panel_words(2 * op.pairs, false), to = panel_words(2 * op.pairs, true);
+  std::vector<int32_t> firsts(op.count);
+  std::exclusive_scan(op.counts, op.counts + op.count, firsts.begin(), 0);
+  pool.reserve(from * sizeof(uint32_t));
+  // A wave writes only over panels that earlier waves have read, or else is one panel, from a copy.
+  for (int begin = 0, end; begin < op.count; begin = end) {
+    end = std::clamp<int64_t>(begin * from / to, begin + 1, op.count);
+    pool.run(end - begin, [&](int task, int thread) {
+      const size_t panel = begin + task;
+      const void* own = op.panels + panel * from;
+      if (end == begin + 1) own = std::memcpy(pool.scratch(thread), own, from * sizeof(uint32_t));
+      op.kernels->compact_panel(static_cast<const uint32_t*>(own), op.pairs, op.tables + 16 * panel,
+                                op.escapes, firsts[panel], op.panels + panel * to);
+    });
+  }
+}
+
+void gather(const Context& context, const Gather& op) {
+  const Matrix& matrix = op.matrix;
+  const int pairs = matrix.inputs / 2;
+  context.pool.reserve(size_t(pairs) * kPanel * sizeof(uint32_t));
+  context.pool.run(op.count, [&](int task, int thread) {
+    const int row = op.rows[task];
+    uint32_t* out = op.out + size_t(task) * pairs;
+    if (row < 0 || row >= matrix.outputs) return void(std::fill_n(out, pairs, 0));
+    const uint32_t* panel = matrix.panels + row / kPanel * matrix.panel_stride;
+    if (matrix.escapes) {
+      uint32_t* room = static_cast<uint32_t*>(context.pool.scratch(thread));
+      op.kernels->expand(panel, matrix.escapes, 0, pairs / kQuadPairs, room,
+                         reinterpret_cast<const char*>(panel));
+      panel = room;
+    }
+    for (int pair = 0; pair < pairs; ++pair) out[pair] = panel[pair * kPanel + row % kPanel];
   });
 }
 

@@ -22,5 +22,22 @@ LOCKSTEP_INLINE __m256i nearest_integers(__m256 v) { return _mm256_cvtps_epi32(v
 
 LOCKSTEP_INLINE __m256d load_doubles(const float* p) { return _mm256_cvtps_pd(_mm_loadu_ps(p)); }
 
+template <class Bytes>
+LOCKSTEP_INLINE Bytes look_up(const uint8_t* table, Bytes indices) {
+  return (Bytes)_mm256_shuffle_epi8(
+      _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table)), (__m256i)indices);
+}
+
+template <int Half, class Bytes>
+LOCKSTEP_INLINE __m256i join_bytes(Bytes lows, Bytes highs) {
+  return Half ? _mm256_unpackhi_epi8((__m256i)lows, (__m256i)highs)
+              : _mm256_unpacklo_epi8((__m256i)lows, (__m256i)highs);
+}
+
+template <class Shorts>
+LOCKSTEP_INLINE __m256i to_bytes(Shorts a, Shorts b) {
+  return _mm256_packus_epi16((__m256i)a, (__m256i)b);
+}
+
 }  // namespace
 }  // namespace lockstep

@@ -22,6 +22,23 @@ LOCKSTEP_INLINE __m512i nearest_integers(__m512 v) { return _mm512_cvtps_epi32(v
 
 LOCKSTEP_INLINE __m512d load_doubles(const float* p) { return _mm512_cvtps_pd(_mm256_loadu_ps(p)); }
 
+template <class Bytes>
+LOCKSTEP_INLINE Bytes look_up(const uint8_t* table, Bytes indices) {
+  return (Bytes)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)),
+                                    (__m512i)indices);
+}
+
+template <int Half, class Bytes>
+LOCKSTEP_INLINE __m512i join_bytes(Bytes lows, Bytes highs) {
+  return Half ? _mm512_unpackhi_epi8((__m512i)lows, (__m512i)highs)
+              : _mm512_unpacklo_epi8((__m512i)lows, (__m512i)highs);
+}
+
+template <class Shorts>
+LOCKSTEP_INLINE __m512i to_bytes(Shorts a, Shorts b) {
+  return _mm512_packus_epi16((__m512i)a, (__m512i)b);
+}
+
 template <class Pairs, class Sums>
 LOCKSTEP_INLINE Sums add_products(Pairs a, Pairs b, Sums c) {
 #ifdef __AVX512VNNI__

@@ -22,5 +22,20 @@ LOCKSTEP_INLINE int32x4_t nearest_integers(float32x4_t v) { return vcvtnq_s32_f3
 
 LOCKSTEP_INLINE float64x2_t load_doubles(const float* p) { return vcvt_f64_f32(vld1_f32(p)); }
 
+template <class Bytes>
+LOCKSTEP_INLINE Bytes look_up(const uint8_t* table, Bytes indices) {
+  return (Bytes)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+}
+
+template <int Half, class Bytes>
+LOCKSTEP_INLINE uint8x16_t join_bytes(Bytes lows, Bytes highs) {
+  return vzipq_u8((uint8x16_t)lows, (uint8x16_t)highs).val[Half];
+}
+
+template <class Shorts>
+LOCKSTEP_INLINE uint8x16_t to_bytes(Shorts a, Shorts b) {
+  return vuzp1q_u8((uint8x16_t)a, (uint8x16_t)b);
+}
+
 }  // namespace
 }  // namespace lockstep

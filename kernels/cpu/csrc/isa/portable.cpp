@@ -7,6 +7,7 @@ constexpr int kLanes = 4, kAccumulators = 12;
 
 typedef float Four __attribute__((vector_size(16)));
 typedef int32_t FourInts __attribute__((vector_size(16)));
+typedef uint8_t SixteenBytes __attribute__((vector_size(16)));
 typedef double TwoDoubles __attribute__((vector_size(16)));
 typedef double FourDoubles __attribute__((vector_size(32)));
 
@@ -31,6 +32,26 @@ LOCKSTEP_INLINE FourInts nearest_integers(Four v) {
 }
 
 LOCKSTEP_INLINE TwoDoubles load_doubles(const float* p) { return TwoDoubles{p[0], p[1]}; }
+
+template <class Bytes>
+__attribute__((noinline)) Bytes look_up(const uint8_t* table, Bytes indices) {
+  for (int i = 0; i < 16; ++i) indices[i] = table[indices[i]];
+  return indices;
+}
+
+template <int Half, class Bytes>
+__attribute__((noinline)) Bytes join_bytes(Bytes lows, Bytes highs) {
+  Bytes joined;
+  for (int i = 0; i < 16; ++i) joined[i] = (i % 2 ? highs : lows)[8 * Half + i / 2];
+  return joined;
+}
+
+template <class Shorts>
+__attribute__((noinline)) SixteenBytes to_bytes(Shorts a, Shorts b) {
+  SixteenBytes bytes;
+  for (int i = 0; i < 16; ++i) bytes[i] = (i < 8 ? a : b)[i % 8];
+  return bytes;
+}
 
 }  // namespace
 }  // namespace lockstep

@@ -69,7 +69,7 @@ void multiply(const Product& p) {
         own.panels == 2 ? sum_group<false, true>(p, own) : sum_group<false, false>(p, own);
       for (const int end = min(fetched + share, p.pairs); fetched < end; ++fetched)
         for (int i = panel; i < panel + own.panels; ++i)
-          __builtin_prefetch(p.ahead + i * p.panel_stride + fetched * kPanel, 0, 2);
+          __builtin_prefetch(p.ahead.from(fetched, i).at, 0, 2);
       add_sums(p, sums[turn ^ 1]);
     }
   add_sums(p, sums[turn ^ 1]);

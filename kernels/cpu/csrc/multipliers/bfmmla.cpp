@@ -12,8 +12,7 @@ LOCKSTEP_INLINE void tile(const Product& p, int row, int panel, int share) {
   float32x4_t sums[kRows / 2][kPanel / 2] = {};
   const bf16* x = p.x + row * p.x_stride;
   const uint32_t* w = p.w + panel * p.panel_stride;
-  const char* ahead = reinterpret_cast<const char*>(p.ahead + panel * p.panel_stride) +
-                      row / kRows * p.pairs * share;
+  const char* ahead = p.ahead.from(0, panel).at + row / kRows * p.pairs * share;
   for (int pair = 0; pair < p.pairs; pair += 2, x += 4, w += 2 * kPanel, ahead += 2 * share) {
     __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + share, 0, 2);
     bfloat16x8_t rows[kRows / 2];
@@ -42,7 +41,7 @@ LOCKSTEP_INLINE void tile(const Product& p, int row, int panel, int share) {
 }
 
 void multiply(const Product& p) {
-  const int share = ceil_div(kPanel * sizeof(uint32_t), ceil_div(p.rows, kRows));
+  const int share = ceil_div(p.ahead.pair, ceil_div(p.rows, kRows));
   for (int panel = 0; panel < p.panels; ++panel)
     for (int row = 0; row < p.rows; row += kRows) tile(p, row, panel, share);
 }

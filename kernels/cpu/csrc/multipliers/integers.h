@@ -13,7 +13,6 @@ namespace lockstep {
 namespace {
 
 constexpr int kRows = 6, kVectors = kAccumulators / kRows, kPanels = kVectors / kPerPanel;
-constexpr int kLine = kPanel * sizeof(uint32_t);
 
 // From the size of a group's largest element. NaN for a group of NaN.
 template <class Sizes>
@@ -59,31 +58,33 @@ struct Piece {
   }
 };
 
-// Each pair of inputs moves the prefetching on by `share` bytes.
-template <int Rows, int Vectors>
+// Each pair of inputs moves the prefetching on by `share` bytes. A turn takes `Stride` pairs.
+template <int Rows, int Stride, int Vectors>
 __attribute__((noinline)) void tile(const Product& p, const Piece<Vectors>& piece, int share) {
   Ints sums[Rows][Vectors] = {};
   const bf16* x[Rows];
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) x[r] = p.x + r * p.x_stride + 2 * p.pairs;
-  const char* ahead = reinterpret_cast<const char*>(p.ahead);
-  const size_t panel_bytes = p.panel_stride * sizeof(uint32_t);
+  const char* ahead = p.ahead.at;
+  const size_t panel_bytes = p.ahead.panel;
   const Bits* w = piece.integers[0];
   ptrdiff_t at = -2 * p.pairs;
-  do {
+  while (at) {
     LOCKSTEP_UNROLL for (int panel = 0; panel < Vectors / kPerPanel; ++panel) {
       __builtin_prefetch(ahead + panel * panel_bytes, 0, 2);
     }
-    Bits held[Vectors];
-    LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = w[v];
-    LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Bits both = Bits{} + load<uint32_t>(x[r] + at);
-      LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
-        sums[r][v] = add_products(both, held[v], sums[r][v]);
+    LOCKSTEP_UNROLL for (int pair = 0; pair < Stride; ++pair, w += Vectors) {
+      Bits held[Vectors];
+      LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = w[v];
+      LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Bits both = Bits{} + load<uint32_t>(x[r] + at + 2 * pair);
+        LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+          sums[r][v] = add_products(both, held[v], sums[r][v]);
+        }
       }
     }
-    at += 2, w += Vectors, ahead += share;
+    at += 2 * Stride, ahead += Stride * share;
     asm("" : "+r"(at));  // One index for all rows, not a pointer for each.
-  } while (at);
+  }
   float* out = p.out;
   const size_t out_stride = p.out_stride;
   const float *fades = p.fades, *units = p.units;
@@ -101,23 +102,27 @@ LOCKSTEP_INLINE void any_tile(const Product& p, const Piece<Vectors>& piece, int
   if constexpr (Rows > 1) {
     if (p.rows < Rows) return any_tile<Rows - 1>(p, piece, share);
   }
-  tile<Rows>(p, piece, share);
+  // A longer turn takes fewer instructions, but its one prefetch must skip no line.
+  if constexpr (Rows >= kRows - 2) {
+    if (p.pairs % 4 == 0 && share <= 16) return tile<Rows, 4>(p, piece, share);
+  }
+  tile<Rows, 1>(p, piece, share);
 }
 
 template <int Panels>
 void multiply_panels(const Product& all, int first) {
-  const int tiles = ceil_div(all.rows, kRows), share = ceil_div(kLine, tiles);
+  const int tiles = ceil_div(all.rows, kRows), share = ceil_div(all.ahead.pair, tiles);
   const int height = all.rows / tiles, taller = all.rows % tiles;
   for (; first + Panels <= all.panels; first += Panels) {
     const Piece<Panels * kPerPanel> piece(all.w + first * all.panel_stride, all.panel_stride,
                                           all.pairs);
     Product p = all;
-    p.out += first * kPanel, p.ahead += first * all.panel_stride;
+    p.out += first * kPanel, p.ahead = all.ahead.from(0, first);
     for (int t = 0; t < tiles; ++t) {
       p.rows = height + (t < taller);
       any_tile(p, piece, share);
       p.x += p.rows * p.x_stride, p.units += p.rows, p.out += p.rows * p.out_stride;
-      p.ahead += p.pairs * share / sizeof(uint32_t);
+      p.ahead.at += p.pairs * share;
       if (p.fades) p.fades += p.rows;
     }
   }

@@ -7,6 +7,17 @@
 
 namespace lockstep {
 
+// The weights that are needed next. They are prefetched, and never read.
+struct Upcoming {
+  const char* at;
+  size_t panel;  // In bytes: from one panel to the next, and from one pair to the next.
+  int pair;
+
+  __attribute__((always_inline)) Upcoming from(int pairs, int panels = 0) const {
+    return {at + ptrdiff_t(pairs) * pair + panels * panel, panel, pair};
+  }
+};
+
 // One group of inputs, for some rows by some panels.
 struct Product {
   const uint16_t* x;  // Readable up to a whole number of the multiplier's `rows`.
@@ -19,8 +30,8 @@ struct Product {
   int pairs;
   float* out;
   size_t out_stride;
-  const float* fades;     // If set, `out = fma(out, fades[row], sum)`. If not, `out = sum`.
-  const uint32_t* ahead;  // The weights that are needed next, laid out as `w`. Never read.
+  const float* fades;  // If set, `out = fma(out, fades[row], sum)`. If not, `out = sum`.
+  Upcoming ahead;
 };
 
 struct Multiplier {

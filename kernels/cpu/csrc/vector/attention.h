@@ -203,7 +203,8 @@ class Attender {
     if (!multiplier || c.pairs % multiplier->pairs)
       return run_piece(c, next, half_block(op_.cache) * sizeof(bf16));
     multiplier->multiply({reinterpret_cast<const bf16*>(c.x), c.x_stride, nullptr, c.rows, c.w,
-                          c.panel_stride, c.panels, c.pairs, c.out, c.out_stride, c.fades, *next});
+                          c.panel_stride, c.panels, c.pairs, c.out, c.out_stride, c.fades,
+                          laid_out_as(c, *next)});
   }
 
   const Context& context_;

@@ -6,6 +6,10 @@
 namespace lockstep {
 namespace {
 
+LOCKSTEP_INLINE Upcoming laid_out_as(const Chains& c, const uint32_t* weights) {
+  return {reinterpret_cast<const char*>(weights), c.panel_stride * sizeof(uint32_t), kLine};
+}
+
 // Rows cut into tiles of even height.
 struct Column {
   int tiles, height, taller;
@@ -54,7 +58,7 @@ inline void run_widened(const Chains& all, const Column& column, Paced& ahead) {
 
 inline void run_chains(const Chains& all) {
   const Column column(all.rows);
-  const size_t share = ceil_div(kLine, column.tiles);
+  const size_t share = ceil_div(all.ahead.pair, column.tiles);
   const bool slow = kLongStride * share <= kLine;
   Chains c = all;
   c.panels = panels_for(column.height + (column.taller > 0));
@@ -62,10 +66,9 @@ inline void run_chains(const Chains& all) {
     while (c.panels > all.panels - panel) c.panels /= 2;
     c.w = all.w + panel * all.panel_stride;
     c.out = all.out + panel * kPanel;
-    const char* next = reinterpret_cast<const char*>(all.ahead + panel * all.panel_stride);
-    Paced ahead = all.ahead_is_whole
-                      ? Paced{next, share * c.panels, kLine, slow}
-                      : Paced{next, share, all.panel_stride * sizeof(uint32_t), slow};
+    const char* next = all.ahead.from(0, panel).at;
+    Paced ahead = all.ahead_is_whole ? Paced{next, share * c.panels, kLine, slow}
+                                     : Paced{next, share, all.ahead.panel, slow};
 #ifdef LOCKSTEP_WIDEN_ONCE
     // From five tiles on, each is at most one row short.
     if (column.tiles >= 5 && c.panels == kTilePanels && c.pairs % kLongStride == 0 &&
@@ -83,7 +86,7 @@ inline void run_chains(const Chains& all) {
 // rows wait on memory alone, so they fetch a part of each, and the nearest piece's last part.
 inline void run_piece(Chains all, const uint32_t* const* next, size_t piece_bytes) {
   if (all.rows > kTileRows || all.pairs % kStreams) {
-    all.ahead = next[0], all.ahead_is_whole = true;
+    all.ahead = laid_out_as(all, next[0]), all.ahead_is_whole = true;
     return run_chains(all);
   }
   Streams ahead = {};

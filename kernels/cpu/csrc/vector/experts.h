@@ -65,7 +65,7 @@ class Mixture {
       const uint32_t* next =
           last ? of_expert(op_.gate_up, (&share)[1].expert, gate_up_panels_).panels
                : panel_of(matrix, panel + count);
-      run_gated(band.patch(matrix, space.held(), panel, count, next, space.results), matrix.bias,
+      run_gated(band.patch(matrix, space.held(), panel, count, next, space.room), matrix.bias,
                 op_.gate, op_.down.inputs, [&](int r) { return inner_row(share, r); });
     });
   }
@@ -99,7 +99,7 @@ class Mixture {
         const bool last = s + 1 == count_;
         const Matrix after = of_expert(op_.down, shares_[last ? 0 : s + 1].expert, down_panels_);
         add_down(shares_[s], begin, end, panel_of(after, last ? end : begin),
-                 Workspace::of(pool_, thread).results);
+                 Workspace::of(pool_, thread).room);
       }
     });
   }
@@ -126,7 +126,7 @@ class Mixture {
                           outer,
                           Band(row + at, height, multiplier, op_.down),
                           inner_at,
-                          max(outer.panels_together(), 2),
+                          max(outer.panels_together(op_.gate_up), 2),
                           task};
         visit(share);
         inner_at += share.inner.bytes, task += ceil_div(gate_up_panels_, share.together);
@@ -153,23 +153,22 @@ class Mixture {
     return share.inner.start_of(r, inner_ + share.inner_at);
   }
 
-  void add_down(const Share& share, int begin, int end, const uint32_t* after,
-                float* results) const {
+  void add_down(const Share& share, int begin, int end, const uint32_t* after, Room& room) const {
     const Matrix matrix = of_expert(op_.down, share.expert, down_panels_);
     const Band& band = share.inner;
-    const int outputs = op_.gate_up.inputs, together = band.panels_together();
+    const int outputs = op_.gate_up.inputs, together = band.panels_together(matrix);
     for (int panel = begin; panel < end; panel += together) {
       const int count = min(together, end - panel);
       const Patch patch =
           band.patch(matrix, inner_ + share.inner_at, panel, count,
-                     panel + count < end ? panel_of(matrix, panel + count) : after, results);
+                     panel + count < end ? panel_of(matrix, panel + count) : after, room);
       const auto sums_of = [&](int r) {
         return op_.sums + size_t(rows_[band.row + r]) * (outputs + kTail);
       };
       const auto weigh = [&](int slice) {
         if (matrix.bias && slice == 0) add_bias(patch, matrix.bias);
         const int width = patch.width;
-        float* at = results;
+        float* at = room.results;
         for (int r = 0; r < band.height; ++r) {
           const Floats weight = splat(weights_[band.row + r]);
           for (const float* stop = at + width; at != stop; at += kLanes)

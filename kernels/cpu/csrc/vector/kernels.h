@@ -4,6 +4,9 @@
 //   fma(a, b, c)           a * b + c with one rounding
 //   load_doubles(p)        kLanes / 2 floats, widened
 //   nearest_integers(v)    as int32, ties to even; any fixed value for what is out of range
+//   look_up(table, v)      of 16 bytes, the one that each byte of v names
+//   to_bytes(a, b)         two vectors of 16-bit numbers under 256 as one of bytes, in any order
+//   join_bytes<N>(lo, hi)  the Nth of those two vectors again, from its low and its high bytes
 //   exact_fma(a, b, c)     fma for bf16 `a` and `b`, or else LOCKSTEP_PAIRED_DOT and
 //   paired_dot(a, b, c)    two of those on a pair of bf16 in each lane, the odd element first
 //
@@ -21,10 +24,11 @@
 namespace lockstep {
 namespace {
 
-constexpr Kernels kAllKernels = {matmul,       gated_matmul,    exact_matmul,      route,
-                                 expert_sums,  add_norm,        norm_across_heads, rotate_and_cache,
-                                 attention,    to_listed_grids, extremes,          shares,
-                                 total_weight, first_above};
+constexpr Kernels kAllKernels = {
+    matmul,       gated_matmul,      exact_matmul,     route,     expert_sums,
+    add_norm,     norm_across_heads, rotate_and_cache, attention, to_listed_grids,
+    choose_table, compact_panel,     expand,           extremes,  shares,
+    total_weight, first_above};
 
 }  // namespace
 }  // namespace lockstep

@@ -1,8 +1,8 @@
 // The three matmuls. They share the work out alike, and differ in what becomes of a dot product.
 #pragma once
 
+#include "bands.h"
 #include "functions.h"
-#include "patches.h"
 
 namespace lockstep {
 namespace {
@@ -53,9 +53,8 @@ LOCKSTEP_INLINE void apply_gates(float* results, const Gate& kind) {
   Floats v[N];
   LOCKSTEP_EACH(i) v[i] = load<Floats>(gate(i));
   activate(v, kind);
-  if (kind.activation == Activation::kClamped)
-    LOCKSTEP_EACH(i)
-    store(gate(i) + kPanel, clamped_up(load<Floats>(gate(i) + kPanel), kind.limit));
+  if (kind.activation == Activation::kClamped) LOCKSTEP_EACH(i)
+  store(gate(i) + kPanel, clamped_up(load<Floats>(gate(i) + kPanel), kind.limit));
   LOCKSTEP_EACH(i) store(gate(i), v[i] * load<Floats>(gate(i) + kPanel));
 }
 

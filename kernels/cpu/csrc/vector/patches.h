@@ -1,15 +1,15 @@
-// Cuts a matmul into tasks, and gives each its dot products in either arithmetic.
+// One task of a matmul, and its dot products: in either arithmetic, from weights in either format.
 #pragma once
 
 #include "chains.h"
-#include "grids.h"
+#include "compact_tile.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kNear = 32;  // How many lines a few rows prefetch ahead, over all of a tile's panels.
 constexpr int kPatchRows = 32 * kTileRows;
 constexpr int kPatchWidth = kTilePanels * kPanel;
+constexpr int kExpandedInputs = 1024;
 
 constexpr struct Ones {
   float values[kPatchRows];
@@ -18,43 +18,109 @@ constexpr struct Ones {
   }
 } kOnes;
 
-// One task of a matmul: some rows by a few panels.
+// What a thread needs to run patches.
+struct Room {
+  alignas(64) float results[3 * kPatchRows * kPatchWidth];
+  alignas(64) uint32_t expanded[(kExpandedInputs / 2 + 1) * kPatchWidth];
+};
+
+// Some rows by a few panels.
 struct Patch {
   int row;
   int column;
   int width;
-  Chains chains;         // Over all the inputs, into a buffer of the thread's own.
-  const uint32_t* next;  // The next task's panels.
-  int turn;              // From this pair on, the prefetching is in those.
-  Groups groups;         // None in arithmetic 1.
+  Chains chains;          // Over all the inputs, into the room's results.
+  Upcoming next;          // The next task's panels.
+  int turn;               // From this pair on, the prefetching is in those.
+  Groups groups;          // None in arithmetic 1.
+  const Escape* escapes;  // Null unless the weights are compact.
   const Multiplier* multiplier;
   const float* units;  // [group][row], if the multiplier takes integers.
-  float* spare;        // Room for two more such buffers.
+  Room* room;
+  float* spare;  // Room for two more results.
 
   int size() const { return chains.rows * width; }
 
   // The dot products over inputs `begin` to `end`. `group` is the one at `begin`, and moves on.
   void dot(int begin, int end, int& group, float* out) const {
-    if (!groups.count) return chain(begin / 2, end / 2, out, nullptr);
-    if (!multiplier) leading_groups(end, group, out);
-    for (int at = groups.borders[group]; at < end; at = groups.borders[++group]) {
-      const int first = at / 2, pairs = groups.borders[group + 1] / 2 - first;
-      const float* fades = at == begin ? nullptr : kOnes.values;
-      if (!multiplier || pairs % multiplier->pairs) {
-        chain(first, first + pairs, out, fades);
-        continue;
-      }
-      const uint32_t* w = chains.w + first * kPanel;
-      multiplier->multiply({reinterpret_cast<const bf16*>(chains.x) + at, chains.x_stride,
-                            units + group * chains.rows, chains.rows, w, chains.panel_stride,
-                            chains.panels, pairs, out, chains.out_stride, fades,
-                            next + first * kPanel});
+    if (!escapes) return add_bf16(begin, end, group, out, false);
+    if (!multiplier && chains.rows <= kCompactRows) {
+      const int32_t ends[] = {begin, end};
+      run_compact<false>(compact_chains(ends, group, out, false));
+      group = group_at(end, group);
+      return;
+    }
+    // The weights become bf16 once, a piece at a time.
+    const int most = multiplier ? kGroup : kExpandedInputs;
+    for (int from = begin, to; from < end; from = to) {
+      to = min(from + most, end);
+      if (groups.count) to = groups.borders[group_at(to, group)];
+      add_piece(from, to, group, out, from > begin);
     }
   }
 
  private:
+  // The one that has this input, or the count of groups for their end.
+  int group_at(int input, int from) const {
+    while (from < groups.count && groups.borders[from + 1] <= input) ++from;
+    return from;
+  }
+
+  CompactChains compact_chains(const int32_t (&ends)[2], int group, float* out, bool resume) const {
+    Chains all = chains;
+    all.out = out, all.resume = resume;
+    all.groups = groups.count ? Groups{groups.borders + group, group_at(ends[1], group) - group}
+                              : Groups{ends, 1};
+    return {all, groups.count > 0, escapes, reinterpret_cast<const uint32_t*>(next.at)};
+  }
+
+  // The first third of this piece's like in the next task's panels is prefetched while it is
+  // expanded, and the rest while it is multiplied.
+  void add_piece(int begin, int end, int& group, float* out, bool resume) const {
+    const int first = begin / (2 * kQuadPairs), quads = (end - begin) / (2 * kQuadPairs);
+    // The padding keeps the panels out of one cache set.
+    const size_t stride = size_t(quads * kQuadPairs + 1) * kPanel;
+    const char* ahead = next.at + first * kQuadBytes;
+    Patch rest = *this;
+    rest.chains.w = room->expanded - begin / 2 * kPanel, rest.chains.panel_stride = stride;
+    rest.next = Upcoming{ahead + quads * kLine, next.panel, kLine / 2}.from(-begin / 2);
+    rest.chains.ahead = rest.next, rest.turn = end / 2;
+    if (multiplier) {
+      for (int p = 0; p < chains.panels; ++p)
+        expand(chains.w + p * chains.panel_stride, escapes, first, quads,
+               room->expanded + p * stride, ahead + p * next.panel);
+    } else {
+      // The first rows' multiply-adds hide the work.
+      const int32_t ends[] = {begin, end};
+      CompactChains leading = compact_chains(ends, group, out, resume);
+      leading.kept = room->expanded, leading.kept_stride = stride;
+      run_compact<true>(leading);
+      rest.chains.rows -= kCompactRows, rest.chains.x += kCompactRows * chains.x_stride;
+      out += kCompactRows * width;
+    }
+    rest.add_bf16(begin, end, group, out, resume);
+  }
+
+  // Goes on from the values in `out` if it is to `resume`.
+  void add_bf16(int begin, int end, int& group, float* out, bool resume) const {
+    if (!groups.count) return chain(begin / 2, end / 2, out, nullptr, resume);
+    if (!multiplier) leading_groups(end, group, out, resume);
+    for (int at = groups.borders[group]; at < end; at = groups.borders[++group]) {
+      const int first = at / 2, pairs = groups.borders[group + 1] / 2 - first;
+      const float* fades = at == begin && !resume ? nullptr : kOnes.values;
+      if (!multiplier || pairs % multiplier->pairs) {
+        chain(first, first + pairs, out, fades, false);
+        continue;
+      }
+      multiplier->multiply({reinterpret_cast<const bf16*>(chains.x) + at, chains.x_stride,
+                            units + group * chains.rows, chains.rows, chains.w + first * kPanel,
+                            chains.panel_stride, chains.panels, pairs, out, chains.out_stride,
+                            fades, next.from(first)});
+    }
+  }
+
   // As many groups as one pass of the tiles can take, if that is several.
-  void leading_groups(int end, int& group, float* out) const {
+  void leading_groups(int end, int& group, float* out, bool resume) const {
     const int32_t* borders = groups.borders + group;
     int count = 0;
     while (borders[count] < end && borders[count + 1] <= 2 * turn &&
@@ -63,166 +129,27 @@ struct Patch {
     if (count < 2) return;
     const int first = borders[0] / 2;
     Chains part = chains;
-    part.x += borders[0], part.w += first * kPanel, part.ahead += first * kPanel;
-    part.pairs = borders[count] / 2 - first, part.out = out, part.groups = {borders, count};
+    part.x += borders[0], part.w += first * kPanel, part.ahead = chains.ahead.from(first);
+    part.pairs = borders[count] / 2 - first, part.groups = {borders, count};
+    part.out = out, part.resume = resume;
     run_chains(part);
     group += count;
   }
 
   // One chain over some of the pairs. With `fades`, it is added to `out`.
-  void chain(int begin, int end, float* out, const float* fades) const {
+  void chain(int begin, int end, float* out, const float* fades, bool resume) const {
     Chains part = chains;
-    part.out = fades ? spare : out, part.onto = out - part.out;
+    part.out = fades ? spare : out, part.onto = out - part.out, part.resume = resume;
     for (int from = begin; from < end; from += part.pairs, part.resume = true) {
       part.pairs = (from < turn ? min(turn, end) : end) - from;
       part.fades = from + part.pairs == end ? fades : nullptr;
       part.x = chains.x + 2 * from;
       part.w = chains.w + from * kPanel;
-      part.ahead = from < turn ? chains.ahead + from * kPanel : next + (from - turn) * kPanel;
+      part.ahead = from < turn ? chains.ahead.from(from) : next.from(from - turn);
       run_chains(part);
     }
   }
 };
-
-inline const uint32_t* panel_of(const Matrix& matrix, int panel) {
-  return matrix.panels + size_t(panel) * (matrix.inputs / 2) * kPanel;
-}
-
-inline int element_bytes(const Multiplier* multiplier) {
-  return multiplier ? sizeof(bf16) : sizeof(Input);
-}
-
-// Rows go in bands whose inputs stay in the second-level cache while the weights stream past.
-inline int band_rows(int rows, int inputs, const Multiplier* multiplier) {
-  const int tile_rows = multiplier ? multiplier->rows : kTileRows;
-  const int fit = (256 << 10) / (inputs * element_bytes(multiplier)) / tile_rows * tile_rows;
-  const int most = min(max(fit, round_up(8 * kTileRows, tile_rows)), kPatchRows);
-  return min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), tile_rows));
-}
-
-// Some of a matmul's rows, and the form in which they are held: the rows, and then their units.
-struct Band {
-  int row, height;
-  const Multiplier* multiplier;
-  size_t
-      stride;  // In elements. Its padding keeps rows of a power-of-two size out of one cache set.
-  size_t units_at, bytes;
-
-  Band(int row, int height, const Multiplier* multiplier, const Matrix& matrix)
-      : row(row),
-        height(height),
-        multiplier(multiplier),
-        stride(round_up(matrix.inputs, 32) + kLine / element_bytes(multiplier)),
-        units_at(round_up(height, multiplier ? multiplier->rows : 1) * stride *
-                 element_bytes(multiplier)),
-        bytes(units_at + round_up(height * matrix.groups.count * sizeof(float), kLine)) {}
-
-  int panels_together() const { return multiplier ? kTilePanels : panels_for(height); }
-
-  bf16* start_of(int r, char* held) const {
-    return reinterpret_cast<bf16*>(held + r * stride * element_bytes(multiplier));
-  }
-
-  // Takes in row `r`. If it is not on its grids, it may already lie at its start, and `buffer` must
-  // have room for it. Arithmetic 1 has no grids.
-  void hold(int r, const bf16* from, bool on_grids, const Matrix& matrix, char* held,
-            bf16* buffer) const {
-    const Groups groups = matrix.groups;
-    bf16* own = multiplier ? start_of(r, held) : buffer;
-    if (groups.count && !on_grids) to_listed_grids(from, own, groups), from = own;
-    if (!multiplier)
-      return copy_inputs(from, matrix.inputs, reinterpret_cast<Input*>(start_of(r, held)));
-    if (from != own) __builtin_memcpy(own, from, matrix.inputs * sizeof(bf16));
-    float* units = reinterpret_cast<float*>(held + units_at);
-    for (int g = 0; multiplier->to_integers && g < groups.count; ++g)
-      units[g * height + r] = multiplier->to_integers(own + groups.borders[g],
-                                                      groups.borders[g + 1] - groups.borders[g]);
-  }
-
-  // These rows by `count` panels. The calling thread must be the one that runs it.
-  Patch patch(const Matrix& matrix, const char* held, int panel, int count, const uint32_t* next,
-              float* results) const {
-    if (multiplier && multiplier->open) multiplier->open();
-    const int pairs = matrix.inputs / 2;
-    const size_t panel_stride = size_t(pairs) * kPanel;
-    const uint32_t* w = panel_of(matrix, panel);
-    // A few rows prefetch within their own panels, and more rows prefetch the next ones.
-    const int abreast = min(panels_for(height), count), near = kNear / max(abreast, 2);
-    const bool streaming = height <= kTileRows;
-    const uint32_t* ahead = streaming          ? w + near * kPanel
-                            : abreast == count ? next
-                                               : w + abreast * panel_stride;
-    return {row,
-            panel * kPanel,
-            count * kPanel,
-            Chains{reinterpret_cast<const Input*>(held), stride, height, w, panel_stride, count,
-                   pairs, results, size_t(count * kPanel), false, ahead},
-            next,
-            streaming && abreast == count ? max(pairs - near, 0) : pairs,
-            matrix.groups,
-            multiplier,
-            reinterpret_cast<const float*>(held + units_at),
-            results + height * count * kPanel};
-  }
-};
-
-// A thread's scratch: this, then a band, and then room for one row of bf16.
-struct Workspace {
-  alignas(64) int row_held;  // The band's first.
-  alignas(64) float results[3 * kPatchRows * kPatchWidth];
-
-  static Workspace& of(Pool& pool, int thread) {
-    return *static_cast<Workspace*>(pool.scratch(thread));
-  }
-
-  static void reserve(Pool& pool, size_t band_bytes, int inputs) {
-    pool.reserve(sizeof(Workspace) + band_bytes + inputs * sizeof(bf16));
-    for (int thread = 0; thread < pool.threads(); ++thread) of(pool, thread).row_held = -1;
-  }
-
-  char* held() { return reinterpret_cast<char*>(this + 1); }
-  bf16* buffer(size_t band_bytes) { return reinterpret_cast<bf16*>(held() + band_bytes); }
-};
-
-struct Rows {
-  const bf16* x;
-  int count;
-  bool on_grids;
-};
-
-template <class Body>
-void for_patches(const Context& context, Rows all, const Matrix& matrix, int panels,
-                 int panels_together, Body body) {
-  const int rows = all.count;
-  if (rows == 0 || panels == 0) return;
-  Pool& pool = context.pool;
-  const Multiplier* multiplier = context.multiplier_for(rows);
-  const Band whole(0, band_rows(rows, matrix.inputs, multiplier), multiplier, matrix);
-  int together = max(whole.panels_together(), panels_together);
-  // A small product is cut finer, or the threads would end far apart.
-  const int bands = ceil_div(rows, whole.height);
-  const int64_t coarse = int64_t(bands) * ceil_div(panels, together);
-  if (together > 2 && coarse < 8 * pool.threads() && coarse % pool.threads()) together = 2;
-  const int across = ceil_div(panels, together);
-
-  Workspace::reserve(pool, whole.bytes, matrix.inputs);
-  pool.read_ahead(panel_of(matrix, panels));  // Matrices lie in order of use.
-  pool.run(int64_t(bands) * across, [&](int task, int thread) {
-    Workspace& space = Workspace::of(pool, thread);
-    const int row = task / across * whole.height;
-    const Band band =
-        bands == 1 ? whole : Band(row, min(whole.height, rows - row), multiplier, matrix);
-    if (space.row_held != row) {
-      for (int r = 0; r < band.height; ++r)
-        band.hold(r, all.x + size_t(row + r) * matrix.inputs, all.on_grids, matrix, space.held(),
-                  space.buffer(whole.bytes));
-      space.row_held = row;
-    }
-    const int panel = task % across * together, count = min(together, panels - panel);
-    body(band.patch(matrix, space.held(), panel, count, panel_of(matrix, panel + count),
-                    space.results));
-  });
-}
 
 }  // namespace
 }  // namespace lockstep

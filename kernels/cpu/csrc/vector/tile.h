@@ -44,16 +44,14 @@ struct Chains {
   float* out;
   size_t out_stride;
   bool resume;  // Go on from the values in `out` instead of from zero.
-  const uint32_t* ahead =
-      nullptr;  // The weights that are needed next, laid out as `w`. Never read.
-  bool ahead_is_whole =
-      false;  // They have no gaps, so they are fetched as one stream, which is faster.
+  Upcoming ahead = {};
+  bool ahead_is_whole = false;  // It has no gaps, so it is fetched as one stream, which is faster.
   // If set, the results do not go to `out`. Each is added to the total that lies `onto` floats from
   // there, as `fma(total, fades[row], result)`.
   const float* fades = nullptr;
   ptrdiff_t onto = 0;
   // If set, the inputs are these groups, each a multiple of kLongStride pairs. Each is a chain from
-  // zero, and `out` gets their sum in order.
+  // zero, and `out` gets their sum in order, from its own values if it resumes.
   Groups groups = {};
 };
 
@@ -211,15 +209,15 @@ __attribute__((noinline)) void grouped_tile(const Chains& c, const Paced& wanted
       LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) acc[r][v] = Floats{};
     }
     const ptrdiff_t end = c.groups.borders[g + 1] - c.groups.borders[0];
-    do {
+    while (at != end) {  // As a do-while, GCC would copy and spill the accumulators at every turn.
       ahead.turn<Panels, Stride>();
       LOCKSTEP_UNROLL for (int pair = 0; pair < Stride; ++pair) add_pair(acc, x, at, w, pair);
       at += 2 * Stride, w.skip(Stride);
       asm("" : "+r"(at));
-    } while (at != end);
+    }
     float* out = c.out;
-    const size_t stride = c.out_stride, from_stride = g ? stride : 0;
-    const float* from = g ? out : kZeros;
+    const size_t stride = c.out_stride, from_stride = g || c.resume ? stride : 0;
+    const float* from = g || c.resume ? out : kZeros;
     LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r, out += stride, from += from_stride) {
       LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) {
         store(out + v * kLanes, load<Floats>(from + v * kLanes) + acc[r][v]);
