@@ -51,10 +51,11 @@ def deploy(settings: Settings, model: Model, serving: bool = False) -> Deploymen
     device = local_device(settings)
     choose_arithmetic(settings, model, gpus=device == "cuda")
     on_cpus = device == "cpu" or any(kind.device == "cpu" for kind in kinds)
-    if on_cpus and os.environ.get("LOCKSTEP_ISA"):
-        from lockstep.kernels.cpu.backend import chosen_instruction_set
+    if on_cpus and {"LOCKSTEP_ISA", "LOCKSTEP_WEIGHT_BITS"} & os.environ.keys():
+        from lockstep.kernels.cpu.backend import chosen_instruction_set, wants_compact_weights
 
         chosen_instruction_set()
+        wants_compact_weights()
     Checkpoint(model.source.weight_files(), model.spec)
     # A GPU would idle while its rank waited for Python's lock.
     apart = serving and device == "cuda" and backend != "uni" and not at_hand

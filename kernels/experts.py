@@ -8,6 +8,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from lockstep.kernels.quantised import Quantised
+
 MOST_EXPERTS = 1024
 MOST_CHOSEN = 15
 """Of the routed experts, by one token. With the shared one, its sums stay under 2^55."""
@@ -57,13 +59,14 @@ class ExpertWeights:
     """The same slices of some experts whose ids follow one another.
 
     The weights are views of a checkpoint, with any strides, so a backend copies them one by one.
+    All gates and ups have one format, and so have all downs.
     """
 
     first: int  # id
     borders: Sequence[int]  # of the slices, in a whole expert. All but the last are whole groups
-    gate: Sequence[NDArray[Any]]  # for each expert, `[columns that are held, hidden]`
-    up: Sequence[NDArray[Any]]
-    down: Sequence[NDArray[Any]]  # for each expert, `[hidden, columns that are held]`
+    gate: Sequence[NDArray[Any] | Quantised]  # for each expert, `[columns that are held, hidden]`
+    up: Sequence[NDArray[Any] | Quantised]
+    down: Sequence[NDArray[Any] | Quantised]  # for each expert, `[hidden, columns that are held]`
     activation: Literal["silu", "gelu_tanh"] | Clamp = "silu"
     # `[experts, 2 * columns that are held]`: the gate's, and then the up projection's
     gate_up_bias: NDArray[np.float32] | None = None

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels.experts import ExpertWeights, Router, Routes
+from lockstep.kernels.quantised import Quantised
 from lockstep.kernels.sampling import SampleBatch, Samples
 
 ANY_DEVICE = "any"
@@ -30,6 +31,9 @@ Experts: TypeAlias = Any
 
 Stored: TypeAlias = NDArray[Any]
 """A view of a checkpoint's tensor: float32, float16, or bf16 as uint16."""
+
+Linear: TypeAlias = Stored | Quantised
+"""`[outputs, inputs]` weights. Only arithmetic 2 takes quantised ones, which stay quantised."""
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
 
@@ -99,7 +103,7 @@ class Backend(Protocol):
     def download(self, values: Array) -> NDArray[Any]: ...
 
     def matrix(
-        self, parts: Sequence[Stored], bias: NDArray[np.float32] | None = None, outputs: int = 0
+        self, parts: Sequence[Linear], bias: NDArray[np.float32] | None = None, outputs: int = 0
     ) -> Matrix:
         """Stack `[outputs, inputs]` weights, rounded to bf16, and pad them to `outputs` rows.
 
@@ -107,11 +111,11 @@ class Backend(Protocol):
         """
 
     def gated_matrix(
-        self, gate: Stored, up: Stored, bias: NDArray[np.float32] | None = None
+        self, gate: Linear, up: Linear, bias: NDArray[np.float32] | None = None
     ) -> Matrix:
         """As `matrix`, for `gated_matmul`. The bias is the gate's, then the up projection's."""
 
-    def projection(self, weights: Stored, borders: Sequence[int]) -> Matrix:
+    def projection(self, weights: Linear, borders: Sequence[int]) -> Matrix:
         """As `matrix`, for `exact_matmul`. `borders` are its slices', among the whole model's
         inputs: `weights` has the columns from the first border to the last."""
 

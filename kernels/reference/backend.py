@@ -1,8 +1,7 @@
 """Every kernel of arithmetic 2 in numpy. bf16 is held as uint16, as on the CPU."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import chain, pairwise
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16, host
-from lockstep.kernels.experts import Clamp, ExpertWeights, Router, Routes
+from lockstep.kernels.experts import ExpertWeights, Router, Routes
 from lockstep.kernels.grid import BLOCK, FRACTION_BITS, SPAN, group_borders
 from lockstep.kernels.interface import (
     ANY_DEVICE,
@@ -19,50 +18,17 @@ from lockstep.kernels.interface import (
     Array,
     AttentionShape,
     Layout,
-    Stored,
+    Linear,
     Stream,
     WideNorms,
 )
 from lockstep.kernels.reference import experts, numbers, sampler
 from lockstep.kernels.reference.attention import attend, split_values
+from lockstep.kernels.reference.matrices import ReferenceExpert, ReferenceMatrix
 from lockstep.kernels.reference.numbers import F
 from lockstep.kernels.sampling import SampleBatch, Samples
 
 _quiet = np.errstate(all="ignore")
-
-
-@dataclass(frozen=True)
-class ReferenceMatrix:
-    weights: NDArray[F]  # on their grids; a gated matrix's up rows follow its gate's
-    bias: NDArray[F] | None
-    groups: list[int]  # these and the slices' borders count from the first input that is held
-    slices: list[int]
-
-    def dot(self, x: NDArray[F], begin: int, end: int) -> Any:
-        return numbers.dot(x, self.weights, [at for at in self.groups if begin <= at <= end])
-
-    def biased(self, y: Any) -> Any:
-        return y if self.bias is None else y + self.bias
-
-
-@dataclass(frozen=True)
-class ReferenceExpert:
-    id: int
-    gate_up: ReferenceMatrix
-    activation: Activation | Clamp
-    down: ReferenceMatrix
-    down_bias: NDArray[F] | None
-
-    def slices(self, x: NDArray[F]) -> Iterator[Any]:
-        gate, up = np.split(self.gate_up.biased(self.gate_up.dot(x, 0, x.shape[1])), 2, 1)
-        if isinstance(self.activation, Clamp):
-            inner = experts.clamped(gate, up, self.activation)
-        else:
-            inner = numbers.activate(gate, self.activation) * up
-        inner = numbers.grids(inner, self.down.groups)
-        for begin, end in pairwise(self.down.slices):
-            part = self.down.dot(inner, begin, end)
-            yield part if begin or self.down_bias is None else part + self.down_bias
 
 
 def _no_sums(outputs: int, stream: Stream) -> NDArray[np.int64]:
@@ -94,23 +60,18 @@ class ReferenceBackend:
 
     @_quiet
     def matrix(
-        self, parts: Sequence[Stored], bias: NDArray[F] | None = None, outputs: int = 0
+        self, parts: Sequence[Linear], bias: NDArray[F] | None = None, outputs: int = 0
     ) -> ReferenceMatrix:
-        groups = group_borders([0, parts[0].shape[1]])
-        weights = np.concatenate([numbers.grids(part, groups) for part in parts])
-        weights = np.pad(weights, ((0, max(outputs - len(weights), 0)), (0, 0)))
-        bias = None if bias is None else np.pad(bias, (0, len(weights) - len(bias)))
-        return ReferenceMatrix(weights, bias, groups, [0, groups[-1]])
+        return ReferenceMatrix.of(parts, [0, parts[0].shape[1]], bias, outputs)
 
     def gated_matrix(
-        self, gate: Stored, up: Stored, bias: NDArray[F] | None = None
+        self, gate: Linear, up: Linear, bias: NDArray[F] | None = None
     ) -> ReferenceMatrix:
         return self.matrix([gate, up], bias)
 
     @_quiet
-    def projection(self, weights: Stored, borders: Sequence[int]) -> ReferenceMatrix:
-        groups, slices = ([at - borders[0] for at in b] for b in (group_borders(borders), borders))
-        return ReferenceMatrix(numbers.grids(weights, groups), None, groups, slices)
+    def projection(self, weights: Linear, borders: Sequence[int]) -> ReferenceMatrix:
+        return ReferenceMatrix.of([weights], borders)
 
     def experts(self, weights: ExpertWeights) -> list[ReferenceExpert]:
         biases = weights.gate_up_bias, weights.down_bias
@@ -133,7 +94,7 @@ class ReferenceBackend:
     @_quiet
     def embed(self, table: ReferenceMatrix, rows: Array, scale: float) -> Stream:
         inside = (rows >= 0) & (rows < len(table.weights))
-        residual = np.where(inside[:, None], table.weights[rows * inside] * F(scale), F(0))
+        residual = np.where(inside[:, None], table.rows(rows * inside) * F(scale), F(0))
         return Stream(residual, np.zeros(len(rows), np.int32), np.zeros(len(rows), np.uint32))
 
     def as_int64(self, values: Array) -> Array:

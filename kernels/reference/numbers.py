@@ -123,3 +123,11 @@ def dot(x: Any, w: Any, borders: Sequence[int]) -> Any:
     for begin, end in pairwise(borders):
         total += exact(x[:, begin:end], w[:, begin:end])
     return total
+
+
+def scaled_dot(x: Any, w: Any, borders: Sequence[int], scales: Any) -> Any:
+    """From +0, add each block's exact result times its scale in order, with one rounding each."""
+    total = np.zeros((len(x), len(w)), F)
+    for scale, (begin, end) in zip(scales.T, pairwise(borders), strict=False):
+        total = fma(exact(x[:, begin:end], w[:, begin:end]), scale, total)
+    return total + F(0)
