@@ -130,4 +130,4 @@ def scaled_dot(x: Any, w: Any, borders: Sequence[int], scales: Any) -> Any:
     total = np.zeros((len(x), len(w)), F)
     for scale, (begin, end) in zip(scales.T, pairwise(borders), strict=False):
         total = fma(exact(x[:, begin:end], w[:, begin:end]), scale, total)
-    return total + F(0)
+    return total
