@@ -11,7 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from lockstep import _cpu
-from lockstep.kernels import bf16, host
+from lockstep.kernels import host
 from lockstep.kernels.cpu.crossover import crossover
 from lockstep.kernels.cpu.matrices import CpuMatrix, Packer
 from lockstep.kernels.experts import ExpertWeights, Router, Routes
@@ -22,7 +22,7 @@ from lockstep.kernels.interface import (
     Array,
     AttentionShape,
     Layout,
-    Stored,
+    Linear,
     Stream,
     WideNorms,
 )
@@ -131,16 +131,16 @@ class CpuBackend:
         return np.asarray(values)
 
     def matrix(
-        self, parts: Sequence[Stored], bias: NDArray[np.float32] | None = None, outputs: int = 0
+        self, parts: Sequence[Linear], bias: NDArray[np.float32] | None = None, outputs: int = 0
     ) -> CpuMatrix:
         return self._packer.stacked(parts, [0, parts[0].shape[1]], bias, outputs)
 
     def gated_matrix(
-        self, gate: Stored, up: Stored, bias: NDArray[np.float32] | None = None
+        self, gate: Linear, up: Linear, bias: NDArray[np.float32] | None = None
     ) -> CpuMatrix:
         return self._packer.gated([gate], [up], bias, len(gate))
 
-    def projection(self, weights: Stored, borders: Sequence[int]) -> CpuMatrix:
+    def projection(self, weights: Linear, borders: Sequence[int]) -> CpuMatrix:
         return self._packer.stacked([weights], borders)
 
     def experts(self, weights: ExpertWeights) -> _cpu.Experts:
@@ -151,9 +151,8 @@ class CpuBackend:
         return host.pages(2 * math.prod(shape)).view(np.uint16).reshape(shape)
 
     def embed(self, table: CpuMatrix, rows: Array, scale: float) -> Stream:
-        weights = np.empty((len(rows), table.inputs), np.uint16)
-        self._device.gather(table.native, rows, weights)
-        residual = bf16.widen(weights)
+        residual = np.empty((len(rows), table.inputs), np.float32)
+        self._device.gather(table.native, rows, residual)
         if scale != 1:
             with np.errstate(all="ignore"):
                 residual *= np.float32(scale)

@@ -19,7 +19,7 @@ def crossover(isa: str) -> int | None:
     """None if it never does. It takes about 10 ms."""
     panels = np.full((_OUTPUTS // _cpu.PANEL, _INPUTS // 2 * _cpu.PANEL), _BF16_ONES, np.uint32)
     groups = np.array(group_borders([0, _INPUTS]), np.int32)
-    matrix = _cpu.Matrix(panels, None, None, groups, _OUTPUTS, _INPUTS, False)
+    matrix = _cpu.Matrix(panels, None, groups, _OUTPUTS, _INPUTS, False)
     device = _cpu.Device(isa, 1, 2)
     x = panels.view(np.uint16).reshape(-1, _INPUTS)
     out = np.empty((max(_ROWS), _OUTPUTS), np.float32)

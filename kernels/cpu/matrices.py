@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep import _cpu
 from lockstep.kernels import host
+from lockstep.kernels.cpu.codes import Placed, coding_of, pack_codes, stay_quantised
 from lockstep.kernels.experts import Clamp, ExpertWeights
 from lockstep.kernels.grid import group_borders
-from lockstep.kernels.interface import Stored
+from lockstep.kernels.interface import Linear
+from lockstep.kernels.quantised import Quantised
+from lockstep.kernels.reference.formats import dequantised
 
 _PANEL = _cpu.PANEL
 _SLAB = 256 << 20
@@ -47,12 +51,18 @@ class Packer:
         self._device, self._arithmetic, self.compact_share = device, arithmetic, compact_share
         self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
 
-    def _panels(self, outputs: int, inputs: int) -> NDArray[np.uint32]:
-        """Matrices lie end to end, so small ones share huge pages and a step reads straight on."""
-        size = outputs * inputs * 2
+    def _room(self, panels: int, words: int) -> NDArray[np.uint32]:
+        """Zeros, at the slab's start. Matrices lie end to end, so small ones share huge pages and a
+        step reads straight on."""
+        size = 4 * panels * words
         if size > len(self._slab):
             self._slab = host.pages(max(size, _SLAB))
-        return self._slab[:size].view(np.uint32).reshape(outputs // _PANEL, inputs // 2, _PANEL)
+        return self._slab[:size].view(np.uint32).reshape(panels, words)
+
+    def _taken(self, panels: int, words: int) -> NDArray[np.uint32]:
+        room = self._room(panels, words)
+        self._slab = self._slab[room.nbytes :]
+        return room
 
     def _compacted(
         self, panels: NDArray[np.uint32], borders: Sequence[int]
@@ -70,65 +80,80 @@ class Packer:
         self._device.compact(panels, tables, counts, escapes)
         return escapes
 
-    def _finished(
+    def _packed(
         self,
-        panels: NDArray[np.uint32],
+        parts: Sequence[Placed],
         borders: Sequence[int],
         bias: NDArray[np.float32] | None,
         outputs: int,
         gated: bool,
     ) -> CpuMatrix:
-        """Takes what it needs of the slab, where `panels` lie."""
-        escapes, inputs = self._compacted(panels, borders), 2 * panels.shape[1]
-        size = 4 * len(panels) * _cpu.panel_words(inputs, escapes is not None)
-        host.clear(self._slab[size : panels.nbytes])
-        memory, self._slab = self._slab[:size], self._slab[size:]
-        words, groups = memory.view(np.uint32).reshape(len(panels), -1), self._groups(borders)
-        native = _cpu.Matrix(words, escapes, bias, groups, outputs, inputs, gated)
+        inputs, count = parts[0].part.shape[1], _whole_panels(outputs) // _PANEL * (1 + gated)
+        groups = _from_first(group_borders(borders)) if self._arithmetic == 2 else None
+        common, escapes = (bias, groups, outputs, inputs, gated), None
+        if stay_quantised(parts):
+            coding, blocks = (
+                coding_of(parts),
+                _from_first(parts[0].part.format.block_borders(borders)),
+            )
+            words = self._taken(count, coding.panel_words(inputs, len(blocks) - 1))
+            native = _cpu.Matrix(words, *common, None, coding, blocks)
+            pack_codes(self._device, native, parts, blocks)
+        else:
+            panels = self._room(count, _cpu.panel_words(inputs, False)).reshape(count, -1, _PANEL)
+            for placed in parts:
+                self._pack(placed, panels, groups, 1 + gated)
+            escapes = self._compacted(panels, borders)
+            words = self._taken(count, _cpu.panel_words(inputs, escapes is not None))
+            host.clear(self._slab[: panels.nbytes - words.nbytes])
+            native = _cpu.Matrix(words, *common, escapes)
         return CpuMatrix(native, outputs, inputs, _from_first(borders), escapes is not None)
 
-    def _groups(self, borders: Sequence[int]) -> NDArray[np.int32] | None:
-        return _from_first(group_borders(borders)) if self._arithmetic == 2 else None
-
-    def _pack(self, part: Stored, *where: NDArray[np.integer] | int | None) -> None:
-        rows = part if part.strides[1] == part.itemsize else np.ascontiguousarray(part)
-        self._device.pack(rows, _STORED_TYPES.index(part.dtype), *where)
+    def _pack(
+        self,
+        placed: Placed,
+        panels: NDArray[np.uint32],
+        groups: NDArray[np.int32] | None,
+        step: int,
+    ) -> None:
+        rows = dequantised(placed.part) if isinstance(placed.part, Quantised) else placed.part
+        rows = rows if rows.strides[1] == rows.itemsize else np.ascontiguousarray(rows)
+        where = placed.first_output, placed.first_panel, step
+        if len(rows):
+            self._device.pack(rows, _STORED_TYPES.index(rows.dtype), panels, groups, *where)
 
     def stacked(
         self,
-        parts: Sequence[Stored],
+        parts: Sequence[Linear],
         borders: Sequence[int],
         bias: NDArray[np.float32] | None = None,
         outputs: int = 0,
         each: int = 0,
     ) -> CpuMatrix:
         """With `each`, a part takes that many outputs, whatever its length."""
-        outputs, groups = max(outputs, sum(map(len, parts))), self._groups(borders)
-        panels = self._panels(_whole_panels(outputs), parts[0].shape[1])
-        row = 0
-        for part in filter(len, parts):
-            self._pack(part, panels, groups, row, 0, 1)
-            row += each or len(part)
+        *firsts, end = accumulate((each or len(part) for part in parts), initial=0)
+        outputs = max(outputs, end)
         bias = None if bias is None else _padded(bias, outputs)
-        return self._finished(panels, borders, bias, outputs, False)
+        return self._packed(list(map(Placed, parts, firsts)), borders, bias, outputs, False)
 
     def gated(
         self,
-        gates: Sequence[Stored],
-        ups: Sequence[Stored],
+        gates: Sequence[Linear],
+        ups: Sequence[Linear],
         bias: NDArray[np.float32] | None,
         outputs: int,
     ) -> CpuMatrix:
         """Panels of a gate and of its up alternate, and each gate starts a panel."""
         rows, inputs = gates[0].shape
-        panels, groups = self._panels(2 * _whole_panels(outputs), inputs), self._groups([0, inputs])
-        for nth, pair in enumerate(zip(gates, ups, strict=True)):
-            for first, part in enumerate(pair):
-                self._pack(part, panels, groups, nth * _whole_panels(rows), first, 2)
+        parts = [
+            Placed(part, nth * _whole_panels(rows), first)
+            for nth, pair in enumerate(zip(gates, ups, strict=True))
+            for first, part in enumerate(pair)
+        ]
         if bias is not None:
             halves = [_padded(half, rows).reshape(-1, _PANEL) for half in np.split(bias, 2, -1)]
             bias = np.stack(halves, axis=1).ravel()
-        return self._finished(panels, [0, inputs], bias, outputs, True)
+        return self._packed(parts, [0, inputs], bias, outputs, True)
 
     def experts(self, weights: ExpertWeights) -> _cpu.Experts:
         count, bias, kind = len(weights.gate), weights.down_bias, weights.activation

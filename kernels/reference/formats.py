@@ -45,4 +45,5 @@ def operands_and_scales(matrix: Quantised, blocks: Sequence[int]) -> tuple[Any, 
     values, scales = values_and_scales(matrix)
     if matrix.format.values == "fp8":
         values = np.hstack([_fp8_grid(values[:, begin:end]) for begin, end in pairwise(blocks)])
+        scales = np.where(np.abs(scales) < 2.0**-100, F(0), scales)
     return values, scales[:, blocks[:-1]]

@@ -40,6 +40,15 @@ LOCKSTEP_INLINE __m512d load_doubles(const float* p) {
   return fma((__m512)(a << 16), (__m512)(b << 16), c);
 }
 
+template <class T>
+__attribute__((noinline)) __m512bh load_signed(const char* p) {
+  __m512bh wide;
+  for (int i = 0; i < kLanes; ++i) wide[i] = reinterpret_cast<const T*>(p)[i];
+  return wide;
+}
+
+constexpr auto load_signed_bytes = load_signed<int8_t>, load_signed_halves = load_signed<int16_t>;
+
 template <class Bytes>
 __attribute__((noinline)) Bytes look_up(const uint8_t* table, Bytes indices) {
   for (int i = 0; i < 64; ++i) indices[i] = indices[i] & 128 ? 0 : table[indices[i] & 15];

@@ -21,10 +21,10 @@ def there_and_back(isa, weights, threads=3):
     escapes = np.zeros((counts.sum() + 1, _cpu.ESCAPE_WORDS), np.int32)
     device.compact(panels, tables, counts, escapes)
     words = panels.ravel()[: count * _cpu.panel_words(inputs, True)].reshape(count, -1)
-    matrix = _cpu.Matrix(words, escapes, None, None, outputs, inputs, False)
-    back = np.empty_like(weights)
+    matrix = _cpu.Matrix(words, None, None, outputs, inputs, False, escapes)
+    back = np.empty(weights.shape, np.float32)
     device.gather(matrix, np.arange(outputs, dtype=np.int32), back)
-    np.testing.assert_array_equal(back, weights)
+    np.testing.assert_array_equal(back.view(np.uint32), np.uint32(weights) << 16)
     return counts
 
 

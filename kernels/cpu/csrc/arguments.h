@@ -6,6 +6,7 @@
 #include "buffer.h"
 #include "indices.h"
 #include "pack.h"
+#include "pack_codes.h"
 
 namespace lockstep {
 
@@ -31,33 +32,73 @@ struct GroupBuffer {
   Groups groups;
 };
 
-// Packed weights, checked once. The panels are compact if they come with a list of escapes.
+struct CheckedCoding {
+  CheckedCoding(int values, int scales, bool zeros, int order_blocks, Array orders_in)
+      : orders("orders", orders_in, {kAny, kAny}),
+        coding(coding_of(Values(values), Scales(scales), zeros, order_blocks, orders.data())) {
+    const bool integers = coding.values == Values::kInt4 || coding.values == Values::kInt8;
+    require(values >= 0 && values <= 3 && scales >= 0 && scales <= 4 &&
+                (integers || !(zeros || order_blocks)) &&
+                (coding.values != Values::kFp8 || coding.scales == Scales::kFloat32) &&
+                (!order_blocks || coding.scales < Scales::kE4m3),
+            "there is no such format");
+    require(order_blocks >= 0 && order_blocks <= 1 << 16 && orders_in.is_none() == !order_blocks &&
+                all_below(orders.data(), int64_t(orders.size()) * orders.size(1), order_blocks),
+            "an input's block lies outside the scales");
+  }
+
+  int64_t panel_words(int inputs, int blocks) const {
+    return (coding.record_at(blocks, inputs) + 63) / 64 * 16;
+  }
+
+  Buffer<const int32_t> orders;
+  Coding coding;
+};
+
+// Packed weights, checked once. The panels are compact if they come with a list of escapes, and
+// quantised if they come with a coding and its blocks.
 struct PackedMatrix {
-  PackedMatrix(Array panels_in, Array escapes_in, Array bias_in, Array groups_in, int outputs,
-               int inputs, bool gated)
-      : panels("panels", panels_in,
-               {panels_of(outputs) * (gated ? 2 : 1), panel_words(inputs, !escapes_in.is_none())}),
+  PackedMatrix(Array panels_in, Array bias_in, Array groups_in, int outputs, int inputs, bool gated,
+               Array escapes_in, const CheckedCoding* coding, Array blocks_in)
+      : grids(groups_in, inputs),
+        blocks(coding ? blocks_in : groups_in, inputs),
+        panels("panels", panels_in,
+               {panels_of(outputs) * (gated ? 2 : 1),
+                coding ? coding->panel_words(inputs, blocks.groups.count)
+                       : panel_words(inputs, !escapes_in.is_none())}),
         escapes("escapes", escapes_in, {kAny, kEscapeWords}),
         bias("bias", bias_in, {int64_t(panels.size()) * kPanel}),
-        groups(groups_in, inputs),
+        coding(coding),
         matrix{panels.data(),
                size_t(panels.size(1)),
                reinterpret_cast<const Escape*>(escapes.data()),
                outputs,
                inputs,
                bias.data(),
-               groups.groups},
+               blocks.groups,
+               grids.groups,
+               coding ? &coding->coding : nullptr},
         gated(gated) {
     require(inputs > 0 && inputs % 2 == 0, "a matrix needs pairs of inputs");
-    require(escapes_in.is_none() || (matrix.escapes && whole_quads(&inputs, 1) &&
-                                     whole_quads(groups.borders.data(), groups.borders.size())),
+    const int32_t *cuts = blocks.borders.data(), *end = cuts + blocks.borders.size();
+    require(escapes_in.is_none() || (matrix.escapes && !coding && whole_quads(&inputs, 1) &&
+                                     whole_quads(cuts, end - cuts)),
             "compact weights must be cut into whole quads");
+    if (!coding) return;
+    require(grids.groups.count && std::includes(cuts, end, &grids.borders[0],
+                                                &grids.borders[0] + grids.borders.size()),
+            "quantised weights need arithmetic 2, and blocks within its groups");
+    require(std::all_of(cuts, end, [](int32_t at) { return at % kCodeAlignment == 0; }),
+            "quantised blocks must be multiples of 16 inputs");
+    require(!coding->orders.size() || coding->orders.size(1) == inputs,
+            "an order must name each input's block");
   }
 
+  GroupBuffer grids, blocks;
   Buffer<const uint32_t> panels;
   Buffer<const int32_t> escapes;
   Buffer<const float> bias;
-  GroupBuffer groups;
+  const CheckedCoding* coding;
   Matrix matrix;
   bool gated;
 };

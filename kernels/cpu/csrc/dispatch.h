@@ -20,6 +20,7 @@ struct InstructionSet {
   std::string name;
   const Kernels* kernels;
   const Multiplier* multiplier = nullptr;
+  const Multiplier* of_codes = multiplier && multiplier->multiply_codes ? multiplier : nullptr;
 };
 
 #if defined(__x86_64__)
@@ -41,7 +42,8 @@ inline std::vector<InstructionSet> instruction_sets(int version) {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     const bool vnni = __builtin_cpu_supports("avx512vnni");
     const bool bf16 = __builtin_cpu_supports("avx512bf16");
-    if (version == 2 && bf16 && may_use_amx()) sets.push_back({"amx", &kAvx512Bf16, &kAmx});
+    if (version == 2 && bf16 && vnni && may_use_amx())
+      sets.push_back({"amx", &kAvx512Bf16, &kAmx, &kVnni});
     const size_t first = sets.size();
     if (version == 2 && vnni) sets.push_back({"avx512_vnni", &kAvx512, &kVnni});
     sets.push_back({"avx512", &kAvx512, &kAvx512Integers});

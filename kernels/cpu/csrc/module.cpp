@@ -72,9 +72,31 @@ class Device {
 
   void gather(const PackedMatrix& w, Array rows_in, Array out_in) {
     const Buffer<const int32_t> rows("rows", rows_in, {kAny});
-    const Buffer<bf16> out("out", out_in, {rows.size(), w.matrix.inputs});
-    call(lockstep::gather, Gather{&kernels_, own(w), rows.data(), rows.size(),
-                                  reinterpret_cast<uint32_t*>(out.data())});
+    const Buffer<float> out("out", out_in, {rows.size(), w.matrix.inputs});
+    call(lockstep::gather, Gather{&kernels_, own(w), rows.data(), rows.size(), out.data()});
+  }
+
+  void pack_codes(const PackedMatrix& w, int first_output, int first_panel, Array codes_in,
+                  Array scales_in, Array zeros_in, float factor, Array wide_scales_in, int order) {
+    require(w.coding, "the matrix is not quantised");
+    const Coding& coding = w.coding->coding;
+    const Buffer<const uint8_t> codes("codes", codes_in, {kAny, w.matrix.inputs});
+    const int rows = codes.size(),
+              blocks = coding.order_blocks ? coding.order_blocks : w.matrix.groups.count;
+    const Buffer<const char> scales("scales", scales_in,
+                                    {rows, blocks * coding.scale_bytes / kPanel});
+    const Buffer<const int8_t> zeros("zeros", zeros_in, {rows, blocks});
+    const Buffer<const float> wide_scales("wide scales", wide_scales_in, {rows, blocks});
+    require(zeros_in.is_none() != coding.zeros &&
+                wide_scales_in.is_none() == !coding.order_blocks && order >= 0 &&
+                order < std::max(w.coding->orders.size(), 1),
+            "the codes are not in the matrix's format");
+    require(first_output >= 0 && rows <= w.matrix.outputs - first_output && first_panel >= 0 &&
+                first_panel <= w.gated,
+            "the weights do not fit the panels");
+    call(lockstep::pack_codes,
+         PackCodes{&kernels_, own(w), first_output, rows, first_panel, 1 + w.gated, codes.data(),
+                   scales.data(), zeros.data(), factor, wide_scales.data(), order});
   }
 
   void matmul(Array x_in, const PackedMatrix& w, float softcap, Array out_in) {
@@ -253,7 +275,8 @@ class Device {
   Device(const InstructionSet& set, int threads, int version)
       : kernels_(*set.kernels),
         pool_(threads),
-        context_{pool_, version, version == 2 ? set.multiplier : nullptr, INT32_MAX} {}
+        context_{pool_, version, version == 2 ? set.multiplier : nullptr, INT32_MAX, set.of_codes} {
+  }
 
   const Matrix& own(const PackedMatrix& w) const {
     require(!w.matrix.groups.count == (context_.version == 1),
@@ -328,9 +351,16 @@ NB_MODULE(_cpu, m) {
     return names;
   });
 
+  nb::class_<CheckedCoding>(m, "Coding")
+      .def(nb::init<int, int, bool, int, Array>(), "values"_a, "scales"_a, "zeros"_a,
+           "order_blocks"_a, "orders"_a.none())
+      .def("panel_words", &CheckedCoding::panel_words);
+
   nb::class_<PackedMatrix>(m, "Matrix")
-      .def(nb::init<Array, Array, Array, Array, int, int, bool>(), "panels"_a, "escapes"_a.none(),
-           "bias"_a.none(), "groups"_a.none(), "outputs"_a, "inputs"_a, "gated"_a);
+      .def(nb::init<Array, Array, Array, int, int, bool, Array, const CheckedCoding*, Array>(),
+           "panels"_a, "bias"_a.none(), "groups"_a.none(), "outputs"_a, "inputs"_a, "gated"_a,
+           "escapes"_a = nb::none(), "coding"_a = nb::none(), "blocks"_a = nb::none(),
+           nb::keep_alive<1, 9>());
 
   nb::class_<PackedExperts>(m, "Experts")
       .def(nb::init<int, int, const PackedMatrix&, const PackedMatrix&, Array, int, float, float>(),
@@ -345,6 +375,8 @@ NB_MODULE(_cpu, m) {
       .def("pack", &Device::pack, "source"_a, "stored"_a, "panels"_a, "groups"_a.none(),
            "first_output"_a, "first_panel"_a, "panel_step"_a)
       .def("compact", &Device::compact, "panels"_a, "tables"_a, "counts"_a, "escapes"_a.none())
+      .def("pack_codes", &Device::pack_codes, "matrix"_a, "first_output"_a, "first_panel"_a,
+           "codes"_a, "scales"_a, "zeros"_a.none(), "factor"_a, "wide_scales"_a.none(), "order"_a)
       .def("gather", &Device::gather)
       .def("matmul", &Device::matmul)
       .def("gated_matmul", &Device::gated_matmul)

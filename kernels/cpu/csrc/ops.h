@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "coding.h"
 #include "multipliers/multiplier.h"
 #include "pool.h"
 
@@ -19,18 +20,6 @@ constexpr int kTail = 16;      // Integers after each row of sums. The first is 
 constexpr int kGroup = 128;    // The most inputs of a matmul on one grid, in arithmetic 2.
 constexpr int kSpan = 1024;    // Inputs of `matmul` that arithmetic 2 adds up apart.
 constexpr int kMostExperts = 1024;
-
-// What every kernel of one backend is given.
-struct Context {
-  Pool& pool;
-  int version;                   // Of the arithmetic.
-  const Multiplier* multiplier;  // Null in arithmetic 1.
-  int multiplier_rows;           // It is the faster from this many rows on.
-
-  __attribute__((always_inline)) const Multiplier* multiplier_for(int rows) const {
-    return rows >= multiplier_rows ? multiplier : nullptr;
-  }
-};
 
 // Group i is inputs [borders[i], borders[i + 1]).
 struct Groups {
@@ -59,8 +48,25 @@ struct Matrix {
   const Escape* escapes;  // Null unless the panels are compact.
   int outputs;            // For a gated matrix, of the gate alone. Gate and up panels alternate.
   int inputs;
-  const float* bias;  // Laid out and padded as the panels' outputs are, or null.
-  Groups groups;
+  const float* bias;     // Laid out and padded as the panels' outputs are, or null.
+  Groups groups;         // Whose sums are exact. A quantised matrix's are its blocks.
+  Groups grids;          // Of the rows that it multiplies. Each is one or more of those.
+  const Coding* coding;  // Null unless it is quantised.
+};
+
+// What every kernel of one backend is given.
+struct Context {
+  Pool& pool;
+  int version;                   // Of the arithmetic.
+  const Multiplier* multiplier;  // Null in arithmetic 1.
+  int multiplier_rows;           // It is the faster from this many rows on.
+  const Multiplier* of_codes;    // For any number of rows by a quantised matrix, or null.
+
+  __attribute__((always_inline)) const Multiplier* multiplier_for(
+      int rows, const Coding* coding = nullptr) const {
+    const Multiplier* usual = rows >= multiplier_rows ? multiplier : nullptr;
+    return !coding || coding->order_blocks || (usual && !usual->to_integers) ? usual : of_codes;
+  }
 };
 
 enum class Activation { kSilu, kGeluTanh, kClamped };
@@ -227,6 +233,8 @@ struct Kernels {
                         int first, void* out);
   void (*expand)(const void* panel, const Escape*, int first, int count, uint32_t* out,
                  const char* ahead);
+  void (*expand_codes)(const Matrix&, const void* panel, int block, uint32_t* out, float* scales);
+  float (*unit_of_grid)(const bf16* x, int count);
 
   // The sampler's passes over a row of logits. A token's share is exp(logit - max), and its weight
   // is floor(share * 2^40).

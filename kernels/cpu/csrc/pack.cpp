@@ -23,12 +23,6 @@ uint32_t widen_float16(uint32_t half) {
   return sign | (size < 0x400 ? subnormal : shifted);
 }
 
-bf16 round_to_bf16(uint32_t bits) {
-  const int32_t size = bits & 0x7FFFFFFF;
-  const uint32_t rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-  return size > 0x7F800000 ? 0x7FC0 : size < ((127 - 50) << 23) ? 0 : rounded;
-}
-
 void round_row(const char* row, Stored type, int count, bf16* out) {
   if (type == Stored::kBf16)
     for (int i = 0; i < count; ++i) out[i] = round_to_bf16(uint32_t(read<uint16_t>(row, i)) << 16);
@@ -97,16 +91,28 @@ void gather(const Context& context, const Gather& op) {
   context.pool.reserve(size_t(pairs) * kPanel * sizeof(uint32_t));
   context.pool.run(op.count, [&](int task, int thread) {
     const int row = op.rows[task];
-    uint32_t* out = op.out + size_t(task) * pairs;
-    if (row < 0 || row >= matrix.outputs) return void(std::fill_n(out, pairs, 0));
+    float* out = op.out + size_t(task) * matrix.inputs;
+    if (row < 0 || row >= matrix.outputs) return void(std::fill_n(out, matrix.inputs, 0));
     const uint32_t* panel = matrix.panels + row / kPanel * matrix.panel_stride;
-    if (matrix.escapes) {
-      uint32_t* room = static_cast<uint32_t*>(context.pool.scratch(thread));
+    uint32_t* room = static_cast<uint32_t*>(context.pool.scratch(thread));
+    const auto widen = [&](const uint32_t* from, int begin, int end) {
+      for (int i = begin; i < end; i += 2, from += kPanel) {
+        const uint32_t both[] = {from[row % kPanel] << 16, from[row % kPanel] & 0xFFFF0000};
+        std::memcpy(out + i, both, sizeof both);
+      }
+    };
+    if (matrix.escapes)
       op.kernels->expand(panel, matrix.escapes, 0, pairs / kQuadPairs, room,
                          reinterpret_cast<const char*>(panel));
-      panel = room;
+    if (!matrix.coding) return widen(matrix.escapes ? room : panel, 0, matrix.inputs);
+    for (int block = 0; block < matrix.groups.count; ++block) {
+      const int begin = matrix.groups.borders[block], end = matrix.groups.borders[block + 1];
+      float scales[kPanel];
+      op.kernels->expand_codes(matrix, panel, block, room, scales);
+      widen(room, begin, end);
+      for (int i = begin; !matrix.coding->order_blocks && i < end; ++i)
+        out[i] = out[i] * scales[row % kPanel] + 0.0f;
     }
-    for (int pair = 0; pair < pairs; ++pair) out[pair] = panel[pair * kPanel + row % kPanel];
   });
 }
 

@@ -8,6 +8,12 @@ namespace lockstep {
 
 enum class Stored { kBf16, kFloat16, kFloat32 };
 
+inline bf16 round_to_bf16(uint32_t bits) {
+  const int32_t size = bits & 0x7FFFFFFF;
+  const uint32_t rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+  return size > 0x7F800000 ? 0x7FC0 : size < ((127 - 50) << 23) ? 0 : rounded;
+}
+
 struct Pack {
   const char* source;  // Need not be aligned.
   Stored type;
@@ -52,7 +58,7 @@ struct Gather {
   Matrix matrix;
   const int32_t* rows;  // One that the matrix lacks gives zeros.
   int count;
-  uint32_t* out;  // [count][pairs]
+  float* out;  // [count][inputs]
 };
 
 void gather(const Context& context, const Gather& op);

@@ -22,6 +22,13 @@ LOCKSTEP_INLINE __m256i nearest_integers(__m256 v) { return _mm256_cvtps_epi32(v
 
 LOCKSTEP_INLINE __m256d load_doubles(const float* p) { return _mm256_cvtps_pd(_mm_loadu_ps(p)); }
 
+LOCKSTEP_INLINE __m256i load_signed_bytes(const char* p) {
+  return _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p));
+}
+LOCKSTEP_INLINE __m256i load_signed_halves(const char* p) {
+  return _mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i*)p));
+}
+
 template <class Bytes>
 LOCKSTEP_INLINE Bytes look_up(const uint8_t* table, Bytes indices) {
   return (Bytes)_mm256_shuffle_epi8(

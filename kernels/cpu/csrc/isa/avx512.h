@@ -22,6 +22,13 @@ LOCKSTEP_INLINE __m512i nearest_integers(__m512 v) { return _mm512_cvtps_epi32(v
 
 LOCKSTEP_INLINE __m512d load_doubles(const float* p) { return _mm512_cvtps_pd(_mm256_loadu_ps(p)); }
 
+LOCKSTEP_INLINE __m512i load_signed_bytes(const char* p) {
+  return _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p));
+}
+LOCKSTEP_INLINE __m512i load_signed_halves(const char* p) {
+  return _mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i*)p));
+}
+
 template <class Bytes>
 LOCKSTEP_INLINE Bytes look_up(const uint8_t* table, Bytes indices) {
   return (Bytes)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)),

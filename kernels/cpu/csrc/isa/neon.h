@@ -22,6 +22,16 @@ LOCKSTEP_INLINE int32x4_t nearest_integers(float32x4_t v) { return vcvtnq_s32_f3
 
 LOCKSTEP_INLINE float64x2_t load_doubles(const float* p) { return vcvt_f64_f32(vld1_f32(p)); }
 
+LOCKSTEP_INLINE int32x4_t load_signed_bytes(const char* p) {
+  int32_t four;
+  __builtin_memcpy(&four, p, sizeof four);
+  return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(four))));
+}
+
+LOCKSTEP_INLINE int32x4_t load_signed_halves(const char* p) {
+  return vmovl_s16(vld1_s16((const int16_t*)p));
+}
+
 template <class Bytes>
 LOCKSTEP_INLINE Bytes look_up(const uint8_t* table, Bytes indices) {
   return (Bytes)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);

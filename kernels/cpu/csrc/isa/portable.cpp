@@ -33,6 +33,15 @@ LOCKSTEP_INLINE FourInts nearest_integers(Four v) {
 
 LOCKSTEP_INLINE TwoDoubles load_doubles(const float* p) { return TwoDoubles{p[0], p[1]}; }
 
+template <class T>
+__attribute__((noinline)) FourInts load_signed(const char* p) {
+  FourInts wide;
+  for (int i = 0; i < kLanes; ++i) wide[i] = reinterpret_cast<const T*>(p)[i];
+  return wide;
+}
+
+constexpr auto load_signed_bytes = load_signed<int8_t>, load_signed_halves = load_signed<int16_t>;
+
 template <class Bytes>
 __attribute__((noinline)) Bytes look_up(const uint8_t* table, Bytes indices) {
   for (int i = 0; i < 16; ++i) indices[i] = table[indices[i]];

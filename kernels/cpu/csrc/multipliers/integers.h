@@ -7,7 +7,7 @@
 // serves as well: the integers are then at most 4,080, and 128 products still fit 32 bits.
 #pragma once
 
-#include "../vector/grids.h"
+#include "codes.h"
 
 namespace lockstep {
 namespace {
@@ -131,7 +131,7 @@ void multiply_panels(const Product& all, int first) {
 
 void multiply(const Product& all) { multiply_panels<kPanels>(all, 0); }
 
-constexpr Multiplier kIntegers = {kRows, 1, to_integers, nullptr, multiply};
+constexpr Multiplier kIntegers = {kRows, 1, to_integers, nullptr, multiply, codes::multiply};
 
 }  // namespace
 }  // namespace lockstep

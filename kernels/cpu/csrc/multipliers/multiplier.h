@@ -34,6 +34,25 @@ struct Product {
   Upcoming ahead;
 };
 
+struct Coding;
+
+// Some blocks of a quantised matrix, whose scaled sums are added to `out` in order.
+struct CodedProduct {
+  const uint16_t* x;  // From input 0, as integers.
+  size_t x_stride;
+  const float* units;  // [block][row]: of the products of those and the codes.
+  size_t units_stride;
+  int rows;
+  const Coding* coding;
+  const int32_t* borders;
+  int block, end_block;
+  const char *w, *next;  // The first of these panels, and of the next task's.
+  size_t panel_bytes;
+  int panels;
+  float* out;
+  size_t out_stride;
+};
+
 struct Multiplier {
   int rows;   // Of its tile.
   int pairs;  // It takes only groups of a multiple of this many.
@@ -41,6 +60,7 @@ struct Multiplier {
   float (*to_integers)(uint16_t* x, int count);
   void (*open)();  // If set, a thread calls it before each run of products.
   void (*multiply)(const Product&);
+  void (*multiply_codes)(const CodedProduct&) = nullptr;  // Set if it takes integers.
 };
 
 #if defined(__x86_64__)

@@ -29,8 +29,7 @@ inline int band_rows(int rows, int inputs, const Multiplier* multiplier) {
 struct Band {
   int row, height;
   const Multiplier* multiplier;
-  size_t
-      stride;  // In elements. Its padding keeps rows of a power-of-two size out of one cache set.
+  size_t stride;  // In elements. It is padded, to keep rows out of one cache set.
   size_t units_at, bytes;
 
   Band(int row, int height, const Multiplier* multiplier, const Matrix& matrix)
@@ -43,7 +42,7 @@ struct Band {
         bytes(units_at + round_up(height * matrix.groups.count * sizeof(float), kLine)) {}
 
   int panels_together(const Matrix& matrix) const {
-    if (multiplier) return kTilePanels;
+    if (multiplier || matrix.coding) return kTilePanels;
     if (!matrix.escapes) return panels_for(height);
     return height <= kCompactRows ? compact_panels_for(height) : panels_for(height - kCompactRows);
   }
@@ -56,16 +55,19 @@ struct Band {
   // have room for it. Arithmetic 1 has no grids.
   void hold(int r, const bf16* from, bool on_grids, const Matrix& matrix, char* held,
             bf16* buffer) const {
-    const Groups groups = matrix.groups;
+    const Groups grids = matrix.grids;
     bf16* own = multiplier ? start_of(r, held) : buffer;
-    if (groups.count && !on_grids) to_listed_grids(from, own, groups), from = own;
+    if (grids.count && !on_grids) to_listed_grids(from, own, grids), from = own;
     if (!multiplier)
       return copy_inputs(from, matrix.inputs, reinterpret_cast<Input*>(start_of(r, held)));
     if (from != own) __builtin_memcpy(own, from, matrix.inputs * sizeof(bf16));
     float* units = reinterpret_cast<float*>(held + units_at);
-    for (int g = 0; multiplier->to_integers && g < groups.count; ++g)
-      units[g * height + r] = multiplier->to_integers(own + groups.borders[g],
-                                                      groups.borders[g + 1] - groups.borders[g]);
+    const float of_codes = matrix.coding ? unit_of_codes(matrix.coding->values) : 1;
+    for (int g = 0, group = 0; multiplier->to_integers && g < grids.count; ++g) {
+      const int begin = grids.borders[g], end = grids.borders[g + 1];
+      const float unit = multiplier->to_integers(own + begin, end - begin) * of_codes;
+      while (matrix.groups.borders[group] < end) units[group++ * height + r] = unit;
+    }
   }
 
   // These rows by `count` panels. The calling thread must be the one that runs it.
@@ -94,8 +96,7 @@ struct Band {
             chains,
             next,
             streaming && abreast == count ? max(pairs - near, 0) : pairs,
-            matrix.groups,
-            matrix.escapes,
+            matrix,
             multiplier,
             reinterpret_cast<const float*>(held + units_at),
             &room,
@@ -133,7 +134,7 @@ void for_patches(const Context& context, Rows all, const Matrix& matrix, int pan
   const int rows = all.count;
   if (rows == 0 || panels == 0) return;
   Pool& pool = context.pool;
-  const Multiplier* multiplier = context.multiplier_for(rows);
+  const Multiplier* multiplier = context.multiplier_for(rows, matrix.coding);
   const Band whole(0, band_rows(rows, matrix.inputs, multiplier), multiplier, matrix);
   int together = max(whole.panels_together(matrix), panels_together);
   // A small product is cut finer, or the threads would end far apart.

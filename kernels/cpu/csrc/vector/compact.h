@@ -11,9 +11,6 @@
 namespace lockstep {
 namespace {
 
-using Bytes = VectorOf<uint8_t, 4 * kLanes>::type;
-using Shorts = VectorOf<uint16_t, 2 * kLanes>::type;
-
 constexpr int kSteps = kPerPanel;
 constexpr int32_t kNoEscape = -1;
 

@@ -117,14 +117,15 @@ class Mixture {
     for (int expert = 0, row = 0, task = 0; expert < op_.count; row += counts[expert++]) {
       const int rows = counts[expert];
       if (!rows) continue;
-      const Multiplier* multiplier = context.multiplier_for(rows);
-      const int most = band_rows(rows, op_.gate_up.inputs, multiplier);
+      const Multiplier* first = context.multiplier_for(rows, op_.gate_up.coding);
+      const Multiplier* second = context.multiplier_for(rows, op_.down.coding);
+      const int most = band_rows(rows, op_.gate_up.inputs, first);
       for (int at = 0; at < rows; at += most) {
         const int height = min(most, rows - at);
-        const Band outer(row + at, height, multiplier, op_.gate_up);
+        const Band outer(row + at, height, first, op_.gate_up);
         const Share share{expert,
                           outer,
-                          Band(row + at, height, multiplier, op_.down),
+                          Band(row + at, height, second, op_.down),
                           inner_at,
                           max(outer.panels_together(op_.gate_up), 2),
                           task};

@@ -3,6 +3,7 @@
 //   kLanes, kAccumulators  floats in a vector, and vectors that a tile may keep in registers
 //   fma(a, b, c)           a * b + c with one rounding
 //   load_doubles(p)        kLanes / 2 floats, widened
+//   load_signed_bytes(p), load_signed_halves(p)   kLanes integers of 8 or 16 bits, widened
 //   nearest_integers(v)    as int32, ties to even; any fixed value for what is out of range
 //   look_up(table, v)      of 16 bytes, the one that each byte of v names
 //   to_bytes(a, b)         two vectors of 16-bit numbers under 256 as one of bytes, in any order
@@ -24,11 +25,11 @@
 namespace lockstep {
 namespace {
 
-constexpr Kernels kAllKernels = {
-    matmul,       gated_matmul,      exact_matmul,     route,     expert_sums,
-    add_norm,     norm_across_heads, rotate_and_cache, attention, to_listed_grids,
-    choose_table, compact_panel,     expand,           extremes,  shares,
-    total_weight, first_above};
+constexpr Kernels kAllKernels = {matmul,      gated_matmul,    exact_matmul,      route,
+                                 expert_sums, add_norm,        norm_across_heads, rotate_and_cache,
+                                 attention,   to_listed_grids, choose_table,      compact_panel,
+                                 expand,      expand_codes,    unit_of_grid,      extremes,
+                                 shares,      total_weight,    first_above};
 
 }  // namespace
 }  // namespace lockstep

@@ -13,6 +13,8 @@ using Floats = VectorOf<float, kLanes>::type;
 using Ints = VectorOf<int32_t, kLanes>::type;
 using Bits = VectorOf<uint32_t, kLanes>::type;
 using Halves = VectorOf<bf16, kLanes>::type;
+using Shorts = VectorOf<uint16_t, 2 * kLanes>::type;
+using Bytes = VectorOf<uint8_t, 4 * kLanes>::type;
 
 constexpr int kPerPanel = kPanel / kLanes;
 constexpr float kInfinity = __builtin_inff();

@@ -39,7 +39,7 @@ void matmul(const Context& context, const Matmul& op) {
     for (int r = 0; r < patch.chains.rows; ++r, results += width) {
       float* out = op.out + size_t(patch.row + r) * outputs + patch.column;
       for (int i = 0; i < width; i += kLanes) {
-        const Floats v = load<Floats>(results + i);
+        const Floats v = load<Floats>(results + i) + 0.0f;  // Spans are added to +0.
         store(out + i, softcap ? soft_cap(v, softcap) : v, left - i);
       }
     }
