@@ -23,6 +23,17 @@ class Coding:
         self, values: int, scales: int, zeros: bool, order_blocks: int, orders: _Array | None
     ) -> None: ...
     def panel_words(self, inputs: int, blocks: int, /) -> int: ...
+def quantise(
+    source: _Array,
+    stored: int,
+    values: str,
+    block: int,
+    threads: int,
+    portable: bool,
+    codes: _Array,
+    scales: _Array,
+    /,
+) -> None: ...
 
 class Matrix:
     def __init__(

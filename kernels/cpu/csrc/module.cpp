@@ -10,6 +10,7 @@
 #include "exchange.h"
 #include "indices.h"
 #include "pack.h"
+#include "quantise.h"
 #include "sampler.h"
 
 namespace nb = nanobind;
@@ -345,6 +346,7 @@ NB_MODULE(_cpu, m) {
   m.attr("MOST_COMPACT_INPUTS") = kMostCompactInputs;
   m.def("panel_words", panel_words);
   m.def("page_size", page_size);
+  m.def("quantise", quantise);
   m.def("instruction_sets", [](int version) {
     std::vector<std::string> names;
     for (const InstructionSet& set : instruction_sets(version)) names.push_back(set.name);
