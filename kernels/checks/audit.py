@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.kernels import bf16
 from lockstep.kernels.checks.findings import Finding, one_nan, same_bits
 from lockstep.kernels.checks.inputs import blank_stream
 from lockstep.kernels.experts import ExpertWeights, Router, Routes
@@ -24,12 +23,14 @@ from lockstep.kernels.interface import (
     Backend,
     Experts,
     Layout,
+    Linear,
     Matrix,
-    Stored,
     Stream,
     WideNorms,
 )
-from lockstep.kernels.reference.backend import ReferenceBackend, ReferenceExpert, ReferenceMatrix
+from lockstep.kernels.quantised import Quantised
+from lockstep.kernels.reference.backend import ReferenceBackend
+from lockstep.kernels.reference.matrices import ReferenceExpert, ReferenceMatrix
 
 Values = NDArray[Any]
 
@@ -38,14 +39,24 @@ _PIECE = 2048  # outputs that the reference takes at a time
 _SAMPLED = 97  # outputs of a matrix, in a brief audit
 
 
-def _rows_of(parts: Sequence[Stored], rows: Values) -> Values:
-    """Of the parts laid end to end. A row outside them is zeros."""
-    taken, first = np.zeros((len(rows), parts[0].shape[1]), np.float32), 0
+def _rows_of(parts: Sequence[Linear], rows: Values) -> list[Linear]:
+    """Of the parts laid end to end, for rising `rows`. Those outside the parts are left out."""
+    taken, first = list[Linear](), 0
     for part in parts:
-        inside = (rows >= first) & (rows < first + len(part))
-        taken[inside] = bf16.rounded(part[rows[inside] - first])
+        own = rows[(rows >= first) & (rows < first + len(part))] - first
         first += len(part)
-    return taken
+        if not len(own):
+            continue
+        if isinstance(part, Quantised):
+            runs = np.split(own, np.flatnonzero(np.diff(own) > 1) + 1)
+            taken += [part[run[0] : run[-1] + 1] for run in runs]
+        else:
+            taken.append(part[own])
+    return taken or [np.zeros((1, parts[0].shape[1]), np.float32)]
+
+
+def _format(part: Linear) -> object:
+    return part.format if isinstance(part, Quantised) else None
 
 
 @dataclass
@@ -59,7 +70,8 @@ class _Source:
 
     def through(self, kernel: Callable[[ReferenceMatrix], Values]) -> list[Values]:
         cuts = range(_PIECE, len(self.outputs), _PIECE)
-        self.pieces = self.pieces or list(map(self.make, np.split(self.outputs, cuts)))
+        with np.errstate(all="ignore"):
+            self.pieces = self.pieces or list(map(self.make, np.split(self.outputs, cuts)))
         return list(map(kernel, self.pieces))
 
 
@@ -152,43 +164,50 @@ class Audited:
         return matrix
 
     def matrix(
-        self, parts: Sequence[Stored], bias: NDArray[np.float32] | None = None, outputs: int = 0
+        self, parts: Sequence[Linear], bias: NDArray[np.float32] | None = None, outputs: int = 0
     ) -> Matrix:
         count = max(outputs, sum(map(len, parts)))
 
         def make(rows: Values) -> ReferenceMatrix:
             own = None if bias is None else np.pad(bias, (0, count - len(bias)))[rows]
-            return _REFERENCE.matrix([_rows_of(parts, rows)], own)
+            return _REFERENCE.matrix(_rows_of(parts, rows), own, len(rows))
 
         # The embedding and the LM head, which are padded, have one shape and different kernels.
         table = len(self._sources) if outputs else None
-        return self._note(self._backend.matrix(parts, bias, outputs), count, make, "plain", table)
+        matrix = self._backend.matrix(parts, bias, outputs)
+        return self._note(matrix, count, make, "plain", table, _format(parts[0]))
 
     def gated_matrix(
-        self, gate: Stored, up: Stored, bias: NDArray[np.float32] | None = None
+        self, gate: Linear, up: Linear, bias: NDArray[np.float32] | None = None
     ) -> Matrix:
         def make(rows: Values) -> ReferenceMatrix:
             own = None if bias is None else bias.reshape(2, -1)[:, rows].ravel()
-            return _REFERENCE.gated_matrix(gate[rows], up[rows], own)
+            return _REFERENCE.matrix(_rows_of([gate], rows) + _rows_of([up], rows), own)
 
-        return self._note(self._backend.gated_matrix(gate, up, bias), len(gate), make, "gated")
+        matrix = self._backend.gated_matrix(gate, up, bias)
+        return self._note(matrix, len(gate), make, "gated", _format(gate))
 
-    def projection(self, weights: Stored, borders: Sequence[int]) -> Matrix:
+    def projection(self, weights: Linear, borders: Sequence[int]) -> Matrix:
         def make(rows: Values) -> ReferenceMatrix:
-            return _REFERENCE.projection(weights[rows], borders)
+            return ReferenceMatrix.of(_rows_of([weights], rows), borders)
 
-        return self._note(self._backend.projection(weights, borders), len(weights), make, *borders)
+        matrix = self._backend.projection(weights, borders)
+        return self._note(matrix, len(weights), make, _format(weights), *borders)
 
     def experts(self, weights: ExpertWeights) -> Experts:
         experts = self._backend.experts(weights)
-        if self._wanted("experts", weights.first, *weights.borders):
+        formats = map(_format, (weights.gate[0], weights.down[0]))
+        if self._wanted("experts", weights.first, *formats, *weights.borders):
             self._experts[id(experts)] = _ExpertsSource(experts, weights)
         return experts
 
     def embed(self, table: Matrix, rows: Array, scale: float) -> Stream:
         stream = self._backend.embed(table, rows, scale)
         if source := self._sources.get(id(table)):
-            wanted = _REFERENCE.embed(source.make(self._host(rows)), np.arange(len(rows)), scale)
+            ids = self._host(rows)
+            own = np.union1d(ids[ids >= 0], [0])
+            places = np.where(ids >= 0, np.searchsorted(own, ids), -1)
+            wanted = _REFERENCE.embed(source.make(own), places, scale)
             self._judge_streams("embedding", stream, wanted)
         return stream
 

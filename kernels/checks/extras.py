@@ -1,26 +1,30 @@
-"""Known answers of the kernels that only some models use, and only their ranks check."""
+"""Checks of the kernels that only some models use, and only their ranks run."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16
-from lockstep.kernels.checks.findings import Finding
-from lockstep.kernels.checks.inputs import blank_stream, made_up, one_sequence
+from lockstep.kernels.checks.findings import Finding, digest_of
+from lockstep.kernels.checks.inputs import blank_stream, made_up, made_up_codes, one_sequence
 from lockstep.kernels.checks.worst_cases import (
+    KINDS,
     attention_cases,
     known_bits,
     undone,
     worst_groups,
 )
 from lockstep.kernels.experts import Clamp, ExpertWeights, Router, Routes
-from lockstep.kernels.grid import BLOCK, GROUP
+from lockstep.kernels.grid import BLOCK, GROUP, SPAN
 from lockstep.kernels.interface import Backend, Stream, WideNorms
+from lockstep.kernels.quantised import Format
+from lockstep.kernels.reference.backend import ReferenceBackend
 
-Extra: TypeAlias = Literal["experts", "sinks", "wide norms"]
-EXTRAS: tuple[Extra, ...] = get_args(Extra)
+Extra: TypeAlias = Literal["experts", "sinks", "wide norms"] | Format
+EXTRAS: tuple[Extra, ...] = "experts", "sinks", "wide norms"
+"""All but the formats."""
 
 ANSWERS = {
     "routing": "5996a2ff4797e4354fe908c25c33f0cd",
@@ -86,8 +90,9 @@ def _ragged_experts(backend: Backend) -> Run:
     gate, up, down = made_up("experts", 3, 2, columns, hidden)
     biases = made_up("gate's bias", 2, 2 * columns), made_up("down's bias", 2, hidden)
     both = [*gate], [*up], [*down.swapaxes(1, 2)]
+    square = gate[:, :hidden], up[:, :hidden], down.swapaxes(1, 2)[..., :hidden]
     routed = ExpertWeights(1, [0, GROUP, columns], *both, Clamp(0.75, 1.702), *biases)
-    shared = ExpertWeights(3, [0, hidden], *([part[0][:hidden, :hidden]] for part in both))
+    shared = ExpertWeights(3, [0, hidden], [square[0][0]], [square[1][0]], [square[2][0]])
     x = _coarse("rows", _ROWS, hidden)
     return _sums(backend, x, Router(3, 2, shared="gated"), routed, shared)
 
@@ -134,9 +139,55 @@ def _sinks(backend: Backend, steps: Sequence[int]) -> Finding:
     return known_bits(name, ANSWERS[name], first, pairs)
 
 
-def _repeated(name: str, run: Run, steps: Sequence[int]) -> Finding:
+def _coded_matrices(backend: Backend, form: Format) -> Run:
+    """The embedding and all three matmuls, on rows of worst groups, over more than one span."""
+    inputs, up = SPAN + GROUP, backend.upload
+    x = worst_groups("rows", _ROWS, GROUP)[:, np.arange(inputs // GROUP) % KINDS] / 2**9
+    gate, other = (made_up_codes(name, form, 16, inputs) for name in ("gate", "up"))
+    plain, gated = backend.matrix([gate, other]), backend.gated_matrix(gate, other)
+    sliced = backend.projection(gate, [0, 2 * GROUP, inputs])
+
+    def run(taken: Values) -> Values:
+        def words(values: Any) -> Values:
+            return backend.download(values).copy().view(np.uint16)
+
+        rows = up(bf16.narrow(x.reshape(_ROWS, inputs)[taken]))
+        stream = backend.embed(plain, up(5 * taken.astype(np.int32)), 1.0)
+        results = [words(stream.residual), words(backend.matmul(rows, plain))]
+        results.append(words(backend.gated_matmul(rows, gated, "silu")))
+        return np.hstack([*results, words(backend.exact_matmul(rows, sliced, stream))])
+
+    return run
+
+
+def _coded_experts(backend: Backend, form: Format) -> Run:
+    gate, up, down = (
+        [made_up_codes(f"{name} {nth}", form, GROUP, GROUP) for nth in range(2)]
+        for name in ("gate", "up", "down")
+    )
+    weights = ExpertWeights(0, [0, GROUP], gate, up, down)
+    return _sums(backend, _coarse("rows", _ROWS, GROUP), Router(2, 2), weights)
+
+
+def _coded(
+    backend: Backend, form: Format, steps: Sequence[int], experts: bool
+) -> Iterator[Finding]:
+    """Formats are too many to pin, so the reference computes their answers here."""
+    cases = {"matrices": _coded_matrices} | ({"experts": _coded_experts} if experts else {})
+    for what, case in cases.items():
+        known = digest_of(case(ReferenceBackend(), form)(np.arange(_ROWS)))
+        yield _repeated(f"{what} in {name_of(form)}", case(backend, form), steps, known)
+
+
+def name_of(form: Format) -> str:
+    more = ", zeros" * form.zeros + ", act-order" * form.ordered
+    return f"{form.values} by {form.block or 'rows'} ({form.scales}{more})"
+
+
+def _repeated(name: str, run: Run, steps: Sequence[int], known: str | None = None) -> Finding:
     first, taken = run(np.arange(_ROWS)), {rows: np.arange(rows) % _ROWS for rows in steps}
-    return known_bits(name, ANSWERS[name], first, {n: (run(t), first[t]) for n, t in taken.items()})
+    pairs = {rows: (run(own), first[own]) for rows, own in taken.items()}
+    return known_bits(name, known or ANSWERS[name], first, pairs)
 
 
 def check_extras(
@@ -151,3 +202,6 @@ def check_extras(
         yield _sinks(backend, steps)
     if "wide norms" in extras:
         yield _repeated("norms across heads", _wide_norms(backend), ())
+    for form in extras:
+        if isinstance(form, Format):
+            yield from _coded(backend, form, steps, "experts" in extras)

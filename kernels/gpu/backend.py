@@ -16,7 +16,8 @@ from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.gpu.experts import expert_sums
 from lockstep.kernels.gpu.experts.routing import GpuRoutes, route
 from lockstep.kernels.gpu.experts.weights import GpuExperts
-from lockstep.kernels.gpu.grids import Groups, load_weights
+from lockstep.kernels.gpu.formats.loading import load_weights
+from lockstep.kernels.gpu.grids import Groups
 from lockstep.kernels.gpu.matmul import GpuMatrix
 from lockstep.kernels.gpu.projection import GpuProjection
 from lockstep.kernels.gpu.transfers import Downloads, Staging
@@ -27,7 +28,7 @@ from lockstep.kernels.interface import (
     Array,
     AttentionShape,
     Layout,
-    Stored,
+    Linear,
     Stream,
     WideNorms,
 )
@@ -57,7 +58,7 @@ class GpuBackend:
         return self.downloads.get(values)
 
     def matrix(
-        self, parts: Sequence[Stored], bias: NDArray[np.float32] | None = None, outputs: int = 0
+        self, parts: Sequence[Linear], bias: NDArray[np.float32] | None = None, outputs: int = 0
     ) -> GpuMatrix:
         outputs = max(outputs, sum(map(len, parts)))
         weights = load_weights(self.gpu, parts, outputs, Groups(self.gpu, [0, parts[0].shape[1]]))
@@ -66,12 +67,12 @@ class GpuBackend:
         return GpuMatrix(weights, self.upload(np.pad(bias, (0, outputs - len(bias)))), outputs)
 
     def gated_matrix(
-        self, gate: Stored, up: Stored, bias: NDArray[np.float32] | None = None
+        self, gate: Linear, up: Linear, bias: NDArray[np.float32] | None = None
     ) -> GpuMatrix:
         both = self.matrix([gate, up], bias)
         return GpuMatrix(both.weights, both.bias, len(gate))
 
-    def projection(self, weights: Stored, borders: Sequence[int]) -> GpuProjection:
+    def projection(self, weights: Linear, borders: Sequence[int]) -> GpuProjection:
         return GpuProjection(self.gpu, weights, borders)
 
     def experts(self, weights: ExpertWeights) -> GpuExperts:

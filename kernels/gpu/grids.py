@@ -90,6 +90,7 @@ class Groups:
     """Where the groups of a matrix's inputs lie, given its slices' borders."""
 
     def __init__(self, gpu: Gpu, slices: Sequence[int]) -> None:
+        self.slices = list(slices)
         self.borders = [at - slices[0] for at in grid.group_borders(slices)]
         self.on_device = Staging(gpu, [np.array(self.borders, np.int32)]).send()[0]
         self.count, self.inputs = len(self.borders) - 1, self.borders[-1]
@@ -162,31 +163,18 @@ def to_grids(
     )
 
 
-def _to_device(gpu: Gpu, piece: interface.Stored) -> torch.Tensor:
+def to_device(gpu: Gpu, piece: interface.Stored) -> torch.Tensor:
     """A transposed view is copied as it lies, and the device turns it. bf16 goes as int16."""
     copy = np.array(piece, order="K")
     values = torch.from_numpy(copy.view(np.int16) if copy.dtype == np.uint16 else copy)
     return values.to(gpu.where).contiguous()
 
 
-def load_weights(
-    gpu: Gpu, parts: Sequence[interface.Stored], outputs: int, groups: Groups
-) -> torch.Tensor:
-    """`parts` stacked and on their grids, with rows of zeros up to `outputs`."""
-    weights = torch.zeros((outputs, groups.inputs), dtype=torch.bfloat16, device=gpu.where)
-    fill_weights(gpu, weights, parts, groups)
-    return weights
-
-
-def fill_weights(
-    gpu: Gpu, weights: torch.Tensor, parts: Sequence[interface.Stored], groups: Groups
-) -> None:
-    """Put `parts` on their grids, into the first rows of `weights`, a piece at a time."""
-    row, step = 0, max(1, _LOAD_ELEMENTS // groups.inputs)
-    with gpu.current():
-        for piece in (part[at : at + step] for part in parts for at in range(0, len(part), step)):
-            values = _to_device(gpu, piece)
-            if piece.dtype == np.uint16:
-                values = values.view(torch.bfloat16)
-            to_grids(values, weights[row : row + len(piece)], groups)
-            row += len(piece)
+def fill_weights(gpu: Gpu, weights: torch.Tensor, part: interface.Stored, groups: Groups) -> None:
+    """Put `part` on its grids, into the first rows of `weights`, a piece at a time."""
+    step = max(1, _LOAD_ELEMENTS // groups.inputs)
+    for at in range(0, len(part), step):
+        values = to_device(gpu, part[at : at + step])
+        if part.dtype == np.uint16:
+            values = values.view(torch.bfloat16)
+        to_grids(values, weights[at : at + len(values)], groups)

@@ -7,6 +7,8 @@ import triton.language as tl
 
 from lockstep.kernels import grid
 from lockstep.kernels.gpu.device import Gpu
+from lockstep.kernels.gpu.formats.decoding import add_blocks, field
+from lockstep.kernels.gpu.formats.loading import Weights
 from lockstep.kernels.gpu.functions import ceil_div, exp, inline, kernel, launch, soft_cap, to_bf16
 from lockstep.kernels.gpu.grids import depth_for, exact_dot
 from lockstep.kernels.gpu.tiles import operand, place, tile_for
@@ -18,7 +20,7 @@ _ADDED = tl.constexpr(1024)  # outputs whose spans one program adds
 
 @dataclass(frozen=True, slots=True)
 class GpuMatrix:
-    weights: torch.Tensor  # bf16 [outputs, inputs]; a gated one's up rows follow its gate's
+    weights: Weights  # A gated one's up rows follow its gate's.
     bias: torch.Tensor | None
     outputs: int
 
@@ -64,6 +66,8 @@ def gated(
 def _columns(
     x: tl.tensor,
     weights: tl.tensor,
+    words: tl.tensor,
+    stride: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
@@ -73,6 +77,7 @@ def _columns(
     ACTIVATION: tl.constexpr,
     SPLIT: tl.constexpr,
     RAGGED: tl.constexpr,
+    FORM: tl.constexpr,
     DEPTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -87,7 +92,8 @@ def _columns(
     else:
         line, held = gated_lines(first, outputs, OUTPUTS)
     depth = tl.arange(0, DEPTH)
-    x_at = x + row.to(tl.int64) * inputs + depth[:, None]
+    x += row.to(tl.int64) * inputs
+    x_at = x + depth[:, None]
     w_at = weights + line.to(tl.int64) * inputs + depth[None, :]
     begin, end = 0, inputs
     if SPLIT:
@@ -96,17 +102,26 @@ def _columns(
         out += tl.program_id(1).to(tl.int64) * rows * outputs
 
     total, span = tl.zeros((OUTPUTS, ROWS), tl.float32), tl.zeros((OUTPUTS, ROWS), tl.float32)
-    for k in range(begin, end, DEPTH):
-        early = depth < inputs - k
-        tokens = operand(x_at + k, row < rows, early[:, None], RAGGED)
-        w = operand(w_at + k, held, early[None, :], RAGGED)
-        kept = 1.0
-        if ACTIVATION is None and not SPLIT:
-            # As a span begins, the last one moves to `total`. Factors of 0 and 1 do that in one
-            # instruction for each output, and ptxas would spend two on an `if`.
-            kept = tl.where(k % _SPAN.value == 0, 0.0, 1.0)
-            total = tl.fma(span, 1.0 - kept, total)
-        span = tl.fma(span, kept, exact_dot(w, tokens, TENSOR_CORES))
+    SPANS: tl.constexpr = ACTIVATION is None and not SPLIT
+    for k in tl.range(begin, end, DEPTH, num_stages=field(FORM, "stages")):
+        if FORM is None:
+            early = depth < inputs - k
+            tokens = operand(x_at + k, row < rows, early[:, None], RAGGED)
+            w = operand(w_at + k, held, early[None, :], RAGGED)
+            kept = 1.0
+            if SPANS:
+                # As a span begins, the last one moves to `total`. Factors of 0 and 1 do that in
+                # one instruction for each output, and ptxas would spend two on an `if`.
+                kept = tl.where(k % _SPAN.value == 0, 0.0, 1.0)
+                total = tl.fma(span, 1.0 - kept, total)
+            span = tl.fma(span, kept, exact_dot(w, tokens, TENSOR_CORES))
+        else:
+            if SPANS and k % _SPAN.value == 0:  # A scale can make a span infinite, so no factors.
+                total, span = total + span, tl.zeros_like(span)
+            span = add_blocks(
+                *(span, x, row < rows, weights, words, stride, line, held, inputs),
+                *(k // DEPTH, k, inputs - k, FORM, RAGGED, DEPTH, TENSOR_CORES),
+            )
 
     if ACTIVATION is None:
         result = _finished(total + span, bias, line, held, cap)
@@ -142,7 +157,8 @@ def matmul(
 ) -> torch.Tensor:
     (rows, inputs), outputs = x.shape, matrix.outputs
     out = x.new_empty((rows, outputs), dtype=torch.bfloat16 if activation else torch.float32)
-    tile, depth = tile_for(gpu, tensor_cores, rows), depth_for(inputs)
+    form, depth = matrix.weights.form, depth_for(inputs)
+    tile = tile_for(gpu, tensor_cores, rows, coded=bool(form))
     programs, spans = tile.programs(rows, len(matrix.weights)), ceil_div(inputs, grid.SPAN)
     # Too few tiles to fill the chip share their spans out.
     split = not activation and spans > 1 and 4 * programs <= 3 * gpu.processors
@@ -151,12 +167,12 @@ def matmul(
     launch(
         _columns,
         (programs, spans if split else 1),
-        *(x, matrix.weights, None if split else bias, parts),
+        *(x, *matrix.weights.arguments, None if split else bias, parts),
         *(rows, outputs, inputs, None if split else cap),
         ACTIVATION=activation,
         SPLIT=split,
         RAGGED=inputs % depth != 0,
-        **tile.options(gpu, depth),
+        **tile.options(gpu, depth, form),
     )
     if split:
         pieces = ceil_div(outputs, _ADDED.value)

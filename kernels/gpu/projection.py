@@ -9,8 +9,10 @@ from triton.language.extra import libdevice
 
 from lockstep.kernels import interface
 from lockstep.kernels.gpu.device import Gpu
+from lockstep.kernels.gpu.formats.decoding import add_blocks, field
+from lockstep.kernels.gpu.formats.loading import load_weights
 from lockstep.kernels.gpu.functions import ceil_div, inline, kernel, launch
-from lockstep.kernels.gpu.grids import Groups, exact_dot, load_weights, to_grids
+from lockstep.kernels.gpu.grids import Groups, exact_dot, to_grids
 from lockstep.kernels.gpu.tiles import operand, place, tile_for
 from lockstep.kernels.gpu.transfers import Staging
 from lockstep.kernels.grid import FRACTION_BITS
@@ -48,7 +50,7 @@ def without_overflows(total: tl.tensor) -> tl.tensor:
 
 
 class GpuProjection:
-    def __init__(self, gpu: Gpu, weights: interface.Stored, borders: Sequence[int]) -> None:
+    def __init__(self, gpu: Gpu, weights: interface.Linear, borders: Sequence[int]) -> None:
         self.borders, self.outputs, self.groups = list(borders), len(weights), Groups(gpu, borders)
         self.first_groups = slice_starts(gpu, self.groups, borders)
         self.slices = len(self.first_groups) - 1
@@ -59,6 +61,8 @@ class GpuProjection:
 def _slices(
     x: tl.tensor,
     weights: tl.tensor,
+    words: tl.tensor,
+    stride: tl.tensor,
     borders: tl.tensor,
     first_groups: tl.tensor,
     sums: tl.tensor,
@@ -68,6 +72,7 @@ def _slices(
     slices: tl.tensor,
     ALIGNMENT: tl.constexpr,
     SPLIT: tl.constexpr,
+    FORM: tl.constexpr,
     DEPTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -76,7 +81,8 @@ def _slices(
     """One loop takes all of a program's groups, so that loads run ahead across slices."""
     row, first = place(rows, outputs, ROWS, OUTPUTS)
     output, depth = first + tl.arange(0, OUTPUTS)[:, None], tl.arange(0, DEPTH)
-    x_at = x + row.to(tl.int64) * inputs + depth[:, None]
+    x += row.to(tl.int64) * inputs
+    x_at = x + depth[:, None]
     w_at = weights + output.to(tl.int64) * inputs + depth[None, :]
     nth = tl.program_id(1) * slices // tl.num_programs(1)
     stop = (tl.program_id(1) + 1) * slices // tl.num_programs(1)
@@ -86,17 +92,23 @@ def _slices(
     first_group, end_group = tl.load(first_groups + nth), tl.load(first_groups + stop)
     # Borders are read a group ahead. Or Triton gives them stages that the operands' loads need.
     left, right = tl.load(borders + first_group), tl.load(borders + first_group + 1)
-    for group in range(first_group, end_group):
+    for group in tl.range(first_group, end_group, num_stages=field(FORM, "stages")):
         if ALIGNMENT < DEPTH:
             # These are multiples already, but the compiler must see that to load 16 bytes at once.
             begin, width = left // ALIGNMENT * ALIGNMENT, (right - left) // ALIGNMENT * ALIGNMENT
-            early = depth < width
             left, right = begin + width, tl.load(borders + tl.minimum(group + 2, end_group))
         else:  # Every group is whole, and no load need wait for the table.
-            begin, early = group * DEPTH, depth < DEPTH
-        tokens = operand(x_at + begin, row < rows, early[:, None], ALIGNMENT < DEPTH)
-        w = operand(w_at + begin, output < outputs, early[None, :], ALIGNMENT < DEPTH)
-        part = tl.fma(exact_dot(w, tokens, TENSOR_CORES), 1.0, part)
+            begin, width = group * DEPTH, DEPTH
+        if FORM is None:
+            early = depth < width
+            tokens = operand(x_at + begin, row < rows, early[:, None], ALIGNMENT < DEPTH)
+            w = operand(w_at + begin, output < outputs, early[None, :], ALIGNMENT < DEPTH)
+            part = tl.fma(exact_dot(w, tokens, TENSOR_CORES), 1.0, part)
+        else:
+            part = add_blocks(
+                *(part, x, row < rows, weights, words, stride, output, output < outputs, inputs),
+                *(group, begin, width, FORM, ALIGNMENT < DEPTH, DEPTH, TENSOR_CORES),
+            )
         if group + 1 == next_first:
             total += as_integers(part)
             part, nth = tl.zeros_like(part), nth + 1
@@ -115,7 +127,8 @@ def exact_matmul(
     gpu: Gpu, tensor_cores: bool, x: torch.Tensor, matrix: GpuProjection, flags: torch.Tensor
 ) -> torch.Tensor:
     (rows, inputs), outputs, groups = x.shape, matrix.outputs, matrix.groups
-    tile = tile_for(gpu, tensor_cores, rows, integer_totals=True)
+    form = matrix.weights.form
+    tile = tile_for(gpu, tensor_cores, rows, integer_totals=True, coded=bool(form))
     programs = tile.programs(rows, outputs)
     splits = splits_for(gpu, programs, matrix.slices)
     sums = x.new_empty((rows, outputs + interface.TAIL), dtype=torch.int64)
@@ -124,10 +137,10 @@ def exact_matmul(
     launch(
         _slices,
         (programs, splits),
-        *(rounded, matrix.weights, groups.on_device, matrix.first_groups, sums),
+        *(rounded, *matrix.weights.arguments, groups.on_device, matrix.first_groups, sums),
         *(rows, outputs, inputs, matrix.slices),
         ALIGNMENT=groups.alignment,
         SPLIT=splits > 1,
-        **tile.options(gpu, groups.depth),
+        **tile.options(gpu, groups.depth, form),
     )
     return sums

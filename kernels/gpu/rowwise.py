@@ -4,6 +4,8 @@ import torch
 import triton.language as tl
 
 from lockstep.kernels import interface
+from lockstep.kernels.gpu.formats.decoding import multiplied_out
+from lockstep.kernels.gpu.formats.loading import Weights
 from lockstep.kernels.gpu.functions import (
     bits_of,
     ceil_div,
@@ -31,9 +33,11 @@ def _blocks(rows: int, width: int) -> tuple[tuple[int], dict[str, int]]:
     return (ceil_div(rows, together),), sizes | {"num_warps": 8 if padded <= _ELEMENTS else 16}
 
 
-@kernel("ids rows table_rows")
+@kernel("stride ids rows table_rows")
 def _embed(
     table: tl.tensor,
+    words: tl.tensor,
+    stride: tl.tensor,
     ids: tl.tensor,
     residual: tl.tensor,
     flags: tl.tensor,
@@ -41,6 +45,7 @@ def _embed(
     rows: tl.tensor,
     table_rows: tl.tensor,
     scale: tl.tensor,
+    FORM: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -48,19 +53,25 @@ def _embed(
     row, column = own_rows(ROWS), tl.arange(0, PADDED)[None, :]
     token = tl.load(ids + row, row < rows, -1).to(tl.int64)
     held = (token >= 0) & (token < table_rows) & (column < WIDTH)
-    values = tl.load(table + token * WIDTH + column, held, 0.0).to(tl.float32)
+    if FORM is None:
+        values = tl.load(table + token * WIDTH + column, held, 0.0).to(tl.float32)
+    else:
+        values = multiplied_out(table, words, stride, token, column, held, WIDTH, FORM)
     values = tl.where(held, values * scale, 0.0)
     tl.store(residual + row * WIDTH + column, values, (row < rows) & (column < WIDTH))
     tl.store(flags + row, 0, row < rows)
     tl.store(checksums + row, 0, row < rows)
 
 
-def embed(table: torch.Tensor, ids: torch.Tensor, scale: float) -> Stream:
-    rows, width = len(ids), table.shape[1]
+def embed(table: Weights, ids: torch.Tensor, scale: float) -> Stream:
+    rows, width = len(ids), table.inputs
     residual = ids.new_empty((rows, width), dtype=torch.float32)
     flags, checksums = ids.new_empty(rows), ids.new_empty(rows)
     grid, sizes = _blocks(rows, width)
-    launch(_embed, grid, table, ids, residual, flags, checksums, rows, len(table), scale, **sizes)
+    state = residual, flags, checksums
+    launch(
+        _embed, grid, *table.arguments, ids, *state, rows, len(table), scale, table.form, **sizes
+    )
     return Stream(residual, flags, checksums)
 
 

@@ -35,14 +35,16 @@ class Tile:
         # A stage that is in registers needs no buffer.
         return min(self.stages, buffers + has_mma_sync_only(gpu))
 
-    def options(self, gpu: Gpu, depth: int) -> dict[str, int]:
+    def options(self, gpu: Gpu, depth: int, form: str | None) -> dict[str, object]:
+        stages = self.stages_on(gpu, depth)
         return {
+            "FORM": form and f"{form} stages {stages}",
             "DEPTH": depth,
             "OUTPUTS": self.outputs,
             "ROWS": self.rows,
             "TENSOR_CORES": self.tensor_cores,
             "num_warps": self.warps,
-            "num_stages": self.stages_on(gpu, depth),
+            "num_stages": stages,
             "maxnreg": 255,  # Or ptxas may spill, to fit more programs on a multiprocessor.
         }
 
@@ -58,14 +60,24 @@ _TILES = {
     (True, False): (_SMALL, _MEDIUM, _NARROW),
     (True, True): (_SMALL, Tile(64, 64, 8, 3), _NARROW),
 }
+# Codes become operands in registers, which leaves fewer for the sums.
+_CODED_TILES = {
+    (False, False): (_SMALL, _MEDIUM, _NARROW),
+    (False, True): (_SMALL, _MEDIUM, _NARROW),
+    (True, False): (_SMALL, _MEDIUM, _NARROW),
+    (True, True): (_SMALL, Tile(64, 64, 8, 3), _NARROW),
+}
 _FLOAT32 = Tile(64, 16, 4, 2, tensor_cores=False)
 
 
-def tile_for(gpu: Gpu, tensor_cores: bool, rows: int, integer_totals: bool = False) -> Tile:
-    """Not by the matrix, so that the check at start-up meets every tile that a step can."""
+def tile_for(
+    gpu: Gpu, tensor_cores: bool, rows: int, integer_totals: bool = False, coded: bool = False
+) -> Tile:
+    """Not by the matrix's shape, so that the check at start-up meets every tile that a step can."""
     if not tensor_cores:
         return _FLOAT32
-    return _TILES[integer_totals, has_mma_sync_only(gpu)][bisect_right(FIRST_ROWS, rows) - 1]
+    tiles = _CODED_TILES if coded else _TILES
+    return tiles[integer_totals, has_mma_sync_only(gpu)][bisect_right(FIRST_ROWS, rows) - 1]
 
 
 @inline

@@ -200,11 +200,11 @@ def test_an_experts_offset_passes_two_to_the_31_elements():
     def work(backend):
         own = backend.experts(experts_of([0], 64, [0, 64]))
         for name in ("gate_up", "down") if hasattr(own, "down") else ():
-            one = getattr(own, name)
+            one = getattr(own, name).values
             # Pages that are never touched take no memory.
             memory = torch.from_numpy(host.pages(count * one.nbytes)).view(torch.bfloat16)
-            setattr(own, name, memory.view(count, *one.shape[1:]))
-            getattr(own, name)[-1] = one[0]
+            memory[-one.numel() :] = one.view(-1)
+            setattr(own, name, replace(getattr(own, name), values=memory.view(-1, 64)))
         routes, stream = routed(backend, [[0]], Router(1, 1))
         return [backend.expert_sums(backend.upload(rows_of(1, 64)), [own], routes, stream)]
 

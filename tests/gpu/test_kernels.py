@@ -368,6 +368,7 @@ def test_cuts_are_found_among_few_tokens_of_a_row_that_many_programs_take():
 def test_offsets_pass_two_to_the_31_elements():
     import torch
 
+    from lockstep.kernels.gpu.formats.loading import Weights
     from lockstep.kernels.gpu.matmul import GpuMatrix
 
     (backend, reference), qkv, page = backends(), spread(70, 64), 64 * 34
@@ -382,5 +383,5 @@ def test_offsets_pass_two_to_the_31_elements():
     table, row = memory.view(-1, 64), bf16.narrow(spread(64))
     table[-1] = backend.upload(row)
     last = backend.upload(np.int32([len(table) - 1]))
-    stream = backend.embed(GpuMatrix(table, None, len(table)), last, 1.0)
+    stream = backend.embed(GpuMatrix(Weights(table, 64), None, len(table)), last, 1.0)
     assert_same_bits(backend.download(stream.residual)[0], bf16.widen(row))

@@ -25,17 +25,18 @@ from lockstep.kernels.interface import TAIL
 def _gated(
     gpu: Gpu, tile: Tile, x: torch.Tensor, experts: GpuExperts, pairs: Sorted, choices: int
 ) -> torch.Tensor:
-    (_, hidden, columns), count, kind = experts.down.shape, len(pairs.tiles), experts.activation
+    hidden, columns = experts.gate_up.inputs, experts.down.inputs
+    count, kind = len(pairs.tiles), experts.activation
     inner, depth = x.new_empty((len(pairs.order), columns)), depth_for(hidden)
     clamp = (float(kind.limit), float(kind.alpha)) if isinstance(kind, Clamp) else (None, None)
     launch(
         expert_columns,
         (count * ceil_div(2 * columns, tile.outputs),),
-        *(x, experts.gate_up, experts.gate_up_bias, pairs.order, pairs.tiles, inner),
+        *(x, *experts.gate_up.arguments, experts.gate_up_bias, pairs.order, pairs.tiles, inner),
         *(count, choices, columns, hidden, *clamp),
         ACTIVATION="clamp" if isinstance(kind, Clamp) else kind,
         RAGGED=hidden % depth != 0,
-        **tile.options(gpu, depth),
+        **tile.options(gpu, depth, experts.gate_up.form),
     )
     return inner
 
@@ -70,17 +71,18 @@ def _add(
     filled: int,
 ) -> None:
     """About `filled` tiles are not empty."""
-    (_, hidden, columns), parts = experts.down.shape, pairs.height // tile.rows
+    hidden, columns, parts = experts.gate_up.inputs, experts.down.inputs, pairs.height // tile.rows
     across, slices = ceil_div(hidden, tile.outputs), len(experts.first_groups) - 1
     count, depth = len(pairs.tiles) * parts, depth_for(columns)
     launch(
         expert_slices,
         (count * across, splits_for(gpu, filled * across, slices)),
-        *(inner, experts.down, experts.down_bias, experts.first_groups, pairs.order, pairs.tiles),
-        *(routes.weights, sums, count, routes.router.choices, slices, hidden, columns),
+        *(inner, *experts.down.arguments, experts.down_bias, experts.first_groups),
+        *(pairs.order, pairs.tiles, routes.weights, sums),
+        *(count, routes.router.choices, slices, hidden, columns),
         PARTS=parts,
         RAGGED=columns % depth != 0,
-        **tile.options(gpu, depth),
+        **tile.options(gpu, depth, experts.down.form),
     )
 
 
@@ -101,7 +103,8 @@ def expert_sums(
         mean = rows if shared else rows * router.chosen / router.experts
         # With room for twice the mean, most experts need one tile and read their weights once.
         busy = min(rows, math.ceil(2 * mean))
-        first, second = (tile_for(gpu, tensor_cores, busy, totals) for totals in (False, True))
+        coded = bool(experts.gate_up.form or experts.down.form)
+        first, second = (tile_for(gpu, tensor_cores, busy, ints, coded) for ints in (False, True))
         most = rows * min(count, router.chosen + shared)
         pairs = sort(routes.experts, experts.ids, most, first.rows)
         inner = _gated(gpu, first, x, experts, pairs, router.choices)

@@ -4,6 +4,7 @@ import triton.language as tl
 
 from lockstep.kernels import interface
 from lockstep.kernels.gpu.experts.sorting import read_tile
+from lockstep.kernels.gpu.formats.decoding import add_blocks, field
 from lockstep.kernels.gpu.functions import kernel, own_rows
 from lockstep.kernels.gpu.grids import ELEMENTS, exact_dot, on_grid, open_sums
 from lockstep.kernels.gpu.matmul import gated, gated_lines
@@ -18,6 +19,8 @@ _OUTPUT_BAND = tl.constexpr(8)  # tiles of outputs whose sums stay in L2 while e
 def expert_columns(
     x: tl.tensor,
     weights: tl.tensor,
+    words: tl.tensor,
+    stride: tl.tensor,
     bias: tl.tensor,
     order: tl.tensor,
     tiles: tl.tensor,
@@ -30,6 +33,7 @@ def expert_columns(
     alpha: tl.tensor,
     ACTIVATION: tl.constexpr,
     RAGGED: tl.constexpr,
+    FORM: tl.constexpr,
     DEPTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -44,15 +48,22 @@ def expert_columns(
     row = tl.load(order + at, at < end, 0) // choices
     line, held = gated_lines(first, outputs, OUTPUTS)
     line, depth = expert * 2 * outputs + line, tl.arange(0, DEPTH)
-    x_at = x + row.to(tl.int64) * inputs + depth[:, None]
+    x += row.to(tl.int64) * inputs
+    x_at = x + depth[:, None]
     w_at = weights + line * inputs + depth[None, :]
 
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
-    for k in range(0, inputs, DEPTH):
-        early = depth < inputs - k
-        tokens = operand(x_at + k, at < end, early[:, None], RAGGED)
-        w = operand(w_at + k, held, early[None, :], RAGGED)
-        total = tl.fma(exact_dot(w, tokens, TENSOR_CORES), 1.0, total)
+    for k in tl.range(0, inputs, DEPTH, num_stages=field(FORM, "stages")):
+        if FORM is None:
+            early = depth < inputs - k
+            tokens = operand(x_at + k, at < end, early[:, None], RAGGED)
+            w = operand(w_at + k, held, early[None, :], RAGGED)
+            total = tl.fma(exact_dot(w, tokens, TENSOR_CORES), 1.0, total)
+        else:
+            total = add_blocks(
+                *(total, x, at < end, weights, words, stride, line, held, inputs),
+                *(k // DEPTH, k, inputs - k, FORM, RAGGED, DEPTH, TENSOR_CORES),
+            )
 
     if bias is not None:
         total += tl.load(bias + line, held, 0.0)
@@ -88,6 +99,8 @@ def expert_grids(
 def expert_slices(
     inner: tl.tensor,
     weights: tl.tensor,
+    words: tl.tensor,
+    stride: tl.tensor,
     bias: tl.tensor,
     first_groups: tl.tensor,
     order: tl.tensor,
@@ -101,6 +114,7 @@ def expert_slices(
     inputs: tl.tensor,
     PARTS: tl.constexpr,
     RAGGED: tl.constexpr,
+    FORM: tl.constexpr,
     DEPTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -121,7 +135,7 @@ def expert_slices(
     share = tl.load(shares + tl.load(order + at, at < end, 0), at < end, 0.0)
     # Offsets within the tile have 32 bits, which spares registers that the integers need.
     inner += begin.to(tl.int64) * inputs
-    weights += (expert * outputs + across * OUTPUTS) * inputs
+    own_weights = weights + (expert * outputs + across * OUTPUTS) * inputs
     x_at = tl.arange(0, ROWS)[None, :] * inputs + depth[:, None]
     w_at = tl.arange(0, OUTPUTS)[:, None] * inputs + depth[None, :]
     nth = tl.program_id(1) * slices // tl.num_programs(1)
@@ -131,11 +145,20 @@ def expert_slices(
         added = tl.load(bias + expert * outputs + output, output < outputs, 0.0)
 
     total, part = tl.zeros((OUTPUTS, ROWS), tl.int64), tl.zeros((OUTPUTS, ROWS), tl.float32)
-    for group in range(tl.load(first_groups + nth), tl.load(first_groups + stop)):
-        early = depth < inputs - group * DEPTH
-        tokens = operand(inner + group * DEPTH + x_at, at < end, early[:, None], RAGGED)
-        w = operand(weights + group * DEPTH + w_at, output < outputs, early[None, :], RAGGED)
-        part = tl.fma(exact_dot(w, tokens, TENSOR_CORES), 1.0, part)
+    first_group, end_group = tl.load(first_groups + nth), tl.load(first_groups + stop)
+    for group in tl.range(first_group, end_group, num_stages=field(FORM, "stages")):
+        k = group * DEPTH
+        if FORM is None:
+            early = depth < inputs - k
+            tokens = operand(inner + k + x_at, at < end, early[:, None], RAGGED)
+            w = operand(own_weights + k + w_at, output < outputs, early[None, :], RAGGED)
+            part = tl.fma(exact_dot(w, tokens, TENSOR_CORES), 1.0, part)
+        else:
+            part = add_blocks(
+                *(part, inner + tl.arange(0, ROWS)[None, :] * inputs, at < end, weights, words),
+                *(stride, expert * outputs + output, output < outputs, inputs),
+                *(group, k, inputs - k, FORM, RAGGED, DEPTH, TENSOR_CORES),
+            )
         if group + 1 == next_first:
             if bias is not None:
                 part += tl.where(nth == 0, added, 0.0)

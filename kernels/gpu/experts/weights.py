@@ -1,11 +1,13 @@
 """Experts on the device."""
 
+from itertools import chain
+
 import numpy as np
-import torch
 
 from lockstep.kernels.experts import ExpertWeights
 from lockstep.kernels.gpu.device import Gpu
-from lockstep.kernels.gpu.grids import Groups, fill_weights
+from lockstep.kernels.gpu.formats.loading import load_weights
+from lockstep.kernels.gpu.grids import Groups
 from lockstep.kernels.gpu.projection import slice_starts
 from lockstep.kernels.gpu.transfers import Staging
 from lockstep.kernels.grid import GROUP
@@ -26,10 +28,7 @@ class GpuExperts:
             None if bias is None else Staging(gpu, [np.asarray(bias)]).send()[0]
             for bias in (weights.gate_up_bias, weights.down_bias)
         )
-        self.gate_up, self.down = (
-            torch.empty((count, *shape), dtype=torch.bfloat16, device=gpu.where)
-            for shape in ((2 * columns, hidden), (hidden, columns))
-        )
-        for nth in range(count):
-            fill_weights(gpu, self.gate_up[nth], [weights.gate[nth], weights.up[nth]], across)
-            fill_weights(gpu, self.down[nth], [weights.down[nth]], inner)
+        # Each is one tall matrix, expert after expert.
+        both = list(chain(*zip(weights.gate, weights.up, strict=True)))
+        self.gate_up = load_weights(gpu, both, count * 2 * columns, across)
+        self.down = load_weights(gpu, weights.down, count * hidden, inner)

@@ -122,7 +122,7 @@ def install(chip: Chip, gpus: int = 1) -> None:
     backend: Any = GpuBackend
     arrival: Any = Arrival
     backend.upload, arrival.start = _upload, _arrive
-    vars(grids)["_to_device"] = _to_device
+    vars(grids)["to_device"] = _to_device
 
 
 @contextlib.contextmanager

@@ -62,7 +62,8 @@ def _steps(spec: ModelSpec) -> list[Step]:
 def serve(name: str, context: Context) -> Iterator[Result]:
     spec, ranks, whole = SHARDS[name]
     spec = context.size(replace(spec, vocab_size=_VOCABULARY), _shrunk(spec, ranks, whole))
-    steps, shared = context.size((_steps(spec), 61), ([[(515, 1), (0, 2)]], 1))
+    rehearsed: list[Step] = [[(515, 1), (0, 2)]]
+    steps, shared = context.size((_steps(spec), 61), (rehearsed, 1))
     return audit_steps(spec, ranks, steps, shared, context.mode == "dry", whole)
 
 

@@ -90,7 +90,7 @@ def _matmuls(
         elif borders:
             load = partial(backend.projection, values, borders)
         matrices = [load() for _ in range(min(8, -(-cold // values.nbytes)))]
-        transposed = [matrix.weights.T for matrix in matrices]
+        transposed = [matrix.weights.values.T for matrix in matrices]
         for nth, rows in enumerate(batches):
             x = backend.upload(filler(rows, inputs))
             work: Callable[[Any], object] = partial(backend.matmul, x)
