@@ -13,7 +13,7 @@ import numpy as np
 from lockstep.cluster.doctor.cpu import cpu_name, cpu_worker
 from lockstep.cluster.doctor.processes import Place
 from lockstep.kernels import host
-from lockstep.kernels.checks.extras import EXTRAS
+from lockstep.kernels.checks.extras import EXTRAS, FORMATS
 from lockstep.kernels.checks.findings import Finding, failures, same_bits
 from lockstep.kernels.checks.speed import Ceiling, Sizes, cases, wall_seconds
 from lockstep.kernels.checks.start import check_kernels
@@ -51,7 +51,7 @@ def in_arithmetic(version: int, findings: list[Finding]) -> list[Finding]:
 def examine_cpu(place: Place) -> Iterator[Any]:
     first, second = place.backend(1), place.backend(2)
     yield _processor(first, second)
-    later = check_kernels(second, extras=EXTRAS)
+    later = check_kernels(second, extras=EXTRAS + FORMATS)
     yield in_arithmetic(1, check_kernels(first)) + in_arithmetic(2, later), []
 
 
@@ -60,10 +60,10 @@ def examine_gpu(place: Place) -> Iterator[Any]:
 
     backend, notes = place.backend(), []
     yield backend.gpu.describe()
-    if failed := failures(findings := check_gpu(backend, EXTRAS)):
+    if failed := failures(findings := check_gpu(backend, EXTRAS + FORMATS)):
         notes.append(f"The tensor cores FAILED ({failed}). Ranks here take float32, checked below.")
         backend.tensor_cores = False
-        findings = check_gpu(backend, EXTRAS)
+        findings = check_gpu(backend, EXTRAS + FORMATS)
     yield in_arithmetic(2, findings), notes
 
 

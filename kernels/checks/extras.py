@@ -26,6 +26,17 @@ Extra: TypeAlias = Literal["experts", "sinks", "wide norms"] | Format
 EXTRAS: tuple[Extra, ...] = "experts", "sinks", "wide norms"
 """All but the formats."""
 
+FORMATS = (
+    Format("int4", 128, "float16", zeros=True),  # AWQ and GPTQ
+    Format("int4", 32, "bfloat16"),
+    Format("fp8", 128, "float32"),
+    Format("fp4", 32, "e8m0"),  # MXFP4
+    Format("fp4", 16, "e4m3"),  # NVFP4
+    Format("int8", 0, "bfloat16"),
+    Format("int4", 128, "float16", zeros=True, ordered=True),
+)
+"""One of each kind, for checking a host without a model."""
+
 ANSWERS = {
     "routing": "5996a2ff4797e4354fe908c25c33f0cd",
     "experts": "6a267306058b2524ee9215037e759033",

@@ -158,7 +158,7 @@ def matmul(
     (rows, inputs), outputs = x.shape, matrix.outputs
     out = x.new_empty((rows, outputs), dtype=torch.bfloat16 if activation else torch.float32)
     form, depth = matrix.weights.form, depth_for(inputs)
-    tile = tile_for(gpu, tensor_cores, rows, coded=bool(form))
+    tile = tile_for(gpu, tensor_cores, rows, blocks=matrix.weights.blocks)
     programs, spans = tile.programs(rows, len(matrix.weights)), ceil_div(inputs, grid.SPAN)
     # Too few tiles to fill the chip share their spans out.
     split = not activation and spans > 1 and 4 * programs <= 3 * gpu.processors

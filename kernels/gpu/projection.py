@@ -127,8 +127,7 @@ def exact_matmul(
     gpu: Gpu, tensor_cores: bool, x: torch.Tensor, matrix: GpuProjection, flags: torch.Tensor
 ) -> torch.Tensor:
     (rows, inputs), outputs, groups = x.shape, matrix.outputs, matrix.groups
-    form = matrix.weights.form
-    tile = tile_for(gpu, tensor_cores, rows, integer_totals=True, coded=bool(form))
+    tile = tile_for(gpu, tensor_cores, rows, integer_totals=True, blocks=matrix.weights.blocks)
     programs = tile.programs(rows, outputs)
     splits = splits_for(gpu, programs, matrix.slices)
     sums = x.new_empty((rows, outputs + interface.TAIL), dtype=torch.int64)
@@ -141,6 +140,6 @@ def exact_matmul(
         *(rows, outputs, inputs, matrix.slices),
         ALIGNMENT=groups.alignment,
         SPLIT=splits > 1,
-        **tile.options(gpu, groups.depth, form),
+        **tile.options(gpu, groups.depth, matrix.weights.form),
     )
     return sums

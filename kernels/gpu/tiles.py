@@ -60,24 +60,27 @@ _TILES = {
     (True, False): (_SMALL, _MEDIUM, _NARROW),
     (True, True): (_SMALL, Tile(64, 64, 8, 3), _NARROW),
 }
-# Codes become operands in registers, which leaves fewer for the sums.
-_CODED_TILES = {
-    (False, False): (_SMALL, _MEDIUM, _NARROW),
-    (False, True): (_SMALL, _MEDIUM, _NARROW),
-    (True, False): (_SMALL, _MEDIUM, _NARROW),
-    (True, True): (_SMALL, Tile(64, 64, 8, 3), _NARROW),
-}
+# Codes become operands in registers, and each block of a group has a sum of its own, in registers
+# or in tensor memory. So their tiles have fewer rows, and more stages keep as many bytes in flight.
+_DEEP, _HALF, _SLIM = Tile(64, 16, 4, 8), Tile(64, 32, 4, 4), Tile(128, 32, 8, 4)
 _FLOAT32 = Tile(64, 16, 4, 2, tensor_cores=False)
 
 
 def tile_for(
-    gpu: Gpu, tensor_cores: bool, rows: int, integer_totals: bool = False, coded: bool = False
+    gpu: Gpu, tensor_cores: bool, rows: int, integer_totals: bool = False, blocks: int = 0
 ) -> Tile:
-    """Not by the matrix's shape, so that the check at start-up meets every tile that a step can."""
+    """Not by the matrix's shape, so that the check at start-up meets every tile that a step can.
+
+    `blocks` are those in a group of quantised weights.
+    """
     if not tensor_cores:
         return _FLOAT32
-    tiles = _CODED_TILES if coded else _TILES
-    return tiles[integer_totals, has_mma_sync_only(gpu)][bisect_right(FIRST_ROWS, rows) - 1]
+    tiles = _TILES[integer_totals, has_mma_sync_only(gpu)]
+    if blocks == 1:
+        tiles = _DEEP, tiles[1], _NARROW
+    elif blocks:
+        tiles = _DEEP, _HALF, _NARROW if blocks <= 4 else _SLIM
+    return tiles[bisect_right(FIRST_ROWS, rows) - 1]
 
 
 @inline

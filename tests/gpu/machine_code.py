@@ -25,6 +25,7 @@ class Compiled:
     kernel: str
     constants: dict
     shared: int
+    tensor_columns: int  # of sm100's tensor memory
     registers: int
     stack: int
     warnings: list
@@ -101,8 +102,8 @@ def _compile(binary):
     compiled, warnings = binary.compile()
     usage = _read_cubin(compiled.asm["cubin"], triton.knobs.nvidia.cuobjdump.path, "-res-usage")
     used = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    shared = compiled.metadata.shared
-    return Compiled(binary.kernel, binary.constants, shared, *used, warnings, compiled.asm)
+    memory = compiled.metadata.shared, compiled.metadata.tmem_size or 0
+    return Compiled(binary.kernel, binary.constants, *memory, *used, warnings, compiled.asm)
 
 
 def launches(architecture, work, grids=None):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from lockstep.kernels.checks.extras import FORMATS, name_of
+
 ROOT = Path(__file__).parents[2]
 ABSENT = ("ray", "zmq", "llguidance", "fastapi", "uvicorn", "aiohttp", "sentencepiece", "lockstep")
 
@@ -28,6 +30,11 @@ FAULTS = {  # Only the cases named for it can reach each of these.
         "kernels/gpu/experts/weights.py",
         "range(weights.first, weights.first + count)",
         "range(count)",
+    ),
+    "a lost bit of 4-bit floats": (
+        "kernels/gpu/formats/decoding.py",
+        "float_of((codes & 7) << 22",
+        "float_of((codes & 6) << 22",
     ),
     "a shard's offset": (
         "workers/model/sharding.py",
@@ -124,6 +131,7 @@ def test_each_planted_fault_is_caught_by_its_step(checkout):
     assert "against the CPU" in wrong["the main job"], text
     sound = {"this host", "NCCL's collectives", "experts in graphs"}
     sound |= {"a TP 2 shard of Qwen3-30B-A3B", "a TP 8 shard of Mixtral-8x7B"}
+    sound |= {name_of(form) for form in FORMATS if form.values != "fp4"}
     assert set(cases(report, "passed")) == sound, text
     assert list(cases(report, "cannot run here")) == ["TP across GPUs", "two stages"], text
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from lockstep.kernels.checks.extras import FORMATS
 from lockstep.kernels.experts import Router
 from lockstep.workers.loading.synthetic import GPT_OSS_120B, LLAMA_8B, MIXTRAL_8X7B, QWEN3_30B
 from lockstep.workers.model.spec import Mixture
@@ -77,13 +78,15 @@ def check(binary, architecture):
 
     assert not binary.departures(), (binary, binary.departures())
     assert binary.shared <= CHIPS[architecture].shared_memory, (binary, binary.shared)
+    assert binary.tensor_columns <= 512, (binary, binary.tensor_columns)
     assert not binary.warnings, (binary, binary.warnings)
     depths, on_cores = {depth for depth, _ in binary.dots()}, binary.constants.get("TENSOR_CORES")
     mmas = re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", binary.code["ptx"])
     assert bool(mmas) == bool(on_cores), binary
     assert all(re.fullmatch(MMA[architecture], one) for one in mmas), (binary, set(mmas))
     if binary.kernel in MATMULS + GROUPED:
-        assert depths == {128}, (binary, depths)
+        blocks = re.search(r"blocks (\d+) masked 0", binary.constants["FORM"] or "")
+        assert depths == {128 // int(blocks[1]) if blocks else 128}, (binary, depths)
         # Integer totals keep one pair of registers in memory on sm89, and an expert's in float32.
         tight = architecture == 89 or (binary.kernel == "expert_slices" and not on_cores)
         assert binary.stack <= (8 if tight else 0), (binary, binary.stack)
@@ -149,6 +152,36 @@ def test_dots_fit_the_least_shared_memory_and_compile_without_tensor_cores(
     found = binaries(architecture, work, (*MATMULS, ATTENTION))
     found += binaries(architecture, mixture, GROUPED)
     assert {binary.constants["TENSOR_CORES"] for binary in found} == {tensor_cores}
+    for binary in found:
+        check(binary, architecture)
+
+
+# An architecture, a format, and the rows of the steps. Each has the least room of its kind.
+CODED = [(80, 1, [129]), (89, 0, [129]), (90, 3, [1]), (100, 4, [129])]
+if os.environ.get("LOCKSTEP_TEST_FORMATS") == "all":
+    CODED = [(arch, nth, [1, 17, 129, 2048]) for arch in MMA for nth in range(len(FORMATS))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "nth", "steps"), CODED)
+@compiled
+def test_quantised_kernels_compile_to_the_definition_and_fit_the_chip(
+    architecture, nth, steps, tmp_path
+):
+    from lockstep.cluster.doctor.full.steps.formats import Layer
+    from tests.gpu.machine_code import binaries
+
+    def work(backend):
+        for spec, ranks in SHARDS[:2]:
+            layer = Layer(backend, FORMATS[nth], spec, ranks)
+            for rows in steps:
+                layer.run(rows)
+
+    fresh_cache(tmp_path)
+    found = binaries(architecture, work, (*MATMULS, *GROUPED, "_embed", "_round_fp8"))
+    assert {binary.kernel for binary in found} > {*MATMULS, *GROUPED}
+    spills = [(binary, binary.stack) for binary in found if binary.stack]
+    assert not spills, spills
     for binary in found:
         check(binary, architecture)
 
@@ -232,7 +265,6 @@ def test_the_full_check_launches_every_binary_that_serves_the_large_models(archi
     from lockstep.cluster.doctor.full.compiling import binaries_of
     from lockstep.cluster.doctor.full.steps import STEPS as FULL_CHECK
     from lockstep.cluster.doctor.full.steps.binaries import SHARDS as CHECKED
-    from lockstep.cluster.doctor.full.steps.experts import SHARDS as OF_MIXTURES
     from tests.gpu.machine_code import launches, serve
 
     sizes = [1, 3, 16, 17, 32, 64, 65, 128, 129, 256, 257, 512, 513, 2048, 8192]
@@ -246,7 +278,7 @@ def test_the_full_check_launches_every_binary_that_serves_the_large_models(archi
     )
     checked = {}
     for case in FULL_CHECK["binaries"]:
-        if case.name not in OF_MIXTURES:
+        if case.name in (*CHECKED, "the sampler"):
             checked |= binaries_of(case, Context("dry", None, None))
     assert len(served) >= 20
     missed = [str(served[key]) for key in served.keys() - checked.keys()]

@@ -96,7 +96,7 @@ def test_every_code_and_every_kind_of_scale(form):
         yield backend.embed(own, backend.upload(np.arange(256, dtype="i4")), 1).residual
 
     y, _ = agreed(work)
-    assert np.isnan(y).any() and np.isfinite(y).any()
+    assert 0 < np.isfinite(y).sum() < y.size
 
 
 @pytest.mark.parametrize("processors", [1, 99])

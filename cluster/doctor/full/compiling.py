@@ -16,6 +16,7 @@ from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.gpu.simulated.dry_run import Binary, Chip, recording
 
 _MOST_PROCESSES = 16  # Each has a torch of its own.
+_TENSOR_COLUMNS = 512
 
 
 def _start(chip: Chip) -> None:
@@ -51,6 +52,8 @@ def _compile(binary: Binary, chip: Chip) -> tuple[list[str], float]:
     compiled, warnings = binary.compile()
     if (shared := compiled.metadata.shared) > chip.shared_memory:
         raise ValueError(f"{binary} needs {shared} bytes of shared memory, of {chip.shared_memory}")
+    if (columns := compiled.metadata.tmem_size or 0) > _TENSOR_COLUMNS:
+        raise ValueError(f"{binary} needs {columns} columns of tensor memory, of {_TENSOR_COLUMNS}")
     return [f"{binary}: {warning}" for warning in warnings], _processor_seconds() - start
 
 

@@ -103,8 +103,8 @@ def expert_sums(
         mean = rows if shared else rows * router.chosen / router.experts
         # With room for twice the mean, most experts need one tile and read their weights once.
         busy = min(rows, math.ceil(2 * mean))
-        coded = bool(experts.gate_up.form or experts.down.form)
-        first, second = (tile_for(gpu, tensor_cores, busy, ints, coded) for ints in (False, True))
+        blocks = max(experts.gate_up.blocks, experts.down.blocks)
+        first, second = (tile_for(gpu, tensor_cores, busy, ints, blocks) for ints in (False, True))
         most = rows * min(count, router.chosen + shared)
         pairs = sort(routes.experts, experts.ids, most, first.rows)
         inner = _gated(gpu, first, x, experts, pairs, router.choices)

@@ -134,6 +134,11 @@ class Weights:
         return self.values, self.words, None if self.words is None else len(self)
 
     @property
+    def blocks(self) -> int:
+        """In a group, at most. It is 0 for bf16."""
+        return 0 if self.coding is None else self.coding.blocks
+
+    @property
     def form(self) -> str | None:
         return None if self.coding is None else self.coding.text
 

@@ -8,6 +8,7 @@ from lockstep.cluster.doctor.full.steps import (
     experts,
     fallback,
     families,
+    formats,
     grids,
     main_job,
     sanitizer,
@@ -15,12 +16,14 @@ from lockstep.cluster.doctor.full.steps import (
     speed,
     stages,
 )
+from lockstep.kernels.checks.extras import FORMATS, name_of
 
 STEPS: dict[str, list[Case]] = {
     "job": [Case("the main job", main_job.run)],
     "binaries": [
         *(Case(name, partial(binaries.serve, name)) for name in binaries.SHARDS),
         *(Case(name, partial(experts.serve, name)) for name in experts.SHARDS),
+        *(Case(name_of(form), partial(formats.serve, form)) for form in FORMATS),
         Case("the sampler", binaries.sample),
     ],
     "families": [Case(name, partial(families.run, name)) for name in families.CONFIGS],
@@ -43,6 +46,7 @@ STEPS: dict[str, list[Case]] = {
         Case("kernels' speed", speed.kernels),
         Case("steps' speed", speed.steps),
         Case("experts' speed", experts.speed),
+        Case("formats' speed", formats.speed),
     ],
     "sanitize": [Case("compute-sanitizer", sanitizer.run)],
 }
