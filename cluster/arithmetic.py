@@ -18,9 +18,8 @@ class NoSuchKernelsError(SettingError):
 
 def _default_on_cpus(model: Model) -> int:
     """Any other family, and any quantised format, gets version 2 without being listed."""
-    config = model.config
-    quantised = config.get("quantization_config") or config.get("quantization")
-    return 1 if config.get("model_type") in _TYPES_OF_VERSION_1 and not quantised else 2
+    had_version_1 = model.config.get("model_type") in _TYPES_OF_VERSION_1
+    return 1 if had_version_1 and not model.spec.is_quantised else 2
 
 
 def refuse_version_1_on_gpus(settings: Settings, gpus: bool) -> None:
@@ -41,6 +40,14 @@ def choose_arithmetic(settings: Settings, model: Model, gpus: bool) -> int:
     refuse_version_1_on_gpus(settings, gpus)
     version = settings.arithmetic or (2 if gpus else _default_on_cpus(model))
     has_version_1 = _default_on_cpus(model) == 1
+    if version == 1 and model.spec.is_quantised:
+        cause = "is a quantised checkpoint"
+        if model.spec.quantization:
+            cause = f"has quantization={model.spec.quantization!r}"
+        raise NoSuchKernelsError(
+            f"arithmetic 1 cannot run quantised weights, and {settings.model!r} {cause}. They "
+            "need arithmetic 2"
+        )
     if version == 1 and not has_version_1:
         raise NoSuchKernelsError(
             f"arithmetic 1 cannot run {settings.model!r}: its model_type, "

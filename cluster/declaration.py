@@ -65,7 +65,7 @@ class Declared:
 
     def check(self, value: Any) -> Any:
         """The value as the declared type. `None` stands for the default."""
-        if value is None or (self.unset and str(value) in self.unset.split()):
+        if value is None or (self.unset and str(value) in ["", *self.unset.split()]):
             return self.default
         if isinstance(value, str) and self.takes(int) and (size := _SIZE.fullmatch(value)):
             value = int(Decimal(size[1]) * _UNITS[size[2]])

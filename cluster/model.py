@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.settings import Settings
-from lockstep.workers.loading.identity import Identity, grammar_engine
+from lockstep.workers.loading.identity import Identity, config_digest, grammar_engine
 from lockstep.workers.loading.source import ModelSource, read_bytes, read_json
 from lockstep.workers.model.families import read_config
 from lockstep.workers.model.overrides import overridden, replaced
+from lockstep.workers.model.quantisation import AT_LOAD, with_setting
 from lockstep.workers.model.sharding import check_ranks, most_ranks, stage_layers
 from lockstep.workers.model.spec import ModelError, ModelSpec
 from lockstep.workers.startup.sizing import Footprint, footprint, in_units
@@ -39,6 +40,16 @@ class Model:
     def stages(self, kind: Settings) -> list[range]:
         return stage_layers(self.spec, kind.pipeline_parallel_size, kind.pipeline_layers)
 
+    def other_quantizations(self) -> dict[str, str | None]:
+        """The config's digest under each other value of the setting, to tell which one was used."""
+        spec = self.spec
+        names = [name for name in ("", *AT_LOAD) if name != spec.quantization]
+        return {
+            config_digest(replace(spec, quantization=name, tied_embeddings=tied)): name or None
+            for name in names
+            for tied in (spec.tied_embeddings, False)  # A stored head may overrule the config.
+        }
+
     def footprints(self, arithmetic: int, kind: Settings | None = None) -> list[Footprint]:
         """At each tensor-parallel size, the most that a rank of any of the kind's stages has."""
         kind, fullest = kind or Settings(), []
@@ -54,13 +65,14 @@ def find_model(settings: Settings) -> Model:
     if not settings.model:
         raise SettingError("model is not set: name a model on the Hub, or a folder")
     source = ModelSource.find(settings.model, settings.revision, settings.download_dir)
-    config = source.json("config.json")
+    config = source.config()
     if settings.load_as_v1:
         source = replace(source, ignores_tied_head=True)
     try:
         apply = replaced if settings.load_as_v1 else overridden
         config = apply(config, settings.hf_overrides or {})
         spec, longest = read_config(config)
+        spec = with_setting(spec, config, settings.quantization)
     except ModelError as error:
         raise ModelError(f"cannot run {settings.model!r}: {error}") from None
     for at, kind in enumerate(kinds_of(settings)):

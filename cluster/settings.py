@@ -12,6 +12,11 @@ from lockstep.scheduler.drafts import Speculation
 Count = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 Date = Annotated[str, Meta(pattern=r"^\d{4}-\d\d-\d\d$")]
+Quantization = Literal[
+    "fp8", "int8", "int4",
+    "awq", "auto_awq", "awq_marlin", "gptq", "auto_gptq", "gptq_marlin", "moe_wna16",
+    "compressed-tensors", "fbgemm_fp8", "modelopt", "modelopt_fp4", "mxfp4", "gpt_oss_mxfp4",
+]  # fmt: skip
 
 
 @dataclass
@@ -179,4 +184,11 @@ class Settings:
         False,
         "Give each rank whole experts, in place of slices of every expert. It changes no bit.",
         "-ep",
+    )
+    quantization: Quantization | None = setting(
+        None,
+        "fp8, int8 or int4 quantises an unquantised checkpoint as it loads. A quantised checkpoint "
+        "needs no setting, and vLLM's name for its method is only checked against it.",
+        "-q",
+        unset="None False 0",
     )

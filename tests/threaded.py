@@ -12,6 +12,7 @@ from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.collectives import Alone, SharedMemoryGroup, TorchGroup
 from lockstep.workers.loading.source import ModelSource
 from lockstep.workers.model.families import read_config
+from lockstep.workers.model.quantisation import with_setting
 from lockstep.workers.model.sharding import stage_layers
 from lockstep.workers.pipeline import Links
 from lockstep.workers.worker import Seat, Worker, WorkerSetup
@@ -34,10 +35,12 @@ class ThreadedRanks:
         arithmetic=1,
         stages=1,
         expert_parallel=False,
+        quantization=None,
     ):
         """`stages` is a number, or each one's count of layers. Each has `ranks` ranks."""
         source = ModelSource.find(str(model))
-        own_spec, length = read_config(source.json("config.json"))
+        own_spec, length = read_config(config := source.config())
+        own_spec = with_setting(own_spec, config, quantization)
         self.spec, self.blocks = spec or own_spec, blocks
         if isinstance(stages, int):
             stages = map(len, stage_layers(self.spec, stages))

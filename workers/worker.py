@@ -86,6 +86,8 @@ def _refuse_misfits(setup: WorkerSetup, seat: Seat) -> None:
         raise ModelError(f"there are arithmetics 1 and 2, and no arithmetic {setup.arithmetic}")
     if setup.arithmetic == 1 and setup.device == "cuda":
         raise ModelError("arithmetic 1 runs on CPUs only; a GPU needs arithmetic 2")
+    if setup.arithmetic == 1 and setup.spec.is_quantised:
+        raise ModelError("quantised weights need arithmetic 2")
     if setup.arithmetic == 1 and setup.spec.needs_arithmetic_2:
         raise ModelError("this model's family came after arithmetic 1, and needs arithmetic 2")
     if setup.arithmetic == 2 and setup.spec.head_dim > LARGEST_HEAD:

@@ -145,6 +145,7 @@ class _Run:
 
     def _require_engine(self, state: State, engine: LLMEngine, options: Options) -> None:
         state.require_arithmetic(engine.identity.arithmetic, self._output)
+        state.require_quantization(engine, self._output)
         if state.version == 1:
             state_v1.require_engine(state, engine, self._output, self._job.same_tokenizer)
         else:

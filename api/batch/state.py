@@ -39,6 +39,13 @@ class RefusedError(ValueError):
     """Going on would spoil or replace what is there. Nothing was changed."""
 
 
+def _differs(output: Location, changes: list[str]) -> RefusedError:
+    return RefusedError(
+        f"{output} belongs to a job that differs from this one in {' and '.join(changes)}; "
+        "run it as it was, or start again with --overwrite"
+    )
+
+
 class Outcome(Struct):
     failed: int
     sha256: str  # of the output
@@ -71,6 +78,13 @@ class State(Struct):
                 "that setting out, or start again with --overwrite"
             )
 
+    def require_quantization(self, engine: LLMEngine, output: Location) -> None:
+        """Names the setting, where `require` could only say that the fingerprint differs."""
+        for config, words in engine.model_config.other_quantizations().items():
+            identity = msgspec.structs.replace(engine.identity, config=config)
+            if identity.fingerprint(engine.preparer.vocabulary) == self.basis.get("fingerprint"):
+                raise _differs(output, [words])
+
     def require(self, basis: Mapping[str, Any], output: Location) -> None:
         saved = _flat(self.basis)
         changes = [
@@ -80,10 +94,7 @@ class State(Struct):
             if (then := saved.get(name)) != now
         ]
         if changes:
-            raise RefusedError(
-                f"{output} belongs to a job that differs from this one in {' and '.join(changes)}; "
-                "run it as it was, or start again with --overwrite"
-            )
+            raise _differs(output, changes)
 
 
 def _flat(basis: Mapping[str, Any]) -> dict[str, Any]:

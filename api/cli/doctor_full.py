@@ -17,7 +17,7 @@ from lockstep.cluster.errors import ClusterError
 if TYPE_CHECKING:
     from lockstep.cluster.doctor.full.report import CaseReport, Report
 
-USUAL_STEPS = ("job", "binaries", "families", "shards", "experts", "grids", "fallback")
+USUAL_STEPS = ("job", "binaries", "families", "shards", "grids", "fallback")
 EXTRA_STEPS = ("speed", "sanitize")
 ARCHITECTURES = (80, 89, 90, 100)
 

@@ -25,6 +25,14 @@ def register(commands: Commands) -> None:
     add_model_argument(add_command(commands, "plan", run, summary, "MODEL [options]"))
 
 
+def _print_formats(model: Model, gpus: bool) -> None:
+    if values := sorted({scheme.format.values for scheme in (model.spec.schemes or {}).values()}):
+        when = "at load" if model.spec.quantization else "in the checkpoint"
+        print(f"Quantised {when}: {', '.join(values)}")
+    if not gpus:
+        print("Unquantised weights are counted as bf16, though CPUs hold most of them in 12 bits")
+
+
 def _print_sizes(settings: Settings, model: Model, arithmetic: int) -> None:
     shardings = {"weights": False}
     if mixture := model.spec.mixture:
@@ -82,6 +90,7 @@ def run(args: argparse.Namespace) -> int:
         f"{settings.model}: {len(model.spec.layers)} layers, {model.max_length} tokens of context, "
         f"arithmetic {arithmetic}"
     )
+    _print_formats(model, gpus)
     shown = Settings() if settings.replicas else settings  # Entries get a table of their own.
     if len(stages := model.stages(shown)) > 1:
         print(f"{len(stages)} stages, with {', '.join(str(len(own)) for own in stages)} layers")

@@ -42,6 +42,7 @@ class ModelConfig:
         self.revision, self.seed = settings.revision, settings.seed
         self.dtype, self.trust_remote_code = "bfloat16", False
         self.max_model_len, self.max_logprobs = model.max_length, settings.max_logprobs
+        self.quantization = model.spec.quantization or settings.quantization
         self.max_grammar_work = settings.max_grammar_work
         self._model, self._fits_cache = model, str(settings.max_model_len) == "auto"
 
@@ -79,6 +80,14 @@ class ModelConfig:
                 self.max_model_len,
                 longest,
             )
+
+    def other_quantizations(self) -> dict[str, str]:
+        """For the config's digest under each other `quantization`, words that name both values."""
+        here = self._model.spec.quantization or None
+        return {
+            digest: f"quantization ({there!r} there, {here!r} here)"
+            for digest, there in self._model.other_quantizations().items()
+        }
 
     def get_diff_sampling_param(self) -> dict[str, Any]:
         """The sampling parameters for which the generation config has a default."""

@@ -57,7 +57,7 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     io_processor_plugin kv_events_config kv_offloading_size kv_transfer_config log_config_file
     logits_processors lora_modules middleware model_loader_extra_config node_rank
     num_gpu_blocks_override offload_group_size otlp_traces_endpoint pooler_config profiler_config
-    quantization quantization_config ray_workers_use_nsight reasoning_parser_plugin
+    quantization_config ray_workers_use_nsight reasoning_parser_plugin
     return_sampling_mask scheduler_cls spec_method spec_model spec_tokens ssl_ca_certs ssl_cert_reqs
     ssl_ciphers structured_outputs_config tokens_only tool_parser_plugin tool_server
     trust_request_chat_template uds watermark_config weight_transfer_config worker_extension_cls

@@ -30,6 +30,9 @@ def _check_model(receipt: Receipt, engine: LLMEngine) -> None:
         )
         if there != here
     ]
+    other = theirs.config != ours.config and engine.model_config.other_quantizations()
+    if other and theirs.config in other and len(differences) == 1:
+        raise Finding("not_checkable", f"it was made with another {other[theirs.config]}")
     if differences:
         reason = f"it was made with {' and '.join(differences)}"
         if receipt.version == 1 and theirs.config != ours.config:

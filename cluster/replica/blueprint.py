@@ -99,8 +99,8 @@ class Allowance:
 
     def __init__(self, setup: WorkerSetup, ranks: int) -> None:
         spec, rate = setup.spec, _SLOWEST_FLOPS[setup.device] * ranks
-        # A weight has two bytes, and takes two operations for each token.
-        self._per_token = Shard(spec).active_weight_bytes / rate
+        # A weight takes two operations for each token, however few bits it has.
+        self._per_token = 2 * Shard(spec).active_weights / rate
         self._per_pair = 4 * len(spec.layers) * spec.heads * spec.head_dim / rate
 
     def __call__(self, chunks: Sequence[Chunk]) -> float:

@@ -23,6 +23,7 @@ class Coding:
         self, values: int, scales: int, zeros: bool, order_blocks: int, orders: _Array | None
     ) -> None: ...
     def panel_words(self, inputs: int, blocks: int, /) -> int: ...
+
 def quantise(
     source: _Array,
     stored: int,

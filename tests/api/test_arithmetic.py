@@ -75,12 +75,9 @@ def test_the_first_families_default_to_1_on_cpus_alone(family_model, family):
         assert [choose_arithmetic(args, model, gpus) for gpus in (False, True)] == [1, 2]
 
 
-@pytest.mark.parametrize(
-    "later", [{"model_type": "mixtral"}, {"quantization_config": {"quant_method": "awq"}}]
-)
-def test_any_other_family_or_format_defaults_to_2(tiny, later):
+def test_any_other_family_defaults_to_2(tiny):
     model = find_model(args := EngineArgs(tiny))
-    model = dataclasses.replace(model, config=model.config | later)
+    model = dataclasses.replace(model, config=model.config | {"model_type": "mixtral"})
     assert choose_arithmetic(args, model, gpus=False) == 2
 
 

@@ -79,7 +79,7 @@ def test_what_asks_for_nothing_is_accepted():
     ("arguments", "message"),
     [
         ({"pipeline_layers": [2, 0]}, "a list with each stage's number of layers"),
-        ({"quantization": "awq"}, "does not support quantization='awq'"),
+        ({"quantization": "bitsandbytes"}, "quantization cannot be 'bitsandbytes'"),
         ({"enable_lora": True}, "enable_lora"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
         ({"hf_token": "hf_secret"}, "support hf_token; set HF_TOKEN"),

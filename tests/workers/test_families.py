@@ -140,7 +140,7 @@ def test_configs_of_transformers_4_and_5_mean_the_same(old):
     ("changes", "cause"),
     [
         ({"model_type": "gpt2"}, "type is 'gpt2'. Lockstep runs .*Llama, Mistral, Qwen.*Gemma 3"),
-        ({"quantization_config": {"bits": 4}}, "quantised. Lockstep runs"),
+        ({"quantization_config": {"bits": 4}}, "quant_method is None; Lockstep reads fp8"),
         ({"num_local_experts": 8}, "sets num_local_experts, but Llama has no experts"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not LlamaForCausalLM"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),

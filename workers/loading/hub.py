@@ -109,6 +109,16 @@ class Repository:
                 self._absence(name).touch()
         return path
 
+    def if_offered(self, name: str) -> Path | None:
+        """As `file`, but passed over in silence if the Hub does not give it."""
+        found = huggingface_hub.try_to_load_from_cache(self._name, name, **self._where)
+        if found is not None:
+            return Path(found) if isinstance(found, str) else None
+        with suppress(ModelError):
+            if not (self._absence(name).exists() or self._trouble):
+                return self.file(name, vital=False)
+        return None
+
     def _absence(self, name: str) -> Path:
         """Our record of a 404, since huggingface_hub keeps none of a mirror's."""
         repository = "--".join(["models", *self._name.split("/")])

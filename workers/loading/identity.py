@@ -14,7 +14,8 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16, host
-from lockstep.kernels.interface import Stored
+from lockstep.kernels.interface import Linear, Stored
+from lockstep.kernels.quantised import Quantised
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.model.blocks.experts import CORRECTION
 from lockstep.workers.model.spec import ModelSpec
@@ -71,7 +72,8 @@ def _without_defaults(value: object) -> object:
 
 
 def config_digest(spec: ModelSpec) -> str:
-    return _digest(_without_defaults(spec))
+    """The formats of a checkpoint's own matrices are in the digest of its weights."""
+    return _digest(_without_defaults(msgspec.structs.replace(spec, schemes=None)))
 
 
 def cache_folder() -> Path:
@@ -107,11 +109,24 @@ def _as_rounded(tensor: Stored) -> object:
     return "<u2", tensor.shape, running.digest()
 
 
-def _hash_tensors(tensors: dict[str, Stored], arithmetic: int) -> str:
+def _as_unpacked(matrix: Quantised) -> object:
+    """The same for every layout of the same codes, scales and zeros."""
+    running = [hashlib.sha256() for _ in range(3)]
+    for _, piece in matrix.pieces():
+        for own, values in zip(running, (piece.codes, piece.scales, piece.zeros), strict=True):
+            own.update(b"" if values is None else np.ascontiguousarray(values).data)
+    order = None if piece.order is None else piece.order.tobytes()
+    content = [own.digest() for own in running]
+    return _without_defaults(matrix.format), matrix.shape, content, piece.factor, order
+
+
+def _hash_tensors(tensors: dict[str, Linear], arithmetic: int) -> str:
     def describe(name: str) -> object:
+        if isinstance(tensor := tensors[name], Quantised):
+            return _as_unpacked(tensor)
         if name.endswith(CORRECTION):
-            return _as_stored(bf16.as_float32(tensors[name]))
-        return _as_stored(tensors[name]) if arithmetic == 1 else _as_rounded(tensors[name])
+            return _as_stored(bf16.as_float32(tensor))
+        return _as_stored(tensor) if arithmetic == 1 else _as_rounded(tensor)
 
     with ThreadPoolExecutor(host.cores()) as pool:
         return _digest(dict(zip(tensors, pool.map(describe, tensors), strict=True)))
@@ -134,7 +149,9 @@ def weights_digest(checkpoint: Checkpoint, arithmetic: int) -> str:
     files = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
     paths = [os.fsencode(file.path.absolute()) for file in checkpoint.files]
     folder = "weights" if arithmetic == 1 else "rounded-weights"
-    entry = cache_folder() / folder / _digest([paths, files, sorted(checkpoint.tensors)])
+    # The config says what a quantised file's bytes mean.
+    meaning = [checkpoint.spec.schemes] * checkpoint.spec.is_stored_quantised
+    entry = cache_folder() / folder / _digest([paths, files, sorted(checkpoint.tensors), *meaning])
     digest = ""
     if all(abs(checkpoint.opened - s.st_ctime) > _CLOCK_TICK for s in stats):
         with suppress(OSError):  # The cache only saves time.

@@ -26,6 +26,7 @@ _RENAMED = {
     ".mlp.shared_experts.": ".mlp.shared_expert.",  # GLM
 }
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
+_FUSED = re.compile(r"(.*\.mlp\.experts\.(?:gate_up|down)_proj)(_\w+|)")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -67,6 +68,8 @@ def _fused(spec: ModelSpec) -> dict[str, Fused]:
 class Layouts:
     def __init__(self, spec: ModelSpec, stored_names: Iterable[str]) -> None:
         self._renamed, self._fused = _RENAMED if spec.mixture else {}, _fused(spec)
+        self._mixture = spec.mixture
+        self.transposes_experts = bool(spec.mixture and spec.mixture.clamp)
         # GLM adds a layer that drafts a further token. It is told by the tensor that only such a
         # layer has, since configs keep num_nextn_predict_layers whether or not it was saved.
         drafting = (_LAYER.match(name) for name in stored_names if name.endswith(".eh_proj.weight"))
@@ -82,6 +85,28 @@ class Layouts:
         for old, new in self._renamed.items():
             name = name.replace(old, new)
         return name
+
+    def split(self, stored_name: str) -> tuple[str, str]:
+        """Its module and its last name. Fused experts count as a module with a `weight`."""
+        if found := _FUSED.fullmatch(name := self._name(stored_name)):
+            return found[1], f"weight{found[2]}"
+        module, _, last = name.rpartition(".")
+        return module, last
+
+    def fused_rows(self, module: str) -> list[dict[str, slice]]:
+        """If it is fused experts: for each, the rows that are each of its matrices."""
+        if self._mixture is None or not _FUSED.fullmatch(module):
+            return []
+        (experts, _, last), inner = module.rpartition("."), self._mixture.inner_size
+        rows = {"down_proj": slice(None)}
+        if last == "gate_up_proj":
+            rows = {"gate_proj": slice(inner), "up_proj": slice(inner, None)}
+            if self.transposes_experts:
+                rows = {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
+        return [
+            {f"{experts}.{number}.{name}.weight": own for name, own in rows.items()}
+            for number in range(self._mixture.router.experts)
+        ]
 
     def fused_shape(self, stored_name: str) -> tuple[int, ...] | None:
         fused = self._fused.get(self._name(stored_name).partition(".mlp.experts.")[2])

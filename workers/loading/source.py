@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # In order of preference. Whatever else a repository holds is left where it is.
 _LAYOUTS = ("model.safetensors", "pytorch_model.bin")
+_MODELOPT = "hf_quant_config.json"
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -113,6 +114,15 @@ class ModelSource(Struct, frozen=True, dict=True):
     def json(self, name: str, vital: bool = True) -> dict[str, Any]:
         path = self.file(name, vital)
         return read_json(path) if path else {}
+
+    def config(self) -> dict[str, Any]:
+        """`config.json`, with the quantisation that ModelOpt keeps in a file of its own."""
+        config = self.json("config.json")
+        if config.get("quantization_config"):
+            return config
+        # Hardly any model has one, and one that needs it is refused without it.
+        path = self._at_hand(_MODELOPT) if self.is_folder else self._hub.if_offered(_MODELOPT)
+        return config | {"quantization_config": read_json(path)} if path else config
 
     def first_of(self, *names: str) -> Path | None:
         """The first that the model has, of files that stand in for each other."""

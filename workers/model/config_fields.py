@@ -10,9 +10,11 @@ from lockstep.workers.model.spec import ModelError
 class Fields:
     """A field that is missing or null takes the default, if there is one."""
 
-    def __init__(self, values: Mapping[str, Any], renamed: Mapping[str, str] | None = None) -> None:
-        """`renamed` has this family's own names for fields."""
-        self._values, self._renamed = values, renamed or {}
+    def __init__(
+        self, values: Mapping[str, Any], renamed: Mapping[str, str] | None = None, within: str = ""
+    ) -> None:
+        """`renamed` has this family's own names for fields, and `within` the tables around them."""
+        self._values, self._renamed, self._within = values, renamed or {}, within
 
     def stored_as(self, name: str) -> str:
         return self._renamed.get(name, name)
@@ -20,9 +22,11 @@ class Fields:
     def get(self, name: str) -> Any:
         return self._values.get(self.stored_as(name))
 
+    def title(self, name: str) -> str:
+        return f"config.json's {self._within}{self.stored_as(name)}"
+
     def _wrong(self, name: str, wanted: str) -> ModelError:
-        field = self.stored_as(name)
-        return ModelError(f"config.json's {field} must be {wanted}, not {self.get(name)!r}")
+        return ModelError(f"{self.title(name)} must be {wanted}, not {self.get(name)!r}")
 
     def integer(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(name)
@@ -47,6 +51,15 @@ class Fields:
             raise self._wrong(name, "a list of integers")
         return list(map(int, values))
 
+    def texts(self, name: str) -> list[str]:
+        """Lists within the list are flattened."""
+        values = [] if self.get(name) is None else self.get(name)
+        if isinstance(values, list):
+            values = [text for own in values for text in (own if type(own) is list else [own])]
+        if not isinstance(values, list) or any(type(text) is not str for text in values):
+            raise self._wrong(name, "a list of names")
+        return values
+
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name)
         if value is None and default is not None:
@@ -66,3 +79,7 @@ class Fields:
         if value is not None and not isinstance(value, dict):
             raise self._wrong(name, "an object")
         return dict(value or {})
+
+    def inner(self, name: str, inherited: "Fields | None" = None) -> "Fields":
+        values = {**(inherited._values if inherited else {}), **self.table(name)}
+        return Fields(values, within=f"{self._within}{name}.")

@@ -7,7 +7,7 @@ import numpy as np
 
 from lockstep.kernels.interface import TAIL
 from lockstep.workers.model.blocks import EXPERT_PARALLEL_KINDS, KINDS
-from lockstep.workers.model.blocks.block import BlockShard, Part, elements_of, norms
+from lockstep.workers.model.blocks.block import BlockShard, Part, bytes_of, elements_of, norms
 from lockstep.workers.model.spec import ModelError, ModelSpec
 
 EMBEDDING = "model.embed_tokens"
@@ -105,7 +105,7 @@ class Shard:
     def _outside_layers(self) -> dict[str, Part]:
         spec = self.spec
         vocab = slice(self.vocab_start, self.vocab_start + self.vocab_width)
-        table = Part((spec.vocab_size, spec.hidden_size), (vocab,))
+        table = Part((spec.vocab_size, spec.hidden_size), (vocab,), (0, spec.hidden_size))
         parts = {f"{EMBEDDING}.weight": table} if self.first else {}
         if self.last:
             parts |= norms(spec.hidden_size, "model.norm") | {f"{self.lm_head}.weight": table}
@@ -120,14 +120,15 @@ class Shard:
 
     @property
     def weight_bytes(self) -> int:
-        in_layers = sum(block.elements for _, block in self.blocks)
-        return 2 * (elements_of(self._outside_layers()) + in_layers)
+        """Unquantised weights count as bf16."""
+        in_layers = sum(block.weight_bytes(layer_prefix(layer)) for layer, block in self.blocks)
+        return bytes_of(self._outside_layers(), self.spec) + in_layers
 
     @property
-    def active_weight_bytes(self) -> int:
-        """Without the experts that a token does not choose."""
-        idle = sum(block.elements - block.active_elements for _, block in self.blocks)
-        return self.weight_bytes - 2 * idle
+    def active_weights(self) -> int:
+        """How many, without the experts that a token does not choose."""
+        in_layers = sum(block.active_elements for _, block in self.blocks)
+        return elements_of(self._outside_layers()) + in_layers
 
     def kv_bytes_per_token(self, arithmetic: int) -> int:
         return sum(block.cache_bytes_per_token(arithmetic) for _, block in self.blocks)

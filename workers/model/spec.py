@@ -1,10 +1,16 @@
 """A model as data: everything about it, but its weights, that reaches the bits."""
 
+import re
+from typing import Literal
+
 from msgspec import Struct
 
 from lockstep.kernels.experts import Clamp, Router
 from lockstep.kernels.interface import Activation
+from lockstep.kernels.quantised import Format
 from lockstep.kernels.rotary import Rope
+
+_NOT_OF_A_KEY = re.compile(r"(?<=\.experts)\.\d+|\.weight$")
 
 
 class ModelError(ValueError):
@@ -37,6 +43,28 @@ class Mixture(Struct, frozen=True):
     clamp: Clamp | None = None  # in place of the model's activation
 
 
+class Scheme(Struct, frozen=True):
+    """How a matrix is quantised, and how its checkpoint packs it."""
+
+    format: Format
+    layout: Literal[
+        "plain",  # a code in each element
+        "compressed_words",
+        "compressed_fp4",
+        "awq",
+        "gptq",
+        "gptq_v2",
+        "gpt_oss",
+        "modelopt_fp4",
+    ] = "plain"
+    block_rows: int | None = 1  # outputs that share a scale; 0 for all, and None for one or all
+
+
+def scheme_key(name: str) -> str:
+    """Of a module or its weight. A layer's experts share theirs."""
+    return _NOT_OF_A_KEY.sub("", name)
+
+
 class ModelSpec(Struct, frozen=True):
     """Field names and defaults are part of the fingerprint: add to them, and never change one."""
 
@@ -64,8 +92,23 @@ class ModelSpec(Struct, frozen=True):
     logit_divisor: float = 0.0  # 0 for none
     wide_qk_norm: bool = False  # one norm across all query heads, and one across all key heads
     sinks: bool = False
+    quantization: str = ""  # what an unquantised checkpoint is quantised to at load
+    # Of the quantised matrices, by `scheme_key`. It follows from the field above and the model's
+    # shape, or else from the checkpoint, and is itself no part of the fingerprint.
+    schemes: dict[str, Scheme] | None = None
+
+    def scheme_of(self, name: str) -> Scheme | None:
+        return self.schemes.get(scheme_key(name)) if self.schemes else None
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.schemes is not None
+
+    @property
+    def is_stored_quantised(self) -> bool:
+        return self.is_quantised and not self.quantization
 
     @property
     def needs_arithmetic_2(self) -> bool:
-        later = self.mixture, self.logit_divisor, self.wide_qk_norm, self.sinks
+        later = self.mixture, self.logit_divisor, self.wide_qk_norm, self.sinks, self.is_quantised
         return any(later) or any(layer.rope.unturned for layer in self.layers)

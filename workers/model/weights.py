@@ -1,12 +1,13 @@
 """Loads one rank's part of a checkpoint onto its device."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
-from lockstep.kernels.interface import Array, Backend, Matrix, Stored
+from lockstep.kernels.interface import Array, Backend, Linear, Matrix
 from lockstep.workers.model.blocks.block import Block, Reader
 from lockstep.workers.model.sharding import EMBEDDING, Shard, layer_prefix
 
@@ -14,7 +15,8 @@ from lockstep.workers.model.sharding import EMBEDDING, Shard, layer_prefix
 class Tensors(Protocol):
     """A checkpoint, or made-up weights."""
 
-    tensors: dict[str, Stored]
+    @property
+    def tensors(self) -> Mapping[str, Linear]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +28,7 @@ class Weights:
 
 
 def load_weights(checkpoint: Tensors, shard: Shard, backend: Backend) -> Weights:
-    reader = Reader(checkpoint.tensors, shard.parts(), backend, shard.spec.norm_offset)
+    reader = Reader(checkpoint.tensors, shard.parts(), backend, shard.spec)
 
     @functools.cache
     def table(module: str) -> Matrix:

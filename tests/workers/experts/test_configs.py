@@ -95,7 +95,6 @@ def test_other_mixtures_are_refused_by_their_field(kind, field):
         (GLM | {"kv_lora_rank": 512}, "sets kv_lora_rank, for latent attention"),
         ({"model_type": "granitemoeshared", "shared_intermediate_size": 8}, "shared_intermediate"),
         ({"model_type": "granitemoe", "shared_intermediate_size": 8}, "shared_intermediate_size"),
-        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "quantised"),
         ({"model_type": "gpt_oss", "swiglu_limit": None}, "swiglu_limit must be a positive"),
         ({"model_type": "olmoe", "clip_qkv": 8.0}, "sets clip_qkv"),
         ({"model_type": "granite", "residual_multiplier": 1e-200}, "residual_multiplier must be"),
@@ -178,7 +177,7 @@ def test_every_weight_of_an_expert_is_held_once(family_model, family, whole_expe
 def test_memory_counts_every_expert_and_work_only_the_chosen():
     spec, _ = read_config(QWEN_235B)
     whole = Shard(spec)
-    assert [round(size / 2e9) for size in (whole.weight_bytes, whole.active_weight_bytes)] == [
+    assert [round(size / 2e9) for size in (whole.weight_bytes, 2 * whole.active_weights)] == [
         235,
         22,
     ]

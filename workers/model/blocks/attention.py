@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16
-from lockstep.kernels.interface import Array, AttentionShape, Backend, Stored, WideNorms
+from lockstep.kernels.interface import Array, AttentionShape, Backend, WideNorms
 from lockstep.kernels.reference.attention import sink_states
 from lockstep.kernels.rotary import head_runs
 from lockstep.workers.model.blocks.balance import balance, pair_sizes
@@ -88,7 +88,7 @@ class AttentionShard(BlockShard):
             column_parallel(_QUERY, (all_queries, hidden), query_rows, bias)
             | column_parallel(_KEY, (all_keys, hidden), key_rows, bias)
             | column_parallel(_VALUE, (all_keys, hidden), keys, bias)
-            | row_parallel(_OUTPUT, (hidden, all_queries), queries, spec.output_bias)
+            | row_parallel(_OUTPUT, (hidden, all_queries), self.borders, spec.output_bias)
             | norms(hidden, _NORM, self.post_norm)
         )
         if spec.qk_norm:
@@ -112,7 +112,7 @@ def _gains(shard: AttentionShard, reader: Reader, order: list[int]) -> NDArray[n
         bias = bf16.rounded(reader.whole(f"{module}.bias")[rows]) if spec.qkv_bias else None
         own_norm = reader.whole_norm(norm) if spec.qk_norm else None
         own_norm = reader.whole_norm(norm)[rows] if spec.wide_qk_norm else own_norm
-        weights = reader.whole(f"{module}.weight")[rows]
+        weights = reader.whole_weight(module)[rows]
         return pair_sizes(weights, bias, input_norm, own_norm, order)
 
     doublings = balance(
@@ -122,7 +122,7 @@ def _gains(shard: AttentionShard, reader: Reader, order: list[int]) -> NDArray[n
     return np.concatenate([queries, np.ldexp(np.float32(1), -doublings)])
 
 
-def _paired(qkv: Sequence[Any], runs: list[range]) -> list[Stored]:
+def _paired(qkv: Sequence[Any], runs: list[range]) -> list[Any]:
     """Views of the queries', keys' and values' rows, with each turned head's in their order."""
     if len(runs) == 1:
         return list(qkv)

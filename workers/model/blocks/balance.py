@@ -10,23 +10,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16
-from lockstep.kernels.interface import Stored
+from lockstep.kernels.interface import Linear, Stored
+from lockstep.kernels.quantised import Quantised
+from lockstep.kernels.reference.formats import dequantised
 from lockstep.kernels.reference.numbers import exponent, tree
 
 _SAMPLED = 512  # inputs; an estimate of each size is enough, and the rest would slow the start
 _MOST = 12
 
 
+def _sample(weights: Linear) -> Stored:
+    sample = weights[:, :_SAMPLED]
+    return dequantised(sample) if isinstance(sample, Quantised) else sample
+
+
 @np.errstate(all="ignore")
 def pair_sizes(
-    weights: Stored, bias: Any, input_norm: Any, head_norm: Any, order: list[int]
+    weights: Linear, bias: Any, input_norm: Any, head_norm: Any, order: list[int]
 ) -> NDArray[np.float64]:
     """`[heads, pairs]`: each pair's expected square, were the layer's input noise.
 
     `head_norm` is one head's, or each one's in turn. `order` pairs up a stored head's elements.
     """
     head_dim = len(order)
-    sample = bf16.rounded(weights[:, :_SAMPLED]).astype(np.float64) * input_norm[:_SAMPLED]
+    sample = bf16.rounded(_sample(weights)).astype(np.float64) * input_norm[:_SAMPLED]
     squares = tree(sample * sample)[:, 0] * (weights.shape[1] / sample.shape[1])
     if bias is not None:
         squares += np.square(bias, dtype=np.float64)

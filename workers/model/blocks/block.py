@@ -4,19 +4,30 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16
-from lockstep.kernels.interface import Array, Backend, Layout, Stored, Stream
+from lockstep.kernels.interface import Array, Backend, Layout, Linear, Stored, Stream
+from lockstep.kernels.quantise import FORMATS, quantised
+from lockstep.kernels.quantised import Format, Quantised
 from lockstep.kernels.rotary import Rope
 from lockstep.workers.model.config_fields import Fields
-from lockstep.workers.model.spec import ModelSpec
+from lockstep.workers.model.spec import ModelSpec, Scheme
 
 MOST_SLICES = 16
+_SCALE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "e4m3": 1, "e8m0": 1}
+_AT_LOAD = {form: name for name, form in FORMATS.items()}
+
+
+@cache
+def _row_bytes(form: Format, borders: tuple[int, ...]) -> int:
+    blocks = len(form.block_borders(borders)) - 1
+    codes = (borders[-1] - borders[0]) * form.bits // 8
+    return codes + blocks * (_SCALE_BYTES[form.scales] + form.zeros)
 
 
 @dataclass(frozen=True)
@@ -25,15 +36,27 @@ class Part:
 
     shape: tuple[int, ...]
     index: tuple[slice, ...] = ()
+    borders: tuple[
+        int, ...
+    ] = ()  # of its slices of inputs, if it is a matrix that may be quantised
 
     @property
     def elements(self) -> int:
         held = [len(range(size)[cut]) for size, cut in zip(self.shape, self.index, strict=False)]
         return math.prod([*held, *self.shape[len(held) :]])
 
+    def bytes_in(self, scheme: Scheme | None) -> int:
+        if scheme is None or not self.borders:
+            return 2 * self.elements
+        return len(range(self.shape[0])[self.index[0]]) * _row_bytes(scheme.format, self.borders)
+
 
 def elements_of(parts: Mapping[str, Part]) -> int:
     return sum(part.elements for part in parts.values())
+
+
+def bytes_of(parts: Mapping[str, Part], spec: ModelSpec, prefix: str = "") -> int:
+    return sum(part.bytes_in(spec.scheme_of(prefix + name)) for name, part in parts.items())
 
 
 def column_slices(width: int, unit: int) -> list[int]:
@@ -51,13 +74,16 @@ def dealt(borders: list[int], rank: int, ranks: int) -> list[int]:
 
 def column_parallel(module: str, shape: tuple[int, int], own: slice, bias: bool) -> dict[str, Part]:
     """A linear module of which a rank holds some outputs."""
-    parts = {f"{module}.weight": Part(shape, (own,))}
+    parts = {f"{module}.weight": Part(shape, (own,), (0, shape[1]))}
     return parts | {f"{module}.bias": Part(shape[:1], (own,))} if bias else parts
 
 
-def row_parallel(module: str, shape: tuple[int, int], own: slice, bias: bool) -> dict[str, Part]:
+def row_parallel(
+    module: str, shape: tuple[int, int], borders: Sequence[int], bias: bool
+) -> dict[str, Part]:
     """A linear module of which a rank holds some inputs. Every rank holds the whole bias."""
-    parts = {f"{module}.weight": Part(shape, (slice(None), own))}
+    own = slice(None), slice(borders[0], borders[-1])
+    parts = {f"{module}.weight": Part(shape, own, tuple(borders))}
     return parts | {f"{module}.bias": Part(shape[:1])} if bias else parts
 
 
@@ -69,23 +95,31 @@ def norms(width: int, *modules: str | None) -> dict[str, Part]:
 class Reader:
     """Reads one rank's part of the modules whose names start with `prefix`."""
 
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, Linear]
     parts: Mapping[str, Part]
     backend: Backend
-    norm_offset: float
+    spec: ModelSpec
     prefix: str = ""
 
     def whole(self, name: str) -> Stored:
+        tensor = self.tensors[self.prefix + name]
+        assert not isinstance(tensor, Quantised)
+        return tensor
+
+    def whole_weight(self, module: str) -> Linear:
+        name = f"{module}.weight"
+        if self.spec.quantization and (scheme := self.spec.scheme_of(self.prefix + name)):
+            return quantised(self.whole(name), _AT_LOAD[scheme.format])
         return self.tensors[self.prefix + name]
 
     def whole_norm(self, module: str) -> NDArray[np.float32]:
-        return bf16.rounded(self.whole(f"{module}.weight")) + np.float32(self.norm_offset)
+        return bf16.rounded(self.whole(f"{module}.weight")) + np.float32(self.spec.norm_offset)
 
     def _own(self, name: str) -> Stored:
         return self.whole(name)[self.parts[self.prefix + name].index]
 
-    def weight(self, module: str) -> Stored:
-        return self._own(f"{module}.weight")
+    def weight(self, module: str) -> Linear:
+        return self.whole_weight(module)[self.parts[f"{self.prefix}{module}.weight"].index]
 
     def bias(self, *modules: str) -> NDArray[np.float32] | None:
         """The modules' biases, end to end, on the host."""
@@ -153,6 +187,12 @@ class BlockShard(ABC):
     def active_elements(self) -> int:
         """The most of them that one token is multiplied by."""
         return self.elements
+
+    def weight_bytes(self, prefix: str) -> int:
+        """In the layer whose tensors' names start so."""
+        if not self.spec.is_quantised:
+            return 2 * self.elements
+        return bytes_of(self.parts(), self.spec, prefix)
 
     def cache_bytes_per_token(self, arithmetic: int) -> int:
         return 0

@@ -15,6 +15,7 @@ from lockstep.workers.model.blocks.block import (
     Part,
     Reader,
     Rows,
+    bytes_of,
     column_parallel,
     column_slices,
     dealt,
@@ -114,7 +115,7 @@ class ExpertsShard(BlockShard):
         return (
             column_parallel(f"{module}.gate_proj", (inner, hidden), own, bias)
             | column_parallel(f"{module}.up_proj", (inner, hidden), own, bias)
-            | row_parallel(f"{module}.down_proj", (hidden, inner), own, bias and not own.start)
+            | row_parallel(f"{module}.down_proj", (hidden, inner), borders, bias and not own.start)
         )
 
     def _routed(self, number: int) -> dict[str, Part]:
@@ -149,6 +150,12 @@ class ExpertsShard(BlockShard):
     @cached_property
     def active_elements(self) -> int:
         return self._elements_with(min(len(self.experts), self.mixture.router.chosen))
+
+    def weight_bytes(self, prefix: str) -> int:
+        if not self.spec.is_quantised:
+            return 2 * self.elements
+        routed = len(self.experts) * bytes_of(self._routed(0), self.spec, prefix)
+        return bytes_of(self._for_every_row(), self.spec, prefix) + routed
 
     def load(self, reader: Reader, layer: int) -> "ExpertBlock":
         return ExpertBlock(self, reader)

@@ -65,7 +65,7 @@ class GatedMlpShard(BlockShard):
         return (
             column_parallel(_GATE, (inner, hidden), own, spec.mlp_bias)
             | column_parallel(_UP, (inner, hidden), own, spec.mlp_bias)
-            | row_parallel(_DOWN, (hidden, inner), own, spec.mlp_bias)
+            | row_parallel(_DOWN, (hidden, inner), self.borders, spec.mlp_bias)
             | norms(hidden, self.norm, self.post_norm)
         )
 

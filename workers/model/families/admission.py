@@ -7,7 +7,7 @@ from lockstep.workers.model.config_fields import Fields
 from lockstep.workers.model.families.table import FAMILIES, NEUTRAL, Family
 from lockstep.workers.model.spec import ModelError
 
-_SUPPORTED = "Lockstep runs unquantised " + ", ".join(f.name for f in FAMILIES.values())
+_SUPPORTED = "Lockstep runs " + ", ".join(f.name for f in FAMILIES.values())
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 # Each of these changes the results when it is set to anything true.
 _UNSUPPORTED_FIELDS = (
@@ -74,9 +74,6 @@ def _refuse_variants(config: Mapping[str, Any], family: Family, implied: Mapping
 
 
 def family_and_fields(config: Mapping[str, Any]) -> tuple[Family, Fields]:
-    for name in ("quantization_config", "quantization"):
-        if config.get(name):
-            raise ModelError(f"config.json sets {name}, so the model is quantised. {_SUPPORTED}")
     if config.get("model_type") == "gemma3":  # multimodal
         outer = Fields(config)
         text = outer.table("text_config") | {"model_type": "gemma3_text", "architectures": None}

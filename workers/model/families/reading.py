@@ -9,6 +9,7 @@ from lockstep.workers.model.config_fields import Fields
 from lockstep.workers.model.families.admission import family_and_fields
 from lockstep.workers.model.families.rope import read_rope
 from lockstep.workers.model.families.table import FAMILIES, Family
+from lockstep.workers.model.quantisation import with_schemes
 from lockstep.workers.model.spec import LayerSpec, ModelError, ModelSpec
 
 
@@ -93,4 +94,4 @@ def read_config(config: Mapping[str, Any]) -> tuple[ModelSpec, int]:
             length = max(length, int(rope.original_length * rope.factor))
         elif rope.kind == "linear" and not family.gemma:
             length = int(length * rope.factor)
-    return spec, length
+    return with_schemes(spec, config), length
