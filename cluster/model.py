@@ -55,7 +55,10 @@ class Model:
         kind, fullest = kind or Settings(), []
         stages, whole_experts = self.stages(kind), kind.enable_expert_parallel
         for ranks in range(1, most_ranks(self.spec, whole_experts) + 1):
-            each = [footprint(self.spec, ranks, arithmetic, own, whole_experts) for own in stages]
+            each = [
+                footprint(self.spec, ranks, arithmetic, own, whole_experts, kind.device)
+                for own in stages
+            ]
             fullest.append(Footprint(*map(max, zip(*map(astuple, each), strict=True))))
         return fullest
 

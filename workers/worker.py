@@ -118,7 +118,9 @@ class Worker:
         links.wait_for_all(backend)
 
         def blocks_beside(spec: ModelSpec) -> int:
-            needs = footprint(spec, group.size, setup.arithmetic, layers, setup.expert_parallel)
+            needs = footprint(
+                spec, group.size, setup.arithmetic, layers, setup.expert_parallel, setup.device
+            )
             asked = setup.kv_cache_bytes
             return cache_blocks(needs, size, free, asked, _CPU_CACHE_SHARE, setup.least_blocks)
 

@@ -90,11 +90,12 @@ def run(args: argparse.Namespace) -> int:
         f"{settings.model}: {len(model.spec.layers)} layers, {model.max_length} tokens of context, "
         f"arithmetic {arithmetic}"
     )
-    _print_formats(model, gpus)
     shown = Settings() if settings.replicas else settings  # Entries get a table of their own.
+    shown.device = "cuda" if gpus else shown.device
     if len(stages := model.stages(shown)) > 1:
         print(f"{len(stages)} stages, with {', '.join(str(len(own)) for own in stages)} layers")
     _print_sizes(shown, model, arithmetic)
     if settings.replicas:
         _print_kinds(settings, model, arithmetic, gpus)
+    _print_formats(model, gpus)
     return 0

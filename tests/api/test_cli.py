@@ -50,7 +50,7 @@ def test_a_mistake_is_one_line(run, tiny, words, message):
 def test_plan_needs_only_the_config(run, tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
     code, out, _ = run("plan", tmp_path)
-    rows = [line.split() for line in out.splitlines()[2:]]
+    rows = [line.split() for line in out.splitlines()[2:-1]]
     assert (code, [row[:3] for row in rows[:3]]) == (
         0,
         [["1", "6", "2"], ["2", "3", "1"], ["3", "2", "2"]],

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from lockstep.workers.model.blocks.attention import AttentionShard
 from lockstep.workers.model.sharding import Shard
 from lockstep.workers.model.spec import ModelError, ModelSpec
@@ -40,8 +42,12 @@ def footprint(
     arithmetic: int,
     layers: range | None = None,
     expert_parallel: bool = False,
+    device: str = "cpu",
 ) -> Footprint:
     """Of the stage with these `layers`, or of the whole model."""
+    if device == "cuda" and spec.schemes:  # A GPU holds an act-order matrix as bf16.
+        kept = {key: own for key, own in spec.schemes.items() if not own.format.ordered}
+        spec = replace(spec, schemes=kept)
     shards = [Shard(spec, rank, ranks, layers, expert_parallel) for rank in range(ranks)]
     attention = [AttentionShard(spec, rank, ranks) for rank in range(ranks)]
     return Footprint(

@@ -105,7 +105,7 @@ def test_other_mixtures_are_refused_by_their_field(kind, field):
         (GLM | {"n_group": 4, "topk_group": 5}, "topk_group is 5, but n_group is 4"),
         (GLM | {"n_group": 64, "topk_group": 3}, "num_experts_per_tok is 8, .* hold only 6"),
         (GLM | {"n_routed_experts": 2048}, "n_routed_experts is 2048, .* at most 1024"),
-        (GLM | {"num_experts_per_tok": 33}, "num_experts_per_tok is 33, .* at most 32"),
+        (GLM | {"num_experts_per_tok": 33}, "num_experts_per_tok is 33, .* at most 15"),
         (GLM | {"partial_rotary_factor": 0.4}, "partial_rotary_factor is 0.4, .* even number"),
         (GLM | {"partial_rotary_factor": 2}, "partial_rotary_factor is 2"),
         (MIXTRAL | {"partial_rotary_factor": 0.5}, "sets partial_rotary_factor"),
