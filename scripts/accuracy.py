@@ -1,4 +1,4 @@
-"""Prints the table of mean KL divergences in docs/arithmetic.md."""
+"""Prints the tables of KL divergences in docs/arithmetic.md."""
 
 import argparse
 import sys
@@ -19,7 +19,14 @@ CASES = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("models", nargs="*", default=MODELS, help="Of the Llama family.")
-for model in parser.parse_args().models:
+parser.add_argument("--experts", metavar="MODEL", help="Instead, this mixture's median and mean.")
+args = parser.parse_args()
+if args.experts:
+    ours, theirs = accuracy.kls(args.experts, accuracy.prompt_of(args.experts), [2])
+    for name in ("median", "mean"):
+        a, b = (getattr(each, name)().item() for each in (ours, theirs))
+        print(f"| {name} | {a:.1e} | {b:.1e} | {a / b:.2f} |")
+for model in [] if args.experts else args.models:
     for case, (length, change) in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
             changed = change(model, folder) if change else model

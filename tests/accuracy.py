@@ -36,18 +36,19 @@ def _theirs(model, prompt, dtype):
         return loaded(torch.tensor([prompt]), logits_to_keep=SCORED).logits[0]
 
 
+def kls(model, prompt, arithmetics):
+    """At each position: of each arithmetic, and then of transformers in bf16."""
+    exact = _theirs(model, prompt, torch.float32).double().log_softmax(-1)
+    others = [_ours(model, prompt, arithmetic) for arithmetic in arithmetics]
+    return [
+        (exact.exp() * (exact - other.double().log_softmax(-1))).sum(-1)
+        for other in (*others, _theirs(model, prompt, torch.bfloat16))
+    ]
+
+
 def mean_kls(model, prompt):
     """Of arithmetic 1, of arithmetic 2, and of transformers in bf16."""
-    exact = _theirs(model, prompt, torch.float32).double().log_softmax(-1)
-    others = (
-        _ours(model, prompt, 1),
-        _ours(model, prompt, 2),
-        _theirs(model, prompt, torch.bfloat16),
-    )
-    return [
-        (exact.exp() * (exact - other.double().log_softmax(-1))).sum(-1).mean().item()
-        for other in others
-    ]
+    return [each.mean().item() for each in kls(model, prompt, (1, 2))]
 
 
 def with_unequal_pair(model, folder, pair=20):

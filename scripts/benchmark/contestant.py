@@ -22,11 +22,25 @@ def like_vllm(package: str, model: str, options: dict[str, Any]) -> tuple[Genera
     def generate(
         prompts: list[list[int]], tokens: int, sampling: dict[str, Any]
     ) -> list[list[int]]:
-        params = module.SamplingParams(
-            **{"temperature": 0, **sampling}, max_tokens=tokens, ignore_eos=True
-        )
+        """Under "lengths", each prompt may have its own. With logprobs, they follow the tokens."""
+        params = [
+            module.SamplingParams(
+                **{"temperature": 0, **sampling}, max_tokens=length, ignore_eos=True
+            )
+            for length in sampling.pop("lengths", [tokens] * len(prompts))
+        ]
         results = llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
-        return [list(result.outputs[0].token_ids) for result in results]
+        outputs = [result.outputs[0] for result in results]
+        return [
+            [
+                *o.token_ids,
+                *(
+                    at[token].logprob
+                    for token, at in zip(o.token_ids, o.logprobs or (), strict=False)
+                ),
+            ]
+            for o in outputs
+        ]
 
     return generate, module.__version__
 

@@ -98,8 +98,10 @@ def vllm_environment(python: str, cores: int, ranks: int) -> dict[str, str]:
 class LlamaCpp(Engine):
     """Timed by llama-batched-bench, with no sampler or HTTP to slow it. Its server makes text."""
 
-    def __init__(self, folder: Path, gguf: Path, flash: str, cores: int, log: IO[str]) -> None:
-        super().__init__("llama.cpp", f"bf16, flash attention {flash}")
+    def __init__(
+        self, folder: Path, gguf: Path, kind: str, flash: str, cores: int, log: IO[str]
+    ) -> None:
+        super().__init__("llama.cpp", f"{kind}, flash attention {flash}")
         self._folder, self._log = folder, log
         self._common = ["-m", str(gguf), "-t", str(cores), "-fa", flash]
         said = subprocess.run(
@@ -117,19 +119,30 @@ class LlamaCpp(Engine):
         [line] = [line for line in output.splitlines() if line.startswith("{")]
         return float(line.partition('"t": ')[2].partition(",")[0]), []
 
-    def texts(self, batches: list[Tokens], tokens: int) -> Tokens:
+    def texts(self, batches: list[list[tuple[list[int], int]]], logprobs: bool = False) -> Tokens:
+        """Each request is a prompt and how many tokens to make. Their logprobs can follow them."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         command = [self._folder / "llama-server", *self._common, "--port", str(port), "-np", "16"]
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-        def complete(prompt: list[int]) -> list[int]:
-            body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "ignore_eos": True}
-            data = json.dumps(body | {"cache_prompt": False, "return_tokens": True}).encode()
+        def complete(request: tuple[list[int], int]) -> list[int]:
+            body = {"prompt": request[0], "n_predict": request[1], "n_probs": int(logprobs)}
+            body |= {
+                "temperature": 0,
+                "ignore_eos": True,
+                "cache_prompt": False,
+                "return_tokens": True,
+            }
+            data = json.dumps(body).encode()
             for _ in range(300):
                 try:
                     with opener.open(f"http://127.0.0.1:{port}/completion", data) as answer:
-                        return list(json.load(answer)["tokens"])
+                        made = json.load(answer)
+                    return [
+                        *made["tokens"],
+                        *(at["logprob"] for at in made.get("completion_probabilities", ())),
+                    ]
                 except OSError:  # It is still starting.
                     time.sleep(0.1)
             raise SystemExit("llama-server does not answer; see the log")

@@ -27,6 +27,8 @@ NO_DRAFTS = {"speculative_config": {"num_speculative_tokens": 0}}
 SAMPLING = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1}
 PASSAGE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split()[500:620])
 PARTS = ("peers", "drift", "ranks", "sampling", "drafts", "arithmetic", "long", "memory", "start")
+GGUF_KINDS = {"int8": "Q8_0", "int4": "Q4_0"}
+EQUAL_REQUESTS, OTHER_REQUESTS, EQUAL_TOKENS = 1000, 300, 8
 TWO_RANKS = {"tensor_parallel_size": 2}
 NO_BF16 = ("avx2", "avx512")
 ROUND_SECONDS = 5
@@ -40,9 +42,12 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--transformers", action="store_true", help="Run it, from this Python.")
     parser.add_argument("--vllm", metavar="PYTHON", help="A Python that has vLLM.")
     parser.add_argument("--llama-cpp", metavar="FOLDER", type=Path, help="Its built programs.")
-    parser.add_argument("--gguf", type=Path, help="The model in bf16, for llama.cpp.")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--gguf", type=Path, help="The model for llama.cpp: in bf16, or as below.")
+    parser.add_argument(
+        "--quantization", choices=GGUF_KINDS, help="Against llama.cpp's Q8_0 or Q4_0."
+    )
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "equal"], default=PARTS)
     parser.add_argument("--arithmetic", type=int, choices=(1, 2), default=1, help="Lockstep's.")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="Replace this model's rows in docs/.")
@@ -55,7 +60,10 @@ def arguments() -> argparse.Namespace:
 class Bench:
     def __init__(self, args: argparse.Namespace, log: IO[str], stack: ExitStack) -> None:
         self.args, self.log, self.stack = args, log, stack
-        self.costs, self.machine = Costs(args.model, args.arithmetic), Machine(host.cores())
+        self.costs, self.machine = (
+            Costs(args.model, args.arithmetic, args.quantization),
+            Machine(host.cores()),
+        )
         self.rng, self.rows = random.Random(0), dict[str, Any]()
         self.variants: dict[str, Engine] = {}
         self.versions: dict[str, str] = {}
@@ -67,6 +75,7 @@ class Bench:
     def lockstep(self, **options: Any) -> PythonEngine:
         options = {"device": "cpu", "kv_cache_memory_bytes": 2 << 30} | options
         options.setdefault("arithmetic", self.args.arithmetic)
+        options["quantization"] = self.args.quantization
         return PythonEngine("Lockstep", self.args.model, options, self.log)
 
     def warm_lockstep(self, **options: Any) -> PythonEngine:
@@ -106,10 +115,12 @@ class Bench:
             self.variants[f"arithmetic {other}"] = kept(engine)
         for engine in started:
             engine.first_token()
-        if not {"peers", "drift"} & set(args.parts):
+        if not {"peers", "drift", "equal"} & set(args.parts):
             return
         if args.llama_cpp:
-            llama = partial(LlamaCpp, args.llama_cpp, args.gguf)
+            llama = partial(
+                LlamaCpp, args.llama_cpp, args.gguf, GGUF_KINDS.get(args.quantization, "bf16")
+            )
             self.peers.append([llama(f, self.machine.cores, self.log) for f in ("on", "off")])
         for wanted, start in ((args.vllm, self.vllm), (args.transformers, self.transformers)):
             if wanted:
@@ -205,13 +216,47 @@ class Bench:
         changed = {}
         for engine in [self.ours, *(self.best(choices, WORKLOADS["W1"]) for choices in self.peers)]:
             if isinstance(engine, LlamaCpp):
-                made = engine.texts(batches, 32)
+                made = engine.texts([[(prompt, 32) for prompt in batch] for batch in batches])
             else:
                 made = [tokens for batch in batches for tokens in engine.run(batch, 32, {})[1]]
             changed[engine.name] = sum(a != b for a, b in zip(made[:16], made[16:], strict=True))
         self.record(
             "texts of 16 that change in a batch", ours=changed.pop("Lockstep"), peers=changed
         )
+
+    def equal_requests(self, tokenizer: Any) -> None:
+        """As scripts/thousand_requests.py, but shorter, and all submitted at once."""
+        rng, same = self.rng, (tokenizer.encode("Richard Feynman was"), EQUAL_TOKENS)
+        shapes = [
+            Workload("", 1, rng.randint(1, 16), rng.randint(1, 8)) for _ in range(OTHER_REQUESTS)
+        ]
+        requests = [(w.prompts(rng, len(tokenizer))[0], w.generated) for w in shapes] + [
+            same
+        ] * EQUAL_REQUESTS
+        rng.shuffle(requests)
+        texts, answers = {}, {}
+        for engine in [self.ours, *(self.best(choices, WORKLOADS["W2"]) for choices in self.peers)]:
+            if isinstance(engine, LlamaCpp):
+                made = engine.texts([requests], logprobs=True)
+            elif engine.name != "transformers":
+                prompts, lengths = map(list, zip(*requests, strict=True))
+                made = engine.run(prompts, 0, {"logprobs": 0, "lengths": lengths})[1]
+            else:
+                continue
+            own = {
+                tuple(answer)
+                for request, answer in zip(requests, made, strict=True)
+                if request is same
+            }
+            assert {len(answer) for answer in own} == {2 * EQUAL_TOKENS}, engine.name
+            texts[engine.name], answers[engine.name] = (
+                len({a[:EQUAL_TOKENS] for a in own}),
+                len(own),
+            )
+        for name, counts in (("texts", texts), ("answers, with logprobs,", answers)):
+            self.record(
+                f"{name} of 1,000 equal requests", ours=counts.pop("Lockstep"), peers=counts
+            )
 
     def run(self) -> None:
         parts, tokenizer = self.args.parts, get_tokenizer(self.args.model)
@@ -232,6 +277,8 @@ class Bench:
             )
         if "drift" in parts:
             self.drift(tokenizer)
+        if "equal" in parts:
+            self.equal_requests(tokenizer)
         self.versions |= {e.name: e.version for e, *_ in ([self.ours], *self.peers)}
         self.stack.close()
         if "memory" in parts:
@@ -250,6 +297,7 @@ def main() -> None:
     flags = ["--parts", *args.parts] if args.parts != PARTS else []
     flags += ["--workloads", *args.workloads] if args.workloads != list(WORKLOADS) else []
     flags += ["--arithmetic", "2"] * (args.arithmetic == 2)
+    flags += ["--quantization", args.quantization] if args.quantization else []
     flags += ["--transformers"] * args.transformers + ["--vllm", "PYTHON"] * bool(args.vllm)
     flags += ["--llama-cpp", "FOLDER", "--gguf", "FILE"] * bool(args.gguf)
     model = "FOLDER" if Path(args.model).is_dir() else args.model

@@ -60,7 +60,7 @@ class Streamed {
 
  private:
   static constexpr int kTurnBytes = kTurn / D::kPairs * 64;
-  static constexpr ptrdiff_t kNear = 3072 / max(Panels, 2);
+  static constexpr ptrdiff_t kNear = 3072 / Panels;
 
   static constexpr int output(int v) { return v % kPerPanel * kLanes; }
   LOCKSTEP_INLINE const char* of_panel(const char* at, int v) const {
@@ -207,7 +207,8 @@ LOCKSTEP_INLINE void multiply_streamed(CodedProduct& p) {
   if constexpr (Rows > 1) {
     if (p.rows < Rows) return multiply_streamed<Rows - 1>(p);
   }
-  constexpr int kPanels = (Rows <= 2 ? 4 : kAccumulators / kRows) / kPerPanel;
+  // Each panel is a stream from memory, and four are read faster than two.
+  constexpr int kPanels = kAccumulators > 16 || Rows == 1 ? 4 : Rows == 2 ? 2 : 1;
   for (; p.panels >= kPanels; skip_panels(p, kPanels))
     with_decoder(*p.coding, [&]<class D>(D) { streamed_tile<Rows, Streamed<D, kPanels>>(p); });
 }
