@@ -10,6 +10,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import accuracy
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+PASSAGES = 12
 CASES = {
     "as published": (accuracy.SCORED, None),
     "at 4,096 tokens of context": (4096, None),
@@ -22,7 +23,12 @@ parser.add_argument("models", nargs="*", default=MODELS, help="Of the Llama fami
 parser.add_argument("--experts", metavar="MODEL", help="Instead, this mixture's median and mean.")
 args = parser.parse_args()
 if args.experts:
-    ours, theirs = accuracy.kls(args.experts, accuracy.prompt_of(args.experts), [2])
+    # One flipped choice reaches every later position, so a single passage says little.
+    text, size = accuracy.prompt_of(args.experts, PASSAGES * accuracy.SCORED), accuracy.SCORED
+    ours, theirs = accuracy.kls(
+        args.experts, [text[at : at + size] for at in range(0, len(text), size)], [2]
+    )
+    print("by passage:", *(f"{r:.2f}" for r in ours.median(1).values / theirs.median(1).values))
     for name in ("median", "mean"):
         a, b = (getattr(each, name)().item() for each in (ours, theirs))
         print(f"| {name} | {a:.1e} | {b:.1e} | {a / b:.2f} |")

@@ -21,34 +21,39 @@ def prompt_of(model, length=SCORED):
     return AutoTokenizer.from_pretrained(model).encode(text)[:length]
 
 
-def _ours(model, prompt, arithmetic):
+def _ours(model, prompts, arithmetic):
     group, pieces = ThreadedRanks(model, threads=2, arithmetic=arithmetic), []
     decoder = group.workers[0].decoder
     logits = decoder.logits
     decoder.logits = lambda hidden: pieces.append(logits(hidden).copy()) or pieces[-1]
-    group.updates([(prompt, Sampling(0, 1, group.spec.vocab_size, prompt_logprobs=0))])
-    return torch.tensor(np.vstack(pieces)[-SCORED:])
+    for prompt in prompts:
+        group.updates([(prompt, Sampling(0, 1, group.spec.vocab_size, prompt_logprobs=0))])
+        yield torch.tensor(np.vstack(pieces)[-SCORED:])
+        pieces.clear()
 
 
-def _theirs(model, prompt, dtype):
-    with torch.no_grad():
-        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
-        return loaded(torch.tensor([prompt]), logits_to_keep=SCORED).logits[0]
+@torch.no_grad()
+def _theirs(model, prompts, dtype):
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    return [loaded(torch.tensor([prompt]), logits_to_keep=SCORED).logits[0] for prompt in prompts]
 
 
-def kls(model, prompt, arithmetics):
-    """At each position: of each arithmetic, and then of transformers in bf16."""
-    exact = _theirs(model, prompt, torch.float32).double().log_softmax(-1)
-    others = [_ours(model, prompt, arithmetic) for arithmetic in arithmetics]
-    return [
-        (exact.exp() * (exact - other.double().log_softmax(-1))).sum(-1)
-        for other in (*others, _theirs(model, prompt, torch.bfloat16))
-    ]
+def _kl(exact, other):
+    exact, other = (logits.double().log_softmax(-1) for logits in (exact, other))
+    return (exact.exp() * (exact - other)).sum(-1)
+
+
+def kls(model, prompts, arithmetics):
+    """By prompt and position: of each arithmetic, and then of transformers in bf16."""
+    exact = _theirs(model, prompts, torch.float32)
+    others = [_ours(model, prompts, arithmetic) for arithmetic in arithmetics]
+    others.append(_theirs(model, prompts, torch.bfloat16))
+    return [torch.stack(list(map(_kl, exact, other))) for other in others]
 
 
 def mean_kls(model, prompt):
     """Of arithmetic 1, of arithmetic 2, and of transformers in bf16."""
-    return [each.mean().item() for each in kls(model, prompt, (1, 2))]
+    return [each.mean().item() for each in kls(model, [prompt], (1, 2))]
 
 
 def with_unequal_pair(model, folder, pair=20):
