@@ -79,7 +79,7 @@ def tile_for(
     if blocks == 1:
         tiles = _DEEP, tiles[1], _NARROW
     elif blocks:
-        tiles = _DEEP, _HALF, _NARROW if blocks <= 4 else _SLIM
+        tiles = _DEEP, _HALF, _SLIM if blocks > 4 or integer_totals else _NARROW
     return tiles[bisect_right(FIRST_ROWS, rows) - 1]
 
 

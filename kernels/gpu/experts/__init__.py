@@ -104,7 +104,9 @@ def expert_sums(
         # With room for twice the mean, most experts need one tile and read their weights once.
         busy = min(rows, math.ceil(2 * mean))
         blocks = max(experts.gate_up.blocks, experts.down.blocks)
-        first, second = (tile_for(gpu, tensor_cores, busy, ints, blocks) for ints in (False, True))
+        first = tile_for(gpu, tensor_cores, busy, False, blocks)
+        # Beside codes, the routing weights take as many registers as a second block would.
+        second = tile_for(gpu, tensor_cores, busy, True, blocks and max(blocks, 2))
         most = rows * min(count, router.chosen + shared)
         pairs = sort(routes.experts, experts.ids, most, first.rows)
         inner = _gated(gpu, first, x, experts, pairs, router.choices)
