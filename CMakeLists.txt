@@ -9,7 +9,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(source kernels/cpu/csrc)
-file(GLOB common CONFIGURE_DEPENDS ${source}/*.cpp)
+file(GLOB common CONFIGURE_DEPENDS ${source}/*.cpp ${source}/binding/*.cpp ${source}/weights/*.cpp)
 nanobind_add_module(_cpu NOMINSIZE ${common} ${source}/isa/portable.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 

@@ -1,4 +1,4 @@
-"""Packs a quantised matrix for the C++ kernels. kernels/cpu/csrc/coding.h has the layout."""
+"""Packs a quantised matrix for the C++ kernels. csrc/weights/coding.h has the layout."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The C++ extension. kernels/cpu/csrc/module.cpp gives each array's shape."""
+"""The C++ extension. kernels/cpu/csrc/binding/module.cpp gives each array's shape."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar

@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "coding.h"
 #include "multipliers/multiplier.h"
 #include "pool.h"
+#include "weights/coding.h"
 
 namespace lockstep {
 
@@ -27,7 +27,7 @@ struct Groups {
   int count;  // 0 in arithmetic 1.
 };
 
-// A compact panel is this, and then its quads. vector/compact.h has the format.
+// A compact panel is this, and then its quads. vector/matmul/compact.h has the format.
 struct alignas(64) CompactHeader {
   uint8_t table[16];
   int32_t escaped_quad;  // The first.

@@ -1,7 +1,7 @@
 // Multiplies rows of 16-bit integers by quantised weights. It needs what integers.h needs.
 #pragma once
 
-#include "../vector/codes.h"
+#include "../vector/matmul/codes.h"
 
 namespace lockstep {
 namespace {

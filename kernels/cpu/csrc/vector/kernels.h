@@ -15,10 +15,10 @@
 // keep one copy of it, perhaps one built for instructions that this processor lacks.
 #pragma once
 
-#include "attention.h"
-#include "experts.h"
+#include "attention/attention.h"
 #include "logits.h"
-#include "matmul.h"
+#include "matmul/experts.h"
+#include "matmul/matmul.h"
 #include "routing.h"
 #include "rowwise.h"
 

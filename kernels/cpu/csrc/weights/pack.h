@@ -2,7 +2,7 @@
 // compact, and reads rows back from either.
 #pragma once
 
-#include "ops.h"
+#include "../ops.h"
 
 namespace lockstep {
 

@@ -1,8 +1,8 @@
 // Arithmetic 1's softmax: one maximum and one denominator for each segment.
 #pragma once
 
-#include "functions.h"
-#include "tile.h"
+#include "../functions.h"
+#include "../matmul/tile.h"
 
 namespace lockstep {
 namespace softmax_1 {

@@ -2,9 +2,9 @@
 // doublings.
 #pragma once
 
-#include "functions.h"
-#include "grids.h"
-#include "tile.h"
+#include "../functions.h"
+#include "../grids.h"
+#include "../matmul/tile.h"
 
 namespace lockstep {
 namespace softmax_2 {

@@ -5,13 +5,13 @@
 
 #include <numeric>
 
+#include "../dispatch.h"
+#include "../exchange.h"
+#include "../sampler.h"
+#include "../weights/pack.h"
+#include "../weights/quantise.h"
 #include "arguments.h"
-#include "dispatch.h"
-#include "exchange.h"
 #include "indices.h"
-#include "pack.h"
-#include "quantise.h"
-#include "sampler.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;

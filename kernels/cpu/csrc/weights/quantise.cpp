@@ -4,9 +4,9 @@
 #include <cstring>
 #include <string_view>
 
-#include "buffer.h"
+#include "../binding/buffer.h"
+#include "../pool.h"
 #include "pack.h"
-#include "pool.h"
 
 // No vector crosses a call: `flatten` inlines every function that takes one.
 #pragma GCC diagnostic ignored "-Wpsabi"

@@ -1,7 +1,7 @@
 // The one inner loop. Matmuls and attention are both made of these chains.
 #pragma once
 
-#include "lanes.h"
+#include "../lanes.h"
 
 namespace lockstep {
 namespace {

@@ -1,7 +1,7 @@
 // Cuts a matmul into patches, and holds its rows in the form that they are multiplied in.
 #pragma once
 
-#include "grids.h"
+#include "../grids.h"
 #include "patches.h"
 
 namespace lockstep {

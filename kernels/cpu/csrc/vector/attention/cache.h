@@ -1,7 +1,7 @@
 // The KV cache's layout, and the kernel that turns queries and keys and writes to it.
 #pragma once
 
-#include "rowwise.h"
+#include "../rowwise.h"
 
 namespace lockstep {
 namespace {

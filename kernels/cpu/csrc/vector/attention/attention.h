@@ -2,8 +2,8 @@
 // softmax of its own and segments are merged in order, so any thread may take any segment.
 #pragma once
 
+#include "../matmul/chains.h"
 #include "cache.h"
-#include "chains.h"
 #include "softmax_1.h"
 #include "softmax_2.h"
 

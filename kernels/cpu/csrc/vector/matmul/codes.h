@@ -1,7 +1,7 @@
 // Turns a quantised panel's codes into pairs of 16-bit integers, and its scales into floats.
 #pragma once
 
-#include "grids.h"
+#include "../grids.h"
 
 namespace lockstep {
 namespace {

@@ -1,8 +1,8 @@
 // The three matmuls. They share the work out alike, and differ in what becomes of a dot product.
 #pragma once
 
+#include "../functions.h"
 #include "bands.h"
-#include "functions.h"
 
 namespace lockstep {
 namespace {

@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
+#include "../weights/pack.h"
+#include "../weights/pack_codes.h"
 #include "buffer.h"
 #include "indices.h"
-#include "pack.h"
-#include "pack_codes.h"
 
 namespace lockstep {
 

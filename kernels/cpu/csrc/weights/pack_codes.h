@@ -1,7 +1,7 @@
 // Puts a quantised matrix's rows into its panels.
 #pragma once
 
-#include "ops.h"
+#include "../ops.h"
 
 namespace lockstep {
 

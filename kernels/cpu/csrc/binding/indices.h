@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "../ops.h"
 #include "buffer.h"
-#include "ops.h"
 
 namespace lockstep {
 

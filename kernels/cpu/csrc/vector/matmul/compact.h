@@ -6,7 +6,7 @@
 // vectors of pairs. The order within them is whatever `join_bytes` needs, so it is not portable.
 #pragma once
 
-#include "lanes.h"
+#include "../lanes.h"
 
 namespace lockstep {
 namespace {
