@@ -152,7 +152,9 @@ class Bench:
             self.rate(engine, workload)
             peak = engine.rank_peak_bytes()
         tokens = workload.requests * (workload.prompt + workload.generated)
-        held = shard.weight_bytes + tokens * shard.kv_bytes_per_token(self.args.arithmetic)
+        held = shard.weight_bytes * self.costs.narrowed + tokens * shard.kv_bytes_per_token(
+            self.args.arithmetic
+        )
         self.record("a rank's peak MB in W2, TP 2", ours=peak / 1e6, held=held / 1e6)
 
     def rate(self, engine: Engine, workload: Workload, sampling: Any = None) -> float:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lockstep.api.config.engine_args import EngineArgs
 from lockstep.cluster.model import find_model
+from lockstep.kernels.cpu.backend import wants_compact_weights
 from lockstep.workers.model.sharding import Shard
 
 
@@ -68,13 +69,16 @@ class Machine:
 class Costs:
     """What a model must read and compute."""
 
-    def __init__(self, model: str, arithmetic: int) -> None:
-        self.spec = spec = find_model(EngineArgs(model)).spec
-        shard, table = Shard(spec), 2 * spec.vocab_size * spec.hidden_size
-        self.weight_bytes, self.kv_bytes = shard.weight_bytes, shard.kv_bytes_per_token(arithmetic)
-        self.read_bytes = shard.weight_bytes - (0 if spec.tied_embeddings else table)
-        # A weight has two bytes, and takes two operations.
-        self._head_flops, self._layer_flops = table, self.read_bytes - table
+    def __init__(self, model: str, arithmetic: int, quantization: str | None = None) -> None:
+        self.spec = spec = find_model(EngineArgs(model, quantization=quantization)).spec
+        shard, table = Shard(spec), spec.vocab_size * spec.hidden_size
+        self.kv_bytes = shard.kv_bytes_per_token(arithmetic)
+        used = shard.active_weights - (0 if spec.tied_embeddings else table)
+        held = sum(part.elements for part in shard.parts().values())
+        self.narrowed = 0.75 if wants_compact_weights() and not quantization else 1
+        self.read_bytes = shard.weight_bytes * self.narrowed * used / held
+        # A weight takes two operations.
+        self._head_flops, self._layer_flops = 2 * table, 2 * (used - table)
 
     def ceiling(self, workload: Workload, machine: Ceilings) -> float:
         """In the workload's counted tokens a second: by reading for W1, and by FLOPs otherwise."""

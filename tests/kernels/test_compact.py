@@ -6,6 +6,9 @@ import pytest
 from lockstep import _cpu
 from lockstep.kernels import bf16, host
 from lockstep.kernels.cpu.backend import CpuBackend, instruction_sets
+from lockstep.kernels.cpu.matrices import Packer
+from lockstep.workers.model.spec import UnfitError
+from lockstep.workers.startup.cpu_start import checked
 from tests.kernels.arrays import halves, seeded
 
 each_build = pytest.mark.parametrize("isa", instruction_sets())
@@ -86,3 +89,17 @@ def test_the_environment_can_keep_weights_in_bf16(monkeypatch):
     monkeypatch.setenv("LOCKSTEP_WEIGHT_BITS", "8")
     with pytest.raises(ValueError, match="LOCKSTEP_WEIGHT_BITS is '8'; it may be 12 or 16"):
         CpuBackend()
+
+
+def test_a_rank_refuses_to_start_if_escapes_come_back_wrong(monkeypatch):
+    compacted = Packer._compacted
+
+    def spoilt(*arguments):
+        if (escapes := compacted(*arguments)) is not None:
+            escapes[:, 1] ^= 1
+        return escapes
+
+    checked(CpuBackend(compact_share=0))
+    monkeypatch.setattr(Packer, "_compacted", spoilt)
+    with pytest.raises(UnfitError, match="12-bit weights against bf16"):
+        checked(CpuBackend(compact_share=0))
