@@ -21,7 +21,7 @@ class _OnGpus(TorchGroup):
         super().__init__(address, rank, size, host, gpu=rank)
 
 
-def gpu_ranks(model, ranks=1, blocks=12, stages=1, **changes):
+def gpu_ranks(model, ranks=1, blocks=12, stages=1, quantization=None, **changes):
     changes = {"device": "cuda", "enforce_eager": True, "max_length": 64} | changes
 
     def worker(setup, group, seat, links):
@@ -29,7 +29,14 @@ def gpu_ranks(model, ranks=1, blocks=12, stages=1, **changes):
 
     with mock.patch.object(threaded, "TorchGroup", _OnGpus):
         return threaded.ThreadedRanks(
-            model, ranks, gloo=True, blocks=blocks, worker=worker, arithmetic=2, stages=stages
+            model,
+            ranks,
+            gloo=True,
+            blocks=blocks,
+            worker=worker,
+            arithmetic=2,
+            stages=stages,
+            quantization=quantization,
         )
 
 

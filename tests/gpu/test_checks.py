@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from lockstep.kernels.checks import worst_cases
 from lockstep.kernels.checks.audit import Audited
-from lockstep.kernels.checks.extras import EXTRAS, check_extras
+from lockstep.kernels.checks.extras import EXTRAS, FORMATS, check_extras, name_of
 from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.checks.start import CPU_STEPS, check_kernels
 from lockstep.kernels.cpu.backend import CpuBackend, instruction_sets
@@ -129,6 +129,14 @@ def test_an_extra_kernel_is_checked_only_for_a_model_that_uses_it(extra, method,
     backend = spoilt(method, lambda x, *_: len(x) == rows)
     assert failing(check_extras(backend, (1, 33), [extra])) == names
     assert not failing(check_extras(backend, (1, 33), list(set(EXTRAS) - {extra})))
+
+
+@pytest.mark.parametrize(
+    "method", ["embed", "matmul", "gated_matmul", "exact_matmul", "expert_sums"]
+)
+def test_a_last_bit_of_any_kernel_that_reads_a_format_is_found(method):
+    name = f"{'experts' if method == 'expert_sums' else 'matrices'} in {name_of(FORMATS[0])}"
+    assert name in failing(check_extras(spoilt(method), (), ["experts", FORMATS[0]]))
 
 
 @pytest.mark.parametrize("arithmetic", [1, 2])

@@ -156,8 +156,8 @@ def test_dots_fit_the_least_shared_memory_and_compile_without_tensor_cores(
         check(binary, architecture)
 
 
-# An architecture, a format, and the rows of the steps. Each has the least room of its kind.
-CODED = [(80, 1, [129]), (89, 0, [129]), (90, 3, [1]), (100, 4, [129])]
+# An architecture, a format, and the rows of the steps. These have little room to spare.
+CODED = [(89, 3, [2048]), (90, 0, [2048]), (100, 4, [2048])]
 if os.environ.get("LOCKSTEP_TEST_FORMATS") == "all":
     CODED = [(arch, nth, [1, 17, 129, 2048]) for arch in MMA for nth in range(len(FORMATS))]
 

@@ -7,6 +7,7 @@ import pytest
 
 from lockstep.kernels.checks.findings import Finding
 from lockstep.kernels.gpu.simulated.tensor_core import Adder
+from lockstep.kernels.quantise import FORMATS
 from lockstep.scheduler.drafts import Speculation
 from lockstep.scheduler.messages import Sampling
 from lockstep.workers.startup.sizing import WORKING_MEMORY, DoesNotFitError, footprint
@@ -84,13 +85,14 @@ def test_tensor_cores_that_keep_too_few_bits_give_way_to_float32_with_the_same_a
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory):
     shape = {"num_hidden_layers": 1, "intermediate_size": 32, "num_attention_heads": 2}
+    shape |= {"hidden_size": 32, "head_dim": 16}
     folder = tmp_path_factory.mktemp("mixture")
     return models.write_model(folder, "gpt_oss", num_key_value_heads=1, **shape)
 
 
 @pytest.mark.slow
 @interpreted
-def test_a_mixture_starts_with_its_own_checks_and_replays_graphs_with_whole_experts(mixture):
+def test_a_quantised_mixture_starts_with_its_own_checks_and_replays_graphs(mixture):
     from lockstep.workers.startup import gpu_start
 
     jobs = [job([5, 60, 7], 2, logprobs=2), job([9], 3), job([70, 3], 2)]
@@ -101,12 +103,17 @@ def test_a_mixture_starts_with_its_own_checks_and_replays_graphs_with_whole_expe
         without("check_head", "check_wire"),
     ):
         changes = {"max_length": 5, "enforce_eager": False, "graph_rows": 4}
-        gpu = gpu_ranks(mixture, 2, expert_parallel=True, **SHORT | changes)
-    assert not said(warning) and check_gpu.call_args.args[1] == ["experts", "sinks"]
+        gpu = gpu_ranks(mixture, 2, expert_parallel=True, quantization="int8", **SHORT | changes)
+    assert not said(warning) and check_gpu.call_args.args[1] == [
+        "experts",
+        "sinks",
+        FORMATS["int8"],
+    ]
     assert {"routing", "experts"} < {found.name for found in judged.call_args.args[0]}
     counts = gpu.workers[1].decoder.backend.gpu.counts
     counts.clear()
-    assert bits(scores(gpu, jobs)) == bits(scores(ThreadedRanks(mixture, arithmetic=2), jobs))
+    cpu = ThreadedRanks(mixture, arithmetic=2, quantization="int8")
+    assert bits(scores(gpu, jobs)) == bits(scores(cpu, jobs))
     assert counts["replays"] == 2
 
 

@@ -30,6 +30,7 @@ def extras_of(spec: ModelSpec) -> list[Extra]:
         "sinks": spec.sinks,
         "wide norms": spec.wide_qk_norm,
     }
+    used |= {scheme.format: True for scheme in (spec.schemes or {}).values()}
     return [extra for extra, feature in used.items() if feature]
 
 

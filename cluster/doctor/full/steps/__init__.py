@@ -26,7 +26,13 @@ STEPS: dict[str, list[Case]] = {
         *(Case(name_of(form), partial(formats.serve, form)) for form in FORMATS),
         Case("the sampler", binaries.sample),
     ],
-    "families": [Case(name, partial(families.run, name)) for name in families.CONFIGS],
+    "families": [
+        *(Case(name, partial(families.run, name)) for name in families.CONFIGS),
+        *(
+            Case(f"{name} in {to}", partial(families.run, name, quantization=to))
+            for to, name in families.QUANTISED.items()
+        ),
+    ],
     "shards": [
         *(Case(f"TP {n} on one GPU", partial(shards.on_one_gpu, n)) for n in (2, 3, 8)),
         Case("slices of experts on one GPU", partial(shards.experts_on_one_gpu, False)),

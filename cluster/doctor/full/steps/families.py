@@ -20,6 +20,7 @@ from lockstep.cluster.doctor.full.steps.models import (
 )
 from lockstep.kernels.checks.findings import Finding
 from lockstep.workers.collectives import Alone
+from lockstep.workers.model.quantisation import with_setting
 from lockstep.workers.pipeline import Links
 from lockstep.workers.worker import Seat, Worker, WorkerSetup
 
@@ -120,6 +121,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
     },
 }
 
+QUANTISED = {"int4": "Granite-MoE", "int8": "Llama 3.2", "fp8": "Qwen 3"}
+"""A family for each value of the setting `quantization`."""
+
 
 def config_of(name: str, context: Context) -> dict[str, Any]:
     config = shape(4000, 512, 1408, 2, 8, 2, 128) | CONFIGS[name]
@@ -133,8 +137,9 @@ def config_of(name: str, context: Context) -> dict[str, Any]:
     return config
 
 
-def setup_of(name: str, context: Context) -> WorkerSetup:
-    source, spec = write_model(context, config_of(name, context))
+def setup_of(name: str, context: Context, quantization: str | None = None) -> WorkerSetup:
+    source, spec = write_model(context, config := config_of(name, context))
+    spec = with_setting(spec, config, quantization)
     return WorkerSetup(
         *(source, spec, 640, KV_CACHE_BYTES),
         device="cuda",
@@ -151,8 +156,10 @@ def answers(
     return Answers(worker, setup, lengths, links, max_tokens=tokens, logprobs=2, prompt_logprobs=0)
 
 
-def run(name: str, context: Context, tensor_cores: bool = True) -> Iterator[Result]:
-    setup = setup_of(name, context)
+def run(
+    name: str, context: Context, tensor_cores: bool = True, quantization: str | None = None
+) -> Iterator[Result]:
+    setup = setup_of(name, context, quantization)
     with later_start(context):
         worker: Any = Worker(setup, Alone(), Seat(gpu=0))
     if tensor_cores:
@@ -164,7 +171,7 @@ def run(name: str, context: Context, tensor_cores: bool = True) -> Iterator[Resu
         cpu = answers(context, cpu_worker(setup), setup)
         yield same_hash(gpu.numbers(), cpu.numbers())
         yield same_identity(gpu, cpu)
-    if setup.spec.needs_arithmetic_2:
+    if setup.spec.needs_arithmetic_2 and not quantization:
         texts = [
             Scored(prompt + [s.token for s in answer], [s.logprob for s in scored + answer])
             for prompt, scored, answer in zip(
