@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from lockstep.kernels import bf16
 from lockstep.kernels.grid import group_borders
 
 ALIGNMENT = 16
@@ -97,3 +98,21 @@ class Quantised:
         """The block of each of these columns of the view, unless it is ordered."""
         block = self.format.block or self.columns.stop
         return (np.array(columns, np.intp) + self.columns.start) // block
+
+
+@np.errstate(all="ignore")
+def values_and_scales(matrix: Quantised) -> tuple[Any, Any]:
+    """Of each weight, as float32. Zeros are taken from the values."""
+    form, read = matrix.format, matrix.read()
+    blocks = matrix.blocks_at(range(matrix.shape[1])) if read.order is None else read.order
+    floats = {"fp4": E2M1, "fp8": E4M3}.get(form.values)
+    values = read.codes.astype(np.float32) if floats is None else floats[read.codes]
+    values = values if read.zeros is None else values - read.zeros[:, blocks]
+    bytes_mean = {"e4m3": E4M3, "e8m0": E8M0}.get(form.scales)
+    scales = bf16.as_float32(read.scales) if bytes_mean is None else bytes_mean[read.scales]
+    return values, (scales * np.float32(read.factor))[:, blocks]
+
+
+@np.errstate(all="ignore")
+def dequantised(matrix: Quantised) -> Any:
+    return np.multiply(*values_and_scales(matrix))

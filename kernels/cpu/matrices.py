@@ -13,8 +13,7 @@ from lockstep.kernels.cpu.codes import Placed, coding_of, pack_codes, stay_quant
 from lockstep.kernels.experts import Clamp, ExpertWeights
 from lockstep.kernels.grid import group_borders
 from lockstep.kernels.interface import Linear
-from lockstep.kernels.quantised import Quantised
-from lockstep.kernels.reference.formats import dequantised
+from lockstep.kernels.quantised import Quantised, dequantised
 
 _PANEL = _cpu.PANEL
 _SLAB = 256 << 20

@@ -1,4 +1,4 @@
-"""What a quantised matrix's codes stand for."""
+"""What arithmetic 2 makes of a quantised matrix."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -6,28 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.kernels import bf16
-from lockstep.kernels.quantised import E2M1, E4M3, E8M0, Quantised
+from lockstep.kernels.quantised import Quantised, dequantised, values_and_scales
 from lockstep.kernels.reference import numbers
 from lockstep.kernels.reference.numbers import F
-
-
-@np.errstate(all="ignore")
-def values_and_scales(matrix: Quantised) -> tuple[Any, Any]:
-    """Of each weight, as float32. Zeros are taken from the values."""
-    form, read = matrix.format, matrix.read()
-    blocks = matrix.blocks_at(range(matrix.shape[1])) if read.order is None else read.order
-    floats = {"fp4": E2M1, "fp8": E4M3}.get(form.values)
-    values = read.codes.astype(F) if floats is None else floats[read.codes]
-    values = values if read.zeros is None else values - read.zeros[:, blocks]
-    bytes_mean = {"e4m3": E4M3, "e8m0": E8M0}.get(form.scales)
-    scales = bf16.as_float32(read.scales) if bytes_mean is None else bytes_mean[read.scales]
-    return values, (scales * F(read.factor))[:, blocks]
-
-
-@np.errstate(all="ignore")
-def dequantised(matrix: Quantised) -> Any:
-    return np.multiply(*values_and_scales(matrix))
 
 
 def _fp8_grid(x: Any) -> Any:

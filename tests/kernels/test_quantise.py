@@ -8,9 +8,8 @@ import pytest
 from lockstep import _cpu
 from lockstep.kernels import bf16, quantise
 from lockstep.kernels.quantise import FORMATS, quantised
-from lockstep.kernels.quantised import E4M3
+from lockstep.kernels.quantised import E4M3, dequantised
 from lockstep.kernels.reference import quantise as reference
-from lockstep.kernels.reference.formats import dequantised
 
 each_format = pytest.mark.parametrize("name", FORMATS)
 seeded = pytest.mark.parametrize("rng", range(3), indirect=True)

@@ -6,8 +6,7 @@ import pytest
 from lockstep.kernels import bf16
 from lockstep.kernels.cpu.backend import CpuBackend
 from lockstep.kernels.experts import ExpertWeights, Routes
-from lockstep.kernels.quantised import E4M3, Codes, Format, Quantised
-from lockstep.kernels.reference import formats
+from lockstep.kernels.quantised import E4M3, Codes, Format, Quantised, dequantised
 from tests.kernels.arrays import agree, floats, halves, on_grids, spread, stream
 
 FORMATS = [
@@ -82,7 +81,7 @@ def test_every_matmul(builds, form, rows):
         )
 
     y, *_ = agree(builds, work)
-    weights = np.float64(np.vstack([formats.dequantised(part) for part in (first, second)]))
+    weights = np.float64(np.vstack([dequantised(part) for part in (first, second)]))
     exact = bf16.widen(on_grids(x)) @ weights.T
     rounded = form.ordered or form.values == "fp8"
     assert np.abs(y - bias - exact).max() < (1e-2 if rounded else 1e-5) * np.abs(exact).max()

@@ -10,8 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from msgspec.structs import replace
 
 from lockstep.kernels.interface import Linear
-from lockstep.kernels.quantised import Quantised
-from lockstep.kernels.reference.formats import dequantised
+from lockstep.kernels.quantised import Quantised, dequantised
 from lockstep.workers.loading.files import FLOATS, Entry
 from lockstep.workers.loading.layouts import Layouts
 from lockstep.workers.loading.packed import as_ordered, packed_matrix

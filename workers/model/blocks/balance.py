@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from lockstep.kernels import bf16
 from lockstep.kernels.interface import Linear, Stored
-from lockstep.kernels.quantised import Quantised
-from lockstep.kernels.reference.formats import dequantised
+from lockstep.kernels.quantised import Quantised, dequantised
 from lockstep.kernels.reference.numbers import exponent, tree
 
 _SAMPLED = 512  # inputs; an estimate of each size is enough, and the rest would slow the start
