@@ -32,6 +32,14 @@ def family_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def format_model(tmp_path_factory):
+    """The same, for a name in `tests.workers.formats.checkpoints.FAMILY_OF`."""
+    from tests.workers.formats.checkpoints import write_checkpoint
+
+    return functools.cache(lambda name: write_checkpoint(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
 def tiny(family_model):
     return family_model("llama")
 

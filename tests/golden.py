@@ -22,6 +22,15 @@ def smol_jobs():
     ]
 
 
+def format_jobs():
+    """Steps of many rows and of few."""
+    text = [3 + (i * i * 7 + i // 3) % 250 for i in range(70)]
+    return [
+        (text, Sampling(1, 4, VOCABULARY, prompt_logprobs=0)),
+        (text[:5], Sampling(2, 6, VOCABULARY, temperature=0.0)),
+    ]
+
+
 def family_jobs():
     """Past a window, a block and a segment, with a shared prefix, and with drafts to be found."""
     text = [3 + (i * i * 7 + i // 3) % 250 for i in range(530)]

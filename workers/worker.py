@@ -106,7 +106,8 @@ class Worker:
         links, counts = links or Links(), setup.stage_layers or [len(setup.spec.layers)]
         layers = stage_layers(setup.spec, len(counts), counts)[links.stage]
         _refuse_misfits(setup, seat)
-        backend: Any = open_backend(seat, setup.arithmetic, extras_of(setup.spec))
+        extras = extras_of(setup.spec)
+        backend: Any = open_backend(seat, setup.arithmetic, extras)
         free, size, on_gpu = backend.free_memory(), backend.block_size, None
         if setup.device == "cuda":
             from lockstep.workers.startup.gpu_start import GpuStart
@@ -128,6 +129,10 @@ class Worker:
         checkpoint = Checkpoint(setup.source.weight_files(), setup.spec)
         if not setup.source.ignores_tied_head:
             checkpoint.untie_if_head_differs()
+        # The config only forecasts the scales' type and act-order. A GPU audits the model itself.
+        unchecked = [own for own in extras_of(checkpoint.spec) if own not in extras]
+        if unchecked and not on_gpu:
+            open_backend(seat, setup.arithmetic, unchecked)
         blocks = blocks_beside(checkpoint.spec)  # On a GPU, a measured peak replaces this below.
         shard = Shard(checkpoint.spec, group.rank, group.size, layers, setup.expert_parallel)
         weights = load_weights(checkpoint, shard, on_gpu.loader if on_gpu else backend)
