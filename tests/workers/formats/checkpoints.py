@@ -9,8 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from lockstep.kernels.quantised import Quantised
-from lockstep.kernels.reference.formats import dequantised
+from lockstep.kernels.quantised import Quantised, dequantised
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.loading.layouts import Layouts
 from lockstep.workers.loading.source import ModelSource

@@ -8,8 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from lockstep.kernels.quantised import Quantised
-from lockstep.kernels.reference.formats import dequantised
+from lockstep.kernels.quantised import Quantised, dequantised
 from lockstep.scheduler.messages import Sampling
 from lockstep.workers.loading import identity
 from lockstep.workers.loading.checkpoint import Checkpoint
