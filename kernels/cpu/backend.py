@@ -91,6 +91,7 @@ class CpuBackend:
         self._ranks_on_host = ranks_on_host
         if compact_share is None:
             compact_share = COMPACT_SHARE * (wants_compact_weights() and self.isa != "portable")
+        self.compact_share = compact_share
         self._packer = Packer(self._device, arithmetic, compact_share)
         self._kept: dict[str, NDArray[np.uint8]] = {}
         self._reusing = False

@@ -47,7 +47,7 @@ class CpuMatrix:
 class Packer:
     def __init__(self, device: _cpu.Device, arithmetic: int, compact_share: float) -> None:
         """A matrix is made compact if it then takes at most `compact_share` of its size in bf16."""
-        self._device, self._arithmetic, self.compact_share = device, arithmetic, compact_share
+        self._device, self._arithmetic, self._compact_share = device, arithmetic, compact_share
         self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
 
     def _room(self, panels: int, words: int) -> NDArray[np.uint32]:
@@ -68,7 +68,7 @@ class Packer:
     ) -> NDArray[np.int32] | None:
         """Its escapes, or None if it stays bf16."""
         count, inputs = len(panels), 2 * panels.shape[1]
-        room = self.compact_share * panels.size - count * _cpu.panel_words(inputs, True)
+        room = self._compact_share * panels.size - count * _cpu.panel_words(inputs, True)
         if room < 0 or inputs > _cpu.MOST_COMPACT_INPUTS or any(at % _cpu.QUAD for at in borders):
             return None
         tables, counts = np.empty((count, 16), np.uint8), np.zeros(count, np.int32)

@@ -99,7 +99,8 @@ def test_a_rank_refuses_to_start_if_escapes_come_back_wrong(monkeypatch):
             escapes[:, 1] ^= 1
         return escapes
 
-    checked(CpuBackend(compact_share=0))
+    checked(CpuBackend(compact_share=0.1))  # Too small for the known answers' weights to be packed.
     monkeypatch.setattr(Packer, "_compacted", spoilt)
+    checked(CpuBackend(compact_share=0))
     with pytest.raises(UnfitError, match="12-bit weights against bf16"):
-        checked(CpuBackend(compact_share=0))
+        checked(CpuBackend(compact_share=0.1))

@@ -26,7 +26,8 @@ def _both_widths(backend: CpuBackend) -> Finding:
 
 
 def checked(backend: CpuBackend, extras: Sequence[Extra] = ()) -> CpuBackend:
-    if not (failed := failures([*check_kernels(backend, extras=extras), _both_widths(backend)])):
+    widths = [_both_widths(backend)] if backend.compact_share else []
+    if not (failed := failures([*check_kernels(backend, extras=extras), *widths])):
         return backend
     names = instruction_sets(backend.arithmetic)
     remedy = "Take this host out of service, or build Lockstep again"
