@@ -1,6 +1,6 @@
 """The Triton backend gives the CPU's golden hashes, however its tensor cores add.
 
-With LOCKSTEP_TEST_ADDERS=all, every family runs with every adder.
+With LOCKSTEP_TEST_ADDERS=all, every family runs with every adder, and every format runs.
 """
 
 import itertools
@@ -11,18 +11,21 @@ import pytest
 
 from lockstep.kernels.gpu.simulated.tensor_core import ADDERS
 from lockstep.scheduler.drafts import Drafter, Speculation
-from tests.golden import family_jobs, golden
+from tests.golden import family_jobs, format_jobs, golden
 from tests.gpu.apart import interpreted
 from tests.gpu.ranks import gpu_ranks, quick_start
 from tests.models import FAMILIES, LATER_FAMILIES
 from tests.threaded import ThreadedRanks
+from tests.workers.formats.checkpoints import FAMILY_OF, options_of
 
 # Between them: a bias, soft caps, windows, both activations, and every kind of norm.
 CASES = [("qwen2", "A100"), ("gemma2", "H100"), ("qwen3", "shuffled")]
-# And both routers, a shared expert, a dense layer, the clamp, sinks and wide norms.
-CASES += [("glm4_moe", "A100"), ("gpt_oss", "H100"), ("olmoe", "shuffled")]
+# And both routers, a shared expert, a dense layer, the clamp and sinks.
+CASES += [("glm4_moe", "A100"), ("gpt_oss", "H100")]
+FORMATS = ["mxfp4", "awq", "fp8-tensor"]
 if os.environ.get("LOCKSTEP_TEST_ADDERS") == "all":
     CASES = list(itertools.product(FAMILIES | LATER_FAMILIES, ADDERS))
+    FORMATS = list(FAMILY_OF)
 
 
 @pytest.fixture
@@ -59,3 +62,17 @@ def test_a_family_has_its_golden_hashes(model, family, adder):
         ranks.workers[0].decoder.backend.gpu.architecture = 80 if adder == "A100" else 90
         hashes = ranks.digests(family_jobs(), speculation=Speculation(), ahead=True)
     assert hashes == golden("families", 2)[family]
+
+
+@pytest.fixture
+def checkpoint(format_model, name):
+    return format_model(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+@interpreted
+def test_a_format_has_its_golden_hashes(checkpoint, name):
+    with quick_start():
+        ranks = gpu_ranks(checkpoint, max_length=128, **options_of(name))
+    assert ranks.digests(format_jobs()) == golden("formats", 2)[name]
