@@ -201,16 +201,22 @@ void multiply_decoded(CodedProduct all) {
   if constexpr (Panels > 1) multiply_decoded<Panels / 2>(all);
 }
 
-// A few rows take as many whole tiles as there are, and leave the other panels in `p`.
+// Takes as many whole tiles as there are, and leaves the other panels in `p`.
+template <int Rows, int Panels>
+LOCKSTEP_INLINE void stream_panels(CodedProduct& p) {
+  for (; p.panels >= Panels; skip_panels(p, Panels))
+    with_decoder(*p.coding, [&]<class D>(D) { streamed_tile<Rows, Streamed<D, Panels>>(p); });
+}
+
 template <int Rows = kFewRows>
 LOCKSTEP_INLINE void multiply_streamed(CodedProduct& p) {
   if constexpr (Rows > 1) {
     if (p.rows < Rows) return multiply_streamed<Rows - 1>(p);
   }
   // Each panel is a stream from memory, and four are read faster than two.
-  constexpr int kPanels = kAccumulators > 16 || Rows == 1 ? 4 : Rows == 2 ? 2 : 1;
-  for (; p.panels >= kPanels; skip_panels(p, kPanels))
-    with_decoder(*p.coding, [&]<class D>(D) { streamed_tile<Rows, Streamed<D, kPanels>>(p); });
+  if constexpr (kWidePanels == 4 || Rows == 1) stream_panels<Rows, 4>(p);
+  if constexpr (Rows <= 2) stream_panels<Rows, 2>(p);
+  if constexpr (Rows > 2 && kWidePanels == 1) stream_panels<Rows, 1>(p);
 }
 
 void multiply(const CodedProduct& all) {
