@@ -143,7 +143,7 @@ class Settings:
         None,
         "The version of the arithmetic. 2 has the same bits on every CPU and GPU, and 1 runs on "
         "CPUs only. By default 2 if any rank is on a GPU, and otherwise 1 for the families that "
-        "have it.",
+        "have it, unless they are quantised.",
     )
     accelerator_type: Annotated[str, Meta(pattern=r"^[\w.-]+\Z")] | None = setting(
         None,

@@ -54,9 +54,11 @@ These are accepted while they are `None`, off or at the value shown, and refused
 |---|---|
 | `LOCKSTEP_ISA` | CPU kernels: `avx512_bf16`, `avx512`, `avx2`, `neon` or `portable`. \
 By default, the fastest that the processor has. |
+| `LOCKSTEP_WEIGHT_BITS` | 16 keeps unquantised weights as bf16 on CPUs. By default 12, which \
+changes no bit of an answer. |
 | `LOCKSTEP_CACHE` | Where each host keeps its weights' digests. By default, `~/.cache/lockstep`. |
 | `RAY_ADDRESS` | The cluster to join. `ray job submit` sets it. |
-| `HF_*`, `NCCL_*` | Passed on to every rank, as is `LOCKSTEP_ISA`, and never logged. |
+| `HF_*`, `NCCL_*` | Passed on to every rank, as are the first two, and never logged. |
 """
 
 

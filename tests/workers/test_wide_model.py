@@ -75,4 +75,5 @@ def test_loading_takes_little_more_than_the_shard(request, model, options):
     output = subprocess.check_output(command, text=True)
     peak, shard = map(int, output.split())
     print(f"peak {peak >> 20} MiB, shard {shard >> 20} MiB")
-    assert shard < peak < 1.1 * shard + (100 << 20)
+    # The shard is counted as bf16, and held in 12 bits.
+    assert 0.75 * shard < peak < 0.85 * shard + (100 << 20)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)
+_CACHE_LINE = 64
 
 
 def cut(places: range) -> slice:
@@ -19,13 +19,19 @@ def _words_of(places: range, each: int) -> tuple[slice, slice]:
     return slice(first, -(-places.stop // each)), among
 
 
+def _turned(values: NDArray[Any]) -> NDArray[Any]:
+    """A transposed copy. Rows a power of two apart would share a cache set, so space them first."""
+    rows, columns = values.shape
+    spaced = np.empty((rows, columns + _CACHE_LINE // values.itemsize), values.dtype)[:, :columns]
+    spaced[...] = values
+    return spaced.T.copy()
+
+
 def low_first(words: NDArray[Any], bits: int, places: range, added: int = 0) -> NDArray[np.uint8]:
     """Along each row, whose words begin with their lowest bits. `added` goes to each word first."""
     own, among = _words_of(places, 8 * words.itemsize // bits)
-    # If the words are a transposed view, gather them in their own order before turning them.
-    held = np.ascontiguousarray(
-        words[:, own].copy("K") if words.T.strides[0] > 4 else words[:, own]
-    )
+    held = words[:, own]
+    held = np.ascontiguousarray(held) if held.strides[1] == held.itemsize else _turned(held.T)
     codes = (held + held.dtype.type(added) if added else held).view(np.uint8)
     if bits == 8:
         return codes[:, among]
@@ -38,10 +44,11 @@ def low_first(words: NDArray[Any], bits: int, places: range, added: int = 0) -> 
 def awq_order(words: NDArray[Any], rows: range) -> NDArray[np.uint8]:
     """`[n, outputs / 8]` words, to `[rows, n]`. A word has the even outputs and then the odd."""
     own, among = _words_of(rows, 8)
-    turned = np.ascontiguousarray(words[:, own].copy().T).view(np.uint32)
-    codes = np.empty((len(turned), 8, len(words)), np.uint8)
-    np.right_shift(turned[:, None], _AWQ_SHIFTS[:, None], out=codes, casting="unsafe")
-    codes &= 15
+    pairs = _turned(words[:, own].view(np.uint8)).reshape(-1, 4, len(words))
+    codes = np.empty((len(pairs), 8, len(words)), np.uint8)
+    for nth, low in enumerate((0, 4, 1, 5)):
+        np.bitwise_and(pairs[:, nth], 15, out=codes[:, low])
+        np.right_shift(pairs[:, nth], 4, out=codes[:, low + 2])
     return codes.reshape(-1, len(words))[among]
 
 
