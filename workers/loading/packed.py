@@ -45,7 +45,8 @@ class _Module:
 
     def __init__(self, entries: Mapping[str, Entry], expert: tuple[int, int] | None) -> None:
         self._left, self._known = dict(entries), next(iter(entries.items()))
-        self._index, self._lead = (expert[:1], expert[1:]) if expert else ((), ())
+        self._index: tuple[int, ...] = expert[:1] if expert else ()
+        self._lead: tuple[int, ...] = expert[1:] if expert else ()
 
     def kind_of(self, name: str) -> str | None:
         return self._left[name].kind if name in self._left else None
