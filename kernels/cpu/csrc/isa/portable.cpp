@@ -51,14 +51,20 @@ __attribute__((noinline)) Bytes look_up(const uint8_t* table, Bytes indices) {
 template <int Half, class Bytes>
 __attribute__((noinline)) Bytes join_bytes(Bytes lows, Bytes highs) {
   Bytes joined;
-  for (int i = 0; i < 16; ++i) joined[i] = (i % 2 ? highs : lows)[8 * Half + i / 2];
+  for (int i = 0; i < 8; ++i) {
+    joined[2 * i] = lows[8 * Half + i];
+    joined[2 * i + 1] = highs[8 * Half + i];
+  }
   return joined;
 }
 
 template <class Shorts>
 __attribute__((noinline)) SixteenBytes to_bytes(Shorts a, Shorts b) {
   SixteenBytes bytes;
-  for (int i = 0; i < 16; ++i) bytes[i] = (i < 8 ? a : b)[i % 8];
+  for (int i = 0; i < 8; ++i) {
+    bytes[i] = a[i];
+    bytes[8 + i] = b[i];
+  }
   return bytes;
 }
 
