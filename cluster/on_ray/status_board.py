@@ -1,21 +1,24 @@
 """Lets other programs on a cluster see its deployments, and readmit the hosts that they avoid."""
 
+import logging
 import uuid
 from collections import deque
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any
 
 import msgspec
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lockstep.cluster.errors import ClusterError
 from lockstep.cluster.fleet.status import Status
 from lockstep.cluster.on_ray.joined import join
 
+logger = logging.getLogger("lockstep")
+
 _NAMESPACE = "lockstep"
+_PATIENCE = 10  # seconds
 
 
 class StatusActor:
@@ -66,10 +69,14 @@ def deployments() -> dict[str, Status]:
     found: dict[str, Status] = {}
     actors: Any = ray.util.list_named_actors(all_namespaces=True)
     for name in sorted(actor["name"] for actor in actors if actor["namespace"] == _NAMESPACE):
-        with suppress(RayError, ValueError):  # It may be ending just now.
-            status: Any = ray.get(ray.get_actor(name, _NAMESPACE).get.remote(), timeout=10)
+        try:
+            status: Any = ray.get(ray.get_actor(name, _NAMESPACE).get.remote(), timeout=_PATIENCE)
             if status:
                 found[name] = msgspec.msgpack.decode(status, type=Status)
+        except GetTimeoutError:
+            logger.warning("the deployment %s gave no status within %d s", name, _PATIENCE)
+        except (RayError, ValueError):  # It may be ending just now.
+            continue
     return found
 
 
@@ -87,6 +94,6 @@ def cluster_status(address: str | None) -> dict[str, Status]:
 def readmit(deployment: str, node: str) -> None:
     """Its engine takes note the next time that it is polled."""
     try:
-        ray.get(ray.get_actor(deployment, _NAMESPACE).readmit.remote(node), timeout=10)
+        ray.get(ray.get_actor(deployment, _NAMESPACE).readmit.remote(node), timeout=_PATIENCE)
     except (RayError, ValueError):
         raise ClusterError(f"the deployment {deployment} no longer answers") from None

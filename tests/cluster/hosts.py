@@ -101,6 +101,8 @@ class Cluster:
             # Nothing is there until a test wants its ranks to misbehave.
             "PYTHONPATH": str(folder / "sabotage"),
             "SABOTAGE": str(folder / "sabotage"),
+            # At Ray's own niceness of 15, the other tests would all but stop these actors.
+            "RAY_worker_niceness": str(os.nice(0)),
             # Less of Ray's own bookkeeping, which four hosts would do on the same cores.
             "REPORTER_UPDATE_INTERVAL_MS": "600000",
             "RAY_enable_metrics_collection": "0",

@@ -195,7 +195,7 @@ def test_a_host_that_flips_a_bit_in_every_step_is_named_avoided_and_readmitted(
         assert ranks_of(program.until(state="serving", ranks=2)) == sorted([sound["name"], "e"])
         named = f"{bad['name']} ({bad['address']})"
         assert f"the host {named} is faulty: rank" in program.log.read_text()
-        assert f"avoids {named}, wrong: rank" in cluster.run("lockstep", "status")[1]
+        eventually(lambda: f"avoids {named}, wrong: rank" in cluster.run("lockstep", "status")[1])
 
         code, output = cluster.run("lockstep", "readmit", sound["name"])
         assert code == 2 and f"the avoided hosts are: {named}" in output
