@@ -18,7 +18,9 @@ def there_and_back(isa, weights, threads=3):
     """As bits, with none of the rounding that loading does."""
     (outputs, inputs), device = weights.shape, _cpu.Device(isa, threads, 1)
     count = outputs // _cpu.PANEL
-    panels = weights.view(np.uint32).reshape(count, _cpu.PANEL, -1).swapaxes(1, 2).copy()
+    # They start off a cache line, so no kernel can count on one.
+    panels = host.pages(weights.nbytes + 4)[4:].view(np.uint32).reshape(count, -1, _cpu.PANEL)
+    panels[:] = weights.view(np.uint32).reshape(count, _cpu.PANEL, -1).swapaxes(1, 2)
     tables, counts = np.zeros((count, 16), np.uint8), np.zeros(count, np.int32)
     device.compact(panels, tables, counts, None)
     escapes = np.zeros((counts.sum() + 1, _cpu.ESCAPE_WORDS), np.int32)

@@ -28,10 +28,11 @@ struct Groups {
 };
 
 // A compact panel is this, and then its quads. vector/matmul/compact.h has the format.
-struct alignas(64) CompactHeader {
+struct CompactHeader {
   uint8_t table[16];
   int32_t escaped_quad;  // The first.
   int32_t escape;        // Its number in the matrix's list.
+  uint8_t padding[40];   // To a cache line.
 };
 
 constexpr int kQuadPairs = 4;

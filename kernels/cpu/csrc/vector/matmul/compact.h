@@ -106,7 +106,7 @@ inline int choose_table(const uint32_t* panel, int pairs, uint8_t* table) {
 inline void compact_panel(const uint32_t* panel, int pairs, const uint8_t* table, Escape* escapes,
                           int first, void* out) {
   CompactHeader* header = static_cast<CompactHeader*>(out);
-  *header = {{}, kNoEscape, first};
+  *header = {{}, kNoEscape, first, {}};
   __builtin_memcpy(header->table, table, sizeof header->table);
   int32_t* link = &header->escaped_quad;
   uint8_t* to = reinterpret_cast<uint8_t*>(header + 1);
