@@ -83,14 +83,14 @@ class CpuBackend:
         self.isa = isa or chosen_instruction_set(arithmetic)
         self.arithmetic, self.device_class = arithmetic, "cpu" if arithmetic == 1 else ANY_DEVICE
         self._device = _cpu.Device(self.isa, threads, arithmetic)
+        if compact_share is None:
+            compact_share = COMPACT_SHARE * (wants_compact_weights() and self.isa != "portable")
         self.multiplier_rows = None
         if self._device.has_multiplier():
-            self.multiplier_rows = multiplier_rows or crossover(self.isa)
+            self.multiplier_rows = multiplier_rows or crossover(self.isa, compact_share)
         if self.multiplier_rows:
             self._device.use_multiplier_from(self.multiplier_rows)
         self._ranks_on_host = ranks_on_host
-        if compact_share is None:
-            compact_share = COMPACT_SHARE * (wants_compact_weights() and self.isa != "portable")
         self.compact_share = compact_share
         self._packer = Packer(self._device, arithmetic, compact_share)
         self._kept: dict[str, NDArray[np.uint8]] = {}

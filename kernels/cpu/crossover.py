@@ -6,22 +6,21 @@ import time
 import numpy as np
 
 from lockstep import _cpu
-from lockstep.kernels.grid import group_borders
+from lockstep.kernels.cpu.matrices import Packer
 
 _INPUTS, _OUTPUTS = 512, 256
-_ROWS = 96, 48, 32, 24, 16, 12, 8  # Fewer are bound by memory, where the tiles prefetch better.
+# Fewer are bound by memory, where the tiles prefetch better.
+_ROWS = 192, 96, 64, 48, 32, 24, 16, 12, 8
 _ROUNDS = 4
-_BF16_ONES = 0x3F803F80
+_BF16_ONE = 0x3F80
 
 
 @functools.cache
-def crossover(isa: str) -> int | None:
+def crossover(isa: str, compact_share: float) -> int | None:
     """None if it never does. It takes about 10 ms."""
-    panels = np.full((_OUTPUTS // _cpu.PANEL, _INPUTS // 2 * _cpu.PANEL), _BF16_ONES, np.uint32)
-    groups = np.array(group_borders([0, _INPUTS]), np.int32)
-    matrix = _cpu.Matrix(panels, None, groups, _OUTPUTS, _INPUTS, False)
+    x = np.full((_OUTPUTS, _INPUTS), _BF16_ONE, np.uint16)
     device = _cpu.Device(isa, 1, 2)
-    x = panels.view(np.uint16).reshape(-1, _INPUTS)
+    matrix = Packer(device, 2, compact_share).stacked([x], [0, _INPUTS]).native
     out = np.empty((max(_ROWS), _OUTPUTS), np.float32)
 
     def seconds(rows: int, multiplier: bool) -> float:

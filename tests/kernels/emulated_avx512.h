@@ -77,8 +77,15 @@ __attribute__((noinline)) SixtyFourBytes to_bytes(Shorts a, Shorts b) {
 template <class Pairs, class Sums>
 __attribute__((noinline)) Sums add_products(Pairs a, Pairs b, Sums c) {
   for (int i = 0; i < kLanes; ++i)
-    c[i] += int16_t(a[i]) * int16_t(b[i]) + int16_t(a[i] >> 16) * int16_t(b[i] >> 16);
+    c[i] =
+        uint32_t(c[i]) + int16_t(a[i]) * int16_t(b[i]) + int16_t(a[i] >> 16) * int16_t(b[i] >> 16);
   return c;
+}
+
+template <class Pairs, class Sums>
+__attribute__((noinline)) Sums add_products_of_sums(Pairs a, Pairs b, Pairs c, Pairs d, Sums e) {
+  typedef uint16_t Shorts __attribute__((vector_size(sizeof a)));
+  return add_products((Pairs)((Shorts)a + (Shorts)b), (Pairs)((Shorts)c + (Shorts)d), e);
 }
 
 struct Tile {

@@ -21,7 +21,7 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 def test_instruction_sets(family_model, family, arithmetic, isa, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_ISA", isa)
     # Whatever the measurement would say, prefill takes the multiplier and decode the tiles.
-    monkeypatch.setattr("lockstep.kernels.cpu.backend.crossover", lambda _: 8)
+    monkeypatch.setattr("lockstep.kernels.cpu.backend.crossover", lambda *_: 8)
     group = ThreadedRanks(family_model(family), threads=2, arithmetic=arithmetic)
     assert group.workers[0].decoder.backend.isa == isa
     assert group.digests(family_jobs()) == golden("families", arithmetic)[family]

@@ -48,9 +48,10 @@ inline std::vector<InstructionSet> instruction_sets(int version) {
     if (version == 2 && vnni) sets.push_back({"avx512_vnni", &kAvx512, &kVnni});
     sets.push_back({"avx512", &kAvx512, &kAvx512Integers});
     // vdpbf16ps has twice the rate of a fused multiply-add on AMD, and under half of it on Intel.
+    // Only AMD has the spare adders that Winograd's inner product needs.
     if (bf16)
       sets.insert(__builtin_cpu_is("intel") ? sets.end() : sets.begin() + first,
-                  {"avx512_bf16", &kAvx512Bf16, vnni ? &kVnni : nullptr});
+                  {"avx512_bf16", &kAvx512Bf16, vnni ? &kVnniWinograd : nullptr});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     sets.push_back({"avx2", &kAvx2, &kAvx2Integers});

@@ -28,7 +28,7 @@ def test_the_reference_gives_the_hashes(family_model, family, monkeypatch):
 def test_instruction_sets(family_model, isa, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_ISA", isa)
     # Whatever the measurement would say, prefill takes the multiplier and decode the tiles.
-    monkeypatch.setattr("lockstep.kernels.cpu.backend.crossover", lambda _: 8)
+    monkeypatch.setattr("lockstep.kernels.cpu.backend.crossover", lambda *_: 8)
     for family in LATER_FAMILIES:
         group = ThreadedRanks(family_model(family), threads=2, arithmetic=2)
         assert group.workers[0].decoder.backend.isa == isa

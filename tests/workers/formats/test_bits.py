@@ -41,7 +41,7 @@ def test_the_reference_gives_the_hashes(format_model, name, monkeypatch):
 def test_instruction_sets(format_model, isa, monkeypatch, without_start_checks):
     monkeypatch.setenv("LOCKSTEP_ISA", isa)
     # Whatever the measurement would say, prefill takes the multiplier and decode the tiles.
-    monkeypatch.setattr("lockstep.kernels.cpu.backend.crossover", lambda _: 8)
+    monkeypatch.setattr("lockstep.kernels.cpu.backend.crossover", lambda *_: 8)
     for name in FAMILY_OF:
         group = ThreadedRanks(format_model(name), **options_of(name))
         assert group.workers[0].decoder.backend.isa == isa

@@ -59,6 +59,15 @@ LOCKSTEP_INLINE Sums add_products(Pairs a, Pairs b, Sums c) {
   return c;
 }
 
+template <class Pairs, class Sums>
+LOCKSTEP_INLINE Sums add_products_of_sums(Pairs a, Pairs b, Pairs c, Pairs d, Sums e) {
+  Pairs left, right;
+  asm volatile("vpaddw %4, %3, %1; vpaddw %6, %5, %2; vpdpwssd %2, %1, %0"
+               : "+v"(e), "=&v"(left), "=&v"(right)
+               : "v"(a), "v"(b), "v"(c), "v"(d));
+  return e;
+}
+
 // AMX. GCC's intrinsics do not tell the compiler which memory they read.
 LOCKSTEP_INLINE void set_tile_shapes(const void* shapes) {
   asm volatile("ldtilecfg (%0)" : : "r"(shapes) : "memory");

@@ -1,7 +1,5 @@
 // Multiplies a group as 16-bit integers, which takes half the instructions or the registers of
-// float32. The file that includes this must first define, beside what vector/kernels.h needs:
-//
-//   add_products(a, b, c)   c plus the two products of a pair of 16-bit integers, in each lane
+// float32. sums.h says what the file that includes this must first define.
 //
 // A group's unit is not stored. It is at least 2^-11 of the largest element's leading bit, so that
 // serves as well: the integers are then at most 4,080, and 128 products still fit 32 bits.
@@ -11,8 +9,6 @@
 
 namespace lockstep {
 namespace {
-
-constexpr int kRows = 6, kVectors = kAccumulators / kRows, kPanels = kVectors / kPerPanel;
 
 // From the size of a group's largest element. NaN for a group of NaN.
 template <class Sizes>
@@ -39,6 +35,7 @@ template <int Vectors>
 struct Piece {
   Bits integers[kGroup / 2][Vectors];
   Floats units[Vectors];
+  Ints excess[Vectors];
 
   LOCKSTEP_INLINE Piece(const uint32_t* w, size_t panel_stride, int pairs) {
     const auto both = [&](int pair, int v) {
@@ -52,16 +49,26 @@ struct Piece {
     LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
       units[v] = own[v] = unit_of(larger_of_pairs(tops[v]));
     }
-    for (int pair = 0; pair < pairs; ++pair) LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+    Ints sums[Vectors] = {};
+    int pair = 0;
+    for (; kWinograd && pair + 2 <= pairs; pair += 2)
+      LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Bits a = as_integers(both(pair, v), own[v]),
+                   b = as_integers(both(pair + 1, v), own[v]);
+        integers[pair][v] = a, integers[pair + 1][v] = b;
+        if (v < traded_of(Vectors)) sums[v] = add_products(a, b, sums[v]);
+      }
+    for (; pair < pairs; ++pair) LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
         integers[pair][v] = as_integers(both(pair, v), own[v]);
       }
+    LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) excess[v] = sums[v];
   }
 };
 
 // Each pair of inputs moves the prefetching on by `share` bytes. A turn takes `Stride` pairs.
 template <int Rows, int Stride, int Vectors>
 __attribute__((noinline)) void tile(const Product& p, const Piece<Vectors>& piece, int share) {
-  Ints sums[Rows][Vectors] = {};
+  Sums<Rows, Vectors, (Stride > 1 ? traded_of(Vectors) : 0)> sums(p.held, piece.excess);
   const bf16* x[Rows];
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) x[r] = p.x + r * p.x_stride + 2 * p.pairs;
   const char* ahead = p.ahead.at;
@@ -72,26 +79,19 @@ __attribute__((noinline)) void tile(const Product& p, const Piece<Vectors>& piec
     LOCKSTEP_UNROLL for (int panel = 0; panel < Vectors / kPerPanel; ++panel) {
       __builtin_prefetch(ahead + panel * panel_bytes, 0, 2);
     }
-    LOCKSTEP_UNROLL for (int pair = 0; pair < Stride; ++pair, w += Vectors) {
-      Bits held[Vectors];
-      LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = w[v];
-      LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Bits both = Bits{} + load<uint32_t>(x[r] + at + 2 * pair);
-        LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[r][v] = add_products(both, held[v], sums[r][v]);
-        }
-      }
-    }
-    at += 2 * Stride, ahead += Stride * share;
+    sums.template add<Stride>(x, at, [=](int pair, int v) { return w[pair * Vectors + v]; });
+    at += 2 * Stride, w += Stride * Vectors, ahead += Stride * share;
     asm("" : "+r"(at));  // One index for all rows, not a pointer for each.
   }
   float* out = p.out;
   const size_t out_stride = p.out_stride;
-  const float *fades = p.fades, *units = p.units;
+  const float* fades = p.fades;
+  const HeldGroup* held = p.held;
   LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r, out += out_stride) {
-    const Floats unit = splat(units[r]), fade = splat(fades ? fades[r] : 0);
+    const Floats unit = splat(held[r].unit), fade = splat(fades ? fades[r] : 0);
     LOCKSTEP_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Floats sum = __builtin_convertvector(sums[r][v], Floats) * (piece.units[v] * unit);
+      const Floats sum =
+          __builtin_convertvector(sums.values[r][v], Floats) * (piece.units[v] * unit);
       store(out + v * kLanes, fades ? fma(load<Floats>(out + v * kLanes), fade, sum) : sum);
     }
   }
@@ -121,7 +121,7 @@ void multiply_panels(const Product& all, int first) {
     for (int t = 0; t < tiles; ++t) {
       p.rows = height + (t < taller);
       any_tile(p, piece, share);
-      p.x += p.rows * p.x_stride, p.units += p.rows, p.out += p.rows * p.out_stride;
+      p.x += p.rows * p.x_stride, p.held += p.rows, p.out += p.rows * p.out_stride;
       p.ahead.at += p.pairs * share;
       if (p.fades) p.fades += p.rows;
     }
@@ -131,7 +131,8 @@ void multiply_panels(const Product& all, int first) {
 
 void multiply(const Product& all) { multiply_panels<kPanels>(all, 0); }
 
-constexpr Multiplier kIntegers = {kRows, 1, to_integers, nullptr, multiply, codes::multiply};
+constexpr Multiplier kIntegers = {
+    kRows, 1, to_integers, nullptr, multiply, codes::multiply, kWinograd ? excess_of : nullptr};
 
 }  // namespace
 }  // namespace lockstep

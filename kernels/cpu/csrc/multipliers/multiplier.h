@@ -18,11 +18,17 @@ struct Upcoming {
   }
 };
 
+// What goes with a row's group or block, once it is integers.
+struct HeldGroup {
+  float unit;      // Of their products with a quantised matrix's codes, or else their own.
+  int32_t excess;  // As in sums.h.
+};
+
 // One group of inputs, for some rows by some panels.
 struct Product {
   const uint16_t* x;  // Readable up to a whole number of the multiplier's `rows`.
   size_t x_stride;
-  const float* units;  // Of each row, if `x` is integers.
+  const HeldGroup* held;  // Of each row, if `x` is integers.
   int rows;
   const uint32_t* w;
   size_t panel_stride;
@@ -36,12 +42,11 @@ struct Product {
 
 struct Coding;
 
-// Some blocks of a quantised matrix, whose scaled sums are added to `out` in order.
+// Some blocks of a quantised matrix, whose scaled sums are added in order, into `out`.
 struct CodedProduct {
   const uint16_t* x;  // From input 0, as integers.
   size_t x_stride;
-  const float* units;  // [block][row]: of the products of those and the codes.
-  size_t units_stride;
+  const HeldGroup* held;  // [block][row]
   int rows;
   const Coding* coding;
   const int32_t* borders;
@@ -60,11 +65,12 @@ struct Multiplier {
   float (*to_integers)(uint16_t* x, int count);
   void (*open)();  // If set, a thread calls it before each run of products.
   void (*multiply)(const Product&);
-  void (*multiply_codes)(const CodedProduct&) = nullptr;  // Set if it takes integers.
+  void (*multiply_codes)(const CodedProduct&) = nullptr;         // Set if it takes integers.
+  int32_t (*excess_of)(const uint16_t* x, int count) = nullptr;  // Set if its products need it.
 };
 
 #if defined(__x86_64__)
-extern const Multiplier kAmx, kVnni, kAvx512Integers, kAvx2Integers;
+extern const Multiplier kAmx, kVnni, kVnniWinograd, kAvx512Integers, kAvx2Integers;
 #else
 extern const Multiplier kBfmmla;
 #endif

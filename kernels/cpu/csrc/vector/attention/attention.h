@@ -75,9 +75,17 @@ class Attender {
     const auto [begin, end] = span(bundle, base);
     for (int at = begin; at < end; at += kBlock, ++block) {
       if (second) prefetch(units_after(*block), kBlock);
-      multiply({inputs, size_t(padded_), queries, *block, size_t(size_ / 2 * kPanel),
-                ceil_div(min(kBlock, end - at), kPanel), size_ / 2, scores + at, kStride, false},
-               block + 1);
+      Chains c{inputs,
+               size_t(padded_),
+               queries,
+               *block,
+               size_t(size_ / 2 * kPanel),
+               ceil_div(min(kBlock, end - at), kPanel),
+               size_ / 2,
+               scores + at,
+               kStride,
+               false};
+      multiply(c, block + 1);
     }
 
     float* part = parts + nth_segment * queries * part_size();
@@ -198,7 +206,7 @@ class Attender {
     return multiplier && !multiplier->to_integers ? multiplier : nullptr;
   }
 
-  void multiply(const Chains& c, const uint32_t* const* next) const {
+  void multiply(Chains& c, const uint32_t* const* next) const {
     const Multiplier* multiplier = multiplier_for(c.rows);
     if (!multiplier || c.pairs % multiplier->pairs)
       return run_piece(c, next, half_block(op_.cache) * sizeof(bf16));

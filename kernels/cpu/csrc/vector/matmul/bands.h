@@ -7,7 +7,7 @@
 namespace lockstep {
 namespace {
 
-constexpr int kNear = 32;  // How many lines a few rows prefetch ahead, over all of a tile's panels.
+constexpr int kNear = 64;  // How many lines a few rows prefetch ahead, over all of a tile's panels.
 
 inline const uint32_t* panel_of(const Matrix& matrix, int panel) {
   return matrix.panels + panel * matrix.panel_stride;
@@ -18,28 +18,30 @@ inline int element_bytes(const Multiplier* multiplier) {
 }
 
 // Rows go in bands whose inputs stay in the second-level cache while the weights stream past.
+// Turning the weights into integers for each band costs more than inputs that do not.
 inline int band_rows(int rows, int inputs, const Multiplier* multiplier) {
+  const int budget = multiplier && multiplier->to_integers ? 1 << 20 : 256 << 10;
   const int tile_rows = multiplier ? multiplier->rows : kTileRows;
-  const int fit = (256 << 10) / (inputs * element_bytes(multiplier)) / tile_rows * tile_rows;
+  const int fit = budget / (inputs * element_bytes(multiplier)) / tile_rows * tile_rows;
   const int most = min(max(fit, round_up(8 * kTileRows, tile_rows)), kPatchRows);
   return min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), tile_rows));
 }
 
-// Some of a matmul's rows, and the form in which they are held: the rows, and then their units.
+// Some of a matmul's rows, and the form in which they are held: the rows, and then their groups.
 struct Band {
   int row, height;
   const Multiplier* multiplier;
   size_t stride;  // In elements. It is padded, to keep rows out of one cache set.
-  size_t units_at, bytes;
+  size_t groups_at, bytes;
 
   Band(int row, int height, const Multiplier* multiplier, const Matrix& matrix)
       : row(row),
         height(height),
         multiplier(multiplier),
         stride(round_up(matrix.inputs, 32) + kLine / element_bytes(multiplier)),
-        units_at(round_up(height, multiplier ? multiplier->rows : 1) * stride *
-                 element_bytes(multiplier)),
-        bytes(units_at + round_up(height * matrix.groups.count * sizeof(float), kLine)) {}
+        groups_at(round_up(height, multiplier ? multiplier->rows : 1) * stride *
+                  element_bytes(multiplier)),
+        bytes(groups_at + round_up(height * matrix.groups.count * sizeof(HeldGroup), kLine)) {}
 
   int panels_together(const Matrix& matrix) const {
     if (multiplier || matrix.coding) return kTilePanels;
@@ -61,12 +63,17 @@ struct Band {
     if (!multiplier)
       return copy_inputs(from, matrix.inputs, reinterpret_cast<Input*>(start_of(r, held)));
     if (from != own) __builtin_memcpy(own, from, matrix.inputs * sizeof(bf16));
-    float* units = reinterpret_cast<float*>(held + units_at);
+    HeldGroup* groups = reinterpret_cast<HeldGroup*>(held + groups_at);
+    const auto excess_of = multiplier->excess_of;
+    const int32_t* cuts = matrix.groups.borders;
     const float of_codes = matrix.coding ? unit_of_codes(matrix.coding->values) : 1;
     for (int g = 0, group = 0; multiplier->to_integers && g < grids.count; ++g) {
       const int begin = grids.borders[g], end = grids.borders[g + 1];
       const float unit = multiplier->to_integers(own + begin, end - begin) * of_codes;
-      while (matrix.groups.borders[group] < end) units[group++ * height + r] = unit;
+      for (; cuts[group] < end; ++group) {
+        const int at = cuts[group], count = cuts[group + 1] - at;
+        groups[group * height + r] = {unit, excess_of ? excess_of(own + at, count) : 0};
+      }
     }
   }
 
@@ -98,7 +105,7 @@ struct Band {
             streaming && abreast == count ? max(pairs - near, 0) : pairs,
             matrix,
             multiplier,
-            reinterpret_cast<const float*>(held + units_at),
+            reinterpret_cast<const HeldGroup*>(held + groups_at),
             &room,
             room.results + height * count * kPanel};
   }

@@ -84,22 +84,21 @@ inline void run_chains(const Chains& all) {
 
 // For weights in scattered pieces of one size, of which `next` lists the following kStreams. A few
 // rows wait on memory alone, so they fetch a part of each, and the nearest piece's last part.
-inline void run_piece(Chains all, const uint32_t* const* next, size_t piece_bytes) {
-  if (all.rows > kTileRows || all.pairs % kStreams) {
-    all.ahead = laid_out_as(all, next[0]), all.ahead_is_whole = true;
-    return run_chains(all);
+// It uses `c` up.
+inline void run_piece(Chains& c, const uint32_t* const* next, size_t piece_bytes) {
+  if (c.rows > kTileRows || c.pairs % kStreams) {
+    c.ahead = laid_out_as(c, next[0]), c.ahead_is_whole = true;
+    return run_chains(c);
   }
   Streams ahead = {};
   for (int s = 0; s < kStreams; ++s)
     ahead.starts[s] =
         reinterpret_cast<const char*>(next[s]) + (kStreams - 1 - s) * (piece_bytes / kStreams);
-  Chains c = all;
-  c.panels = panels_for(all.rows);
-  for (int panel = 0; panel < all.panels; panel += c.panels) {
-    while (c.panels > all.panels - panel) c.panels /= 2;
-    c.w = all.w + panel * all.panel_stride;
-    c.out = all.out + panel * kPanel;
+  int left = c.panels;
+  for (c.panels = panels_for(c.rows); left; left -= c.panels) {
+    while (c.panels > left) c.panels /= 2;
     any_tile(c, ahead);
+    c.w += c.panels * c.panel_stride, c.out += c.panels * kPanel;
     ahead.fetched += c.panels * c.pairs * kLine / kStreams;
   }
 }

@@ -15,11 +15,14 @@ constexpr int compact_panels_for(int rows) {
   return fit >= kTilePanels ? kTilePanels : fit >= 2 ? 2 : 1;
 }
 
-// In arithmetic 2, each of the chains' groups starts from zero and `out` gets their sum in order.
-// In arithmetic 1 there is one. Their `x` and `w` are those of input 0.
+// In arithmetic 2, each group starts from zero and `out` gets their sum in order.
+// In arithmetic 1 there is one. The chains' `x` and `w` are those of input 0.
 struct CompactChains {
-  Chains chains;
+  const Chains& chains;  // Not a copy, whose wide loads would wait for the narrow stores before.
+  Groups groups;
   bool grouped;
+  float* out;
+  bool resume;
   const Escape* escapes;
   const uint32_t* next;  // The next task's `w`.
   // If set, the weights that were read go here as bf16, for the tiles of further rows.
@@ -60,33 +63,36 @@ LOCKSTEP_INLINE void add_two(Floats (&acc)[Rows][Vectors], int first, int nth,
 }
 
 template <int Rows, int Panels, bool Keep>
-__attribute__((noinline)) void compact_tile(const CompactChains& all) {
-  constexpr int kVectors = Panels * kPerPanel, kNearQuads = 16 / max(Panels, 2);
+__attribute__((noinline)) void compact_tile(const CompactChains& all, int panel) {
+  constexpr int kVectors = Panels * kPerPanel, kNearQuads = 32 / max(Panels, 2);
   const Chains& c = all.chains;
   const size_t panel_bytes = c.panel_stride * sizeof(uint32_t), kept_stride = all.kept_stride;
-  int quad = c.groups.borders[0] / (2 * kQuadPairs);
+  const uint32_t *w = c.w + panel * c.panel_stride, *next = all.next + panel * c.panel_stride;
+  float* const results = all.out + panel * kPanel;
+  const Groups groups = all.groups;
+  int quad = groups.borders[0] / (2 * kQuadPairs);
   Cursor cursors[Panels];
   LOCKSTEP_UNROLL for (int p = 0; p < Panels; ++p) {
-    cursors[p] = Cursor(c.w + p * c.panel_stride, all.escapes, quad);
+    cursors[p] = Cursor(w + p * c.panel_stride, all.escapes, quad);
   }
   const Input* x[Rows];
-  LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) x[r] = c.x + r * c.x_stride + c.groups.borders[0];
-  const char* at = quad_of(c.w, quad);
-  uint32_t* kept = all.kept;
+  LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) x[r] = c.x + r * c.x_stride + groups.borders[0];
+  const char* at = quad_of(w, quad);
+  uint32_t* kept = all.kept + panel * kept_stride;
   // Alone, it prefetches within its own panels, and at their end in the next task's. Before other
   // tiles, it takes the first third of these quads in the next task's, and leaves them the rest.
   const int turn = c.pairs / kQuadPairs - kNearQuads;
   const ptrdiff_t near = kNearQuads * kQuadBytes;
-  const ptrdiff_t far = near + (all.next - c.w) * sizeof(uint32_t) - panel_bytes;
-  const char* third = reinterpret_cast<const char*>(all.next) + quad * kQuadBytes;
-  for (int g = 0; g < c.groups.count; ++g) {
+  const ptrdiff_t far = near + (next - w) * sizeof(uint32_t) - panel_bytes;
+  const char* third = reinterpret_cast<const char*>(next) + quad * kQuadBytes;
+  for (int g = 0; g < groups.count; ++g) {
     Floats acc[Rows][kVectors];
     LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
-      const float* start = c.resume && !all.grouped ? c.out + r * c.out_stride : kZeros;
+      const float* start = all.resume && !all.grouped ? results + r * c.out_stride : kZeros;
       LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) acc[r][v] =
           load<Floats>(start + v * kLanes);
     }
-    for (const int end = c.groups.borders[g + 1] / (2 * kQuadPairs); quad < end; ++quad) {
+    for (const int end = groups.borders[g + 1] / (2 * kQuadPairs); quad < end; ++quad) {
       const char* ahead = Keep ? third : at + (quad < turn ? near : far);
       LOCKSTEP_UNROLL for (int p = 0; p < Panels; ++p) {
         LOCKSTEP_UNROLL for (int i = 0; i < (Keep ? 1 : kQuadBytes); i += kLine) {
@@ -104,9 +110,9 @@ __attribute__((noinline)) void compact_tile(const CompactChains& all) {
       if (Keep) kept += kQuadPairs * kPanel, third += kLine;
       LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) x[r] += 2 * kQuadPairs;
     }
-    const bool adding = all.grouped && (g || c.resume);
+    const bool adding = all.grouped && (g || all.resume);
     LOCKSTEP_UNROLL for (int r = 0; r < Rows; ++r) {
-      float* out = c.out + r * c.out_stride;
+      float* out = results + r * c.out_stride;
       LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v, out += kLanes) {
         store(out, adding ? load<Floats>(out) + acc[r][v] : acc[r][v]);
       }
@@ -116,17 +122,13 @@ __attribute__((noinline)) void compact_tile(const CompactChains& all) {
 
 // To keep the weights, it must be given kCompactRows.
 template <bool Keep, int Rows = kCompactRows, int Panels = compact_panels_for(Rows)>
-LOCKSTEP_INLINE void run_compact(CompactChains all) {
-  Chains& c = all.chains;
+LOCKSTEP_INLINE void run_compact(const CompactChains& all, int panel = 0) {
   if constexpr (!Keep && Rows > 1 && Panels == compact_panels_for(Rows)) {
-    if (c.rows < Rows) return run_compact<Keep, Rows - 1>(all);
+    if (all.chains.rows < Rows) return run_compact<Keep, Rows - 1>(all);
   }
-  for (; c.panels >= Panels; c.panels -= Panels) {
-    compact_tile<Rows, Panels, Keep>(all);
-    c.w += Panels * c.panel_stride, all.next += Panels * c.panel_stride, c.out += Panels * kPanel;
-    if (Keep) all.kept += Panels * all.kept_stride;
-  }
-  if constexpr (Panels > 1) run_compact<Keep, Rows, Panels / 2>(all);
+  for (; panel + Panels <= all.chains.panels; panel += Panels)
+    compact_tile<Rows, Panels, Keep>(all, panel);
+  if constexpr (Panels > 1) run_compact<Keep, Rows, Panels / 2>(all, panel);
 }
 
 }  // namespace

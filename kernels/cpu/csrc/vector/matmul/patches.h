@@ -35,7 +35,7 @@ struct Patch {
   int turn;       // From this pair on, the prefetching is in those.
   const Matrix& matrix;
   const Multiplier* multiplier;
-  const float* units;  // [group][row], if the multiplier takes integers.
+  const HeldGroup* held;  // [group][row], if the multiplier takes integers.
   Room* room;
   float* spare;  // Room for two more results.
 
@@ -68,12 +68,15 @@ struct Patch {
   }
 
   CompactChains compact_chains(const int32_t (&ends)[2], int group, float* out, bool resume) const {
-    Chains all = chains;
-    all.out = out, all.resume = resume;
-    all.groups = matrix.groups.count
-                     ? Groups{matrix.groups.borders + group, group_at(ends[1], group) - group}
-                     : Groups{ends, 1};
-    return {all, matrix.groups.count > 0, matrix.escapes,
+    const Groups groups = matrix.groups.count ? Groups{matrix.groups.borders + group,
+                                                       group_at(ends[1], group) - group}
+                                              : Groups{ends, 1};
+    return {chains,
+            groups,
+            matrix.groups.count > 0,
+            out,
+            resume,
+            matrix.escapes,
             reinterpret_cast<const uint32_t*>(next.at)};
   }
 
@@ -105,15 +108,14 @@ struct Patch {
     const int32_t* borders = matrix.groups.borders;
     const int end_block = group_at(end, block);
     const char* w = reinterpret_cast<const char*>(chains.w);
-    for (int i = 0; i < size(); i += kLanes) store(out + i, Floats{});
     if (multiplier && multiplier->multiply_codes && !coding.order_blocks) {
-      multiplier->multiply_codes({reinterpret_cast<const bf16*>(chains.x), chains.x_stride, units,
-                                  size_t(chains.rows), chains.rows, &coding, borders, block,
-                                  end_block, w, next.at, next.panel, chains.panels, out,
-                                  chains.out_stride});
+      multiplier->multiply_codes({reinterpret_cast<const bf16*>(chains.x), chains.x_stride, held,
+                                  chains.rows, &coding, borders, block, end_block, w, next.at,
+                                  next.panel, chains.panels, out, chains.out_stride});
       block = end_block;
       return;
     }
+    __builtin_memset(out, 0, size() * sizeof(float));
     for (int at = begin; at < end; at = borders[block]) {
       alignas(64) float scales[kPatchWidth];
       const int stop = borders[block + 1];
@@ -156,7 +158,7 @@ struct Patch {
         continue;
       }
       multiplier->multiply({reinterpret_cast<const bf16*>(chains.x) + at, chains.x_stride,
-                            units + group * chains.rows, chains.rows, chains.w + first * kPanel,
+                            held + group * chains.rows, chains.rows, chains.w + first * kPanel,
                             chains.panel_stride, chains.panels, pairs, out, chains.out_stride,
                             fades, next.from(first)});
     }
