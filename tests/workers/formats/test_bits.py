@@ -2,10 +2,12 @@
 
 import pytest
 
+from lockstep import LLM, SamplingParams
 from lockstep.kernels.cpu.backend import CpuBackend, instruction_sets
 from lockstep.kernels.quantised import Format
 from lockstep.kernels.reference.backend import ReferenceBackend
 from lockstep.workers import worker
+from tests.bits import digest
 from tests.golden import format_jobs, golden
 from tests.models import VOCABULARY
 from tests.threaded import ThreadedRanks
@@ -63,3 +65,19 @@ def test_a_rank_checks_the_kernels_of_the_formats_that_are_stored(format_model, 
     monkeypatch.setattr(worker, "open_backend", lambda *a: asked.extend(a[2]) or open_backend(*a))
     ThreadedRanks(format_model("compressed-words"), arithmetic=2)
     assert Format("int4", 32, "bfloat16", ordered=True) in asked and len(asked) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "quantization"), [("awq", None), ("int4", "int4")])
+def test_on_ray(format_model, name, quantization):
+    def run(ranks):
+        params = SamplingParams(seed=1, max_tokens=20, ignore_eos=True)
+        settings = {"device": "cpu", "cpus_per_rank": 1, "tensor_parallel_size": ranks}
+        with LLM(format_model(name), quantization=quantization, **settings) as llm:
+            results = llm.generate([{"prompt_token_ids": [5, 6, 7]}], params, use_tqdm=False)
+            engine, output = llm.llm_engine, results[0].outputs[0]
+            assert len(engine.status().replicas[0].ranks) == ranks
+            assert engine.identity.fingerprint(VOCABULARY) == FINGERPRINTS[name]
+            return digest(output.token_ids, output.token_logprobs)
+
+    assert run(2) == run(1)
