@@ -53,6 +53,21 @@ def test_three_spans_over_many_panels(builds, rows):
     agree(builds, lambda backend: [backend.matmul(x, backend.matrix([w]))])
 
 
+@pytest.mark.parametrize("rows", [192, 381, 384])
+def test_bands_of_the_greatest_height(builds, rows):
+    """Their limit is not a whole number of every multiplier's tiles."""
+    rng = np.random.default_rng(rows)
+    x, w = spread(rng, rows, 256), spread(rng, 64, 256)
+
+    def work(backend):
+        return (
+            backend.matmul(on_grids(x), backend.matrix([w])),
+            backend.exact_matmul(halves(x), backend.projection(w, [0, 64, 256]), stream(rows)),
+        )
+
+    agree(builds, work)
+
+
 def extreme_groups():
     """Each row is a group that comes close to a limit of the definition."""
     at, rng = np.arange(128), np.random.default_rng(0)

@@ -18,12 +18,12 @@ inline int element_bytes(const Multiplier* multiplier) {
 }
 
 // Rows go in bands whose inputs stay in the second-level cache while the weights stream past.
-// Turning the weights into integers for each band costs more than inputs that do not.
+// They are taller if each must turn the weights into integers, which costs more than cache misses.
 inline int band_rows(int rows, int inputs, const Multiplier* multiplier) {
   const int budget = multiplier && multiplier->to_integers ? 1 << 20 : 256 << 10;
   const int tile_rows = multiplier ? multiplier->rows : kTileRows;
-  const int fit = budget / (inputs * element_bytes(multiplier)) / tile_rows * tile_rows;
-  const int most = min(max(fit, round_up(8 * kTileRows, tile_rows)), kPatchRows);
+  const int fit = min(budget / (inputs * element_bytes(multiplier)), kPatchRows);
+  const int most = max(fit / tile_rows * tile_rows, round_up(8 * kTileRows, tile_rows));
   return min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), tile_rows));
 }
 
