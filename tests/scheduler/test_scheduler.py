@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -59,11 +60,14 @@ def test_a_step_does_no_work_for_waiting_requests():
             lines.append(event)
             return trace
 
+        # A collection would run other code's callbacks and finalisers under the trace.
+        gc.disable()
         sys.settrace(trace)
         try:
             run(scheduler, rank, 20)
         finally:
             sys.settrace(None)
+            gc.enable()
         return len(lines)
 
     assert lines_run(100) == lines_run(10_000) > 1000
