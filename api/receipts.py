@@ -14,12 +14,14 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from lockstep.api.reading import Reading
+from lockstep.scheduler.messages import LogprobsMode
 
 if TYPE_CHECKING:
     from lockstep.api.outputs import CompletionOutput, Origin
 
 VERSION_KEY = "lockstep_receipt"
-VERSION = 2
+VERSION = 3
+"""The latest. A receipt with raw logprobs needs nothing of it, and is written in version 2."""
 
 _Token = Annotated[int, Meta(ge=0, lt=1 << 31)]
 _Tokens = Annotated[list[_Token], Meta(min_length=1)]
@@ -80,6 +82,7 @@ class SamplingRecord(Struct, forbid_unknown_fields=True, omit_defaults=True):
     skip_special_tokens: bool = True
     detokenize: bool = True
     reading: Reading = Reading()
+    logprobs_mode: LogprobsMode = "raw_logprobs"  # from version 3 on
 
 
 _FIELDS = SamplingRecord.__struct_fields__
@@ -87,7 +90,7 @@ _SINCE_VERSION_2 = frozenset(_FIELDS[_FIELDS.index("detokenize") + 1 :])
 
 
 class Receipt(Struct, forbid_unknown_fields=True, kw_only=True):
-    version: Literal[1, 2] = msgspec.field(name=VERSION_KEY)
+    version: Literal[1, 2, 3] = msgspec.field(name=VERSION_KEY)
     fingerprint: str
     identity: IdentityRecord | UnsetType = UNSET  # from version 2 on
     model: ModelRecord
@@ -123,7 +126,7 @@ def write_receipt(
     identity, sampling, params = origin.model, origin.sampling, origin.params
     seed = output.seed % (1 << 64)
     receipt = Receipt(
-        version=2,
+        version=2 if sampling.logprobs_mode == "raw_logprobs" else 3,
         fingerprint=fingerprint,
         identity=IdentityRecord(**origin.identity.as_dict()),
         model=ModelRecord(
@@ -157,6 +160,7 @@ def write_receipt(
             skip_special_tokens=params.skip_special_tokens,
             detokenize=params.detokenize,
             reading=origin.reading,
+            logprobs_mode=sampling.logprobs_mode,
         ),
         token_ids=list(output.token_ids),
         text=output.text,
@@ -201,6 +205,8 @@ def read_receipt(value: object) -> Receipt:
     later += [name for name in given if name in _SINCE_VERSION_2]
     if receipt.version == 1 and later:
         raise ReceiptError(f"the receipt is malformed: version 1 has no {later[0]}")
+    if receipt.version == 2 and "logprobs_mode" in given:
+        raise ReceiptError("the receipt is malformed: version 2 has no logprobs_mode")
     if receipt.version > 1 and receipt.identity is UNSET:
         raise ReceiptError("the receipt is malformed: it has no identity")
     if int(receipt.sampling.seed) >> 64:

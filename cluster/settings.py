@@ -8,6 +8,7 @@ from msgspec import Meta
 from lockstep.cluster.declaration import setting
 from lockstep.scheduler.constraint import USUAL_GRAMMAR_WORK
 from lockstep.scheduler.drafts import Speculation
+from lockstep.scheduler.messages import LogprobsMode
 
 Count = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
@@ -191,4 +192,9 @@ class Settings:
         "needs no setting, and vLLM's name for its method is only checked against it.",
         "-q",
         unset="None False 0",
+    )
+    logprobs_mode: LogprobsMode = setting(
+        "raw_logprobs",
+        "What an answer's logprobs hold. The processed modes come after penalties, masks, the "
+        "temperature and the cuts. No mode changes a token.",
     )

@@ -26,6 +26,8 @@ ROW = np.dtype(
         ("edits_end", np.int32),
         ("bans_begin", np.int32),
         ("bans_end", np.int32),
+        ("processed", np.int32),  # nonzero scores a drawn token among the logits as they were cut
+        ("as_logits", np.int32),  # nonzero reports logits in place of logprobs
     ]
 )
 

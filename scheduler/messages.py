@@ -12,6 +12,9 @@ FailureCode: TypeAlias = Literal[
     "cache_too_small",  # an answer with no max_tokens outgrew the KV cache
     "crashed_ranks",  # it crashed a group of ranks while running alone
 ]
+LogprobsMode: TypeAlias = Literal[
+    "raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"
+]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -38,6 +41,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: int | None = None
     grammar: str | None = None  # llguidance's
     engine_stops: bool = False  # The engine decides where a stop token ends the answer.
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
 
 class Request(Struct, omit_defaults=True, gc=False):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lockstep.scheduler.block_pool import block_hash, root_hash
 from lockstep.scheduler.constraint import Constraint
 from lockstep.scheduler.drafts import Drafter, Speculation
-from lockstep.scheduler.messages import Chunk, FinishReason, Outcome, Request, Update
+from lockstep.scheduler.messages import Chunk, FinishReason, Outcome, Request, Score, Update
 from lockstep.scheduler.sharing import Siblings
 
 _CAUSES = {
@@ -28,16 +28,31 @@ class RequestState:
         self.computed = 0  # positions that the ranks have agreed on
         self.sent = 0  # those, and the ones in flight
         self.since = 0  # the step that last admitted it
+        self.on_ranks = False  # whether they have been told of it since then
         self.length = len(request.prompt) + request.sampling.max_tokens  # at most
         self._enders = siblings.enders(request.sampling.eos_token_ids)
         self._safe_length = self.length if request.claim is None else 0
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []
         self.cached: int | None = None  # tokens found in the prefix cache when it first ran
-        # The first position whose logits are still wanted. No prefix hit may skip it.
+        # The first position whose logits are still wanted. No prefix hit may pass it
+        # without `skip`.
         self.next_scored = len(self.tokens) - 1
         if request.sampling.prompt_logprobs is not None and not request.output:
             self.next_scored = request.prompt_scored
+        self.recent_scores: list[Score] = []  # the prompt's, since its last whole block
+        self._skipped: list[Score] = []  # for its next update
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether some of its prompt's scores are still wanted."""
+        return self.next_scored < len(self.request.prompt) - 1
+
+    def skip(self, scores: list[Score]) -> None:
+        """Take the prompt's next scores from another request that had them."""
+        self._skipped += scores
+        self.next_scored += len(scores)
+        self.recent_scores.clear()
 
     @property
     def awaits_mask(self) -> bool:
@@ -84,6 +99,9 @@ class RequestState:
                 self.constraint.advance(token)
         taken = len(update.prompt_scores) + len(update.scores)
         self.next_scored, self.delivered = self.next_scored + taken, self.delivered + taken
+        if self._skipped:
+            self.delivered += len(self._skipped)
+            update.prompt_scores, self._skipped = self._skipped + update.prompt_scores, []
         self.computed += chunk.count
         if drafts := len(chunk.drafts):
             # A right draft was computed with the token that was then drawn.

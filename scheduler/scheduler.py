@@ -3,7 +3,8 @@
 There are no phases: a step hands one budget of tokens to requests that know more tokens than they
 have computed. Running requests are served in the order that they started, and the youngest is
 preempted first, so the oldest always advances. Groups take turns to start theirs, and while there
-are several, none takes more than its share of a step.
+are several, none takes more than its share of a step. A request whose next block an older one
+is computing keeps its place, and waits to share that block.
 
 Several steps may be in flight, and they end in order. So a block can be given out again while a
 step in flight still writes to it: every rank runs that step first.
@@ -18,6 +19,7 @@ from lockstep.scheduler.constraint import Constraint
 from lockstep.scheduler.drafts import SPARE_ROWS, Speculation
 from lockstep.scheduler.groups import Group, Groups
 from lockstep.scheduler.messages import Admission, Chunk, Outcome, Request, Step, Update
+from lockstep.scheduler.prefixes import Coming, PromptScores
 from lockstep.scheduler.request_state import RequestState
 from lockstep.scheduler.sharing import SiblingFinder
 
@@ -78,6 +80,7 @@ class Scheduler:
         self.preemptions = 0
         self._states: dict[int, RequestState] = {}
         self._groups, self._siblings = Groups(), SiblingFinder()
+        self._scores, self._coming = PromptScores(limits.block_size), Coming(limits.block_size)
         self._running: dict[int, RequestState] = {}  # oldest first
         self._dropped: list[int] = []
         self._steps = self._in_flight = 0
@@ -107,6 +110,10 @@ class Scheduler:
                 self._stop_running(state)
             self._groups.remove(state)
 
+    def forget_prefixes(self) -> None:
+        self.pool.forget_prefixes()
+        self._scores.clear()
+
     def set_stalled(self, groups: Iterable[int]) -> None:
         """The groups whose clients have stopped reading, and which give way to all others."""
         self._groups.stalled = frozenset(groups)
@@ -132,7 +139,7 @@ class Scheduler:
             and room
             and self.preemptions == preemptions
             and (group := self._groups.in_turn())
-            and (count := self._admit_next(step, group, budget))
+            and (count := self._admit_next(step, group, budget)) is not None
         ):
             budget, group.allowance = budget - count, group.allowance - count
         if not step.chunks:  # Every request awaits a mask or a token, or gave way to a stalled one.
@@ -154,6 +161,9 @@ class Scheduler:
             if not self.counts(step, chunk):
                 continue
             state = self._running[chunk.request]
+            if state.scores_prompt and self._caches(state):
+                scores = outcome.scores[: len(state.request.prompt) - 1 - state.next_scored]
+                self._scores.take(state, scores, state.next_scored + len(scores))
             update = state.advance(chunk, outcome)
             begin, end = chunk.start // size, state.computed // size
             if begin < end and self._caches(state) and not outcome.failure:
@@ -184,17 +194,20 @@ class Scheduler:
         budget, size, ahead = self._budget, self.limits.block_size, self._ahead
         decodes = self._decodes_in_a_step()
         for state in list(self._running.values()):
+            if not (state.on_ranks or self._catches_up(state)):
+                continue
             own, wanted = self._groups.of(state), state.wants(ahead)
             count, held = wanted, len(state.blocks)
             if count > budget or count > own.allowance:
                 count = min(budget, own.allowance)
-            if count <= 0 or not held or (wanted == 1 and not decodes) or state.awaits_mask:
+            if count <= 0 or (wanted == 1 and not decodes) or state.awaits_mask:
                 continue
             if state.sent + count > held * size and not self._make_room(state, count):
-                if state.blocks:  # Younger ones must land before they can give up their blocks.
+                # Younger ones must land before they can give up their blocks.
+                if state.request.id in self._running:
                     return budget, False
                 continue
-            step.chunks.append(self._chunk(state, count, held))
+            self._add_chunk(step, state, count)
             budget, own.allowance = budget - count, own.allowance - count
             decodes -= wanted == 1
         return budget, True
@@ -269,41 +282,62 @@ class Scheduler:
         waiting.move_to_end(state.request.id, last=False)
         self.preemptions += 1
 
+    def _hits(self, state: RequestState) -> list[int]:
+        """The cached blocks that follow those that it has."""
+        if not self._caches(state):
+            return []
+        size, held = self.limits.block_size, len(state.blocks)
+        found = self.pool.find(state.block_hashes(held, (len(state.tokens) - 1) // size, size))
+        return found[: self._scores.reach(state, held + len(found)) - held]
+
+    def _take_hits(self, state: RequestState, hits: list[int]) -> bool:
+        """Returns whether it should compute the next block itself."""
+        self.pool.share(hits)
+        state.blocks += hits
+        state.computed = state.sent = len(state.blocks) * self.limits.block_size
+        self._scores.give(state, len(state.blocks))
+        return not self._coming.has(state, len(state.blocks))
+
+    def _catches_up(self, state: RequestState) -> bool:
+        """For one that has been waiting for a block. It may have just been preempted."""
+        return state.request.id in self._running and self._take_hits(state, self._hits(state))
+
     def _hits_if_it_fits(self, state: RequestState) -> list[int] | None:
         """The cached blocks that a waiting request would start with, or `None` if it cannot."""
         if len(self._running) >= self.limits.max_requests:
             return None
-        size, hits = self.limits.block_size, []
-        if self._caches(state):
-            hits = self.pool.find(state.block_hashes(0, state.next_scored // size, size))
+        hits = self._hits(state)
         # Room for all that it knows, or it would start only to be preempted.
         needed = self._blocks_for(len(state.tokens)) - len(hits)
         return hits if needed + self.pool.cost_of_sharing(hits) <= self.pool.available else None
 
-    def _admit_next(self, step: Step, group: Group, budget: int) -> int:
+    def _admit_next(self, step: Step, group: Group, budget: int) -> int | None:
         """Start the group's next request, if it fits. Returns the tokens that it takes."""
         state = group.next
         request, size = state.request, self.limits.block_size
         if (hits := self._hits_if_it_fits(state)) is None:
-            return 0
+            return None
         count = len(state.tokens) - len(hits) * size
         if self.limits.chunked_prefill:
             count = min(count, budget, group.allowance)
         elif count > budget and any(chunk.count > 1 for chunk in step.chunks):
-            return 0  # A prompt past the budget runs whole, but only as a step's first prompt.
+            return None  # A prompt past the budget runs whole, but only as a step's first prompt.
 
         self._running[request.id] = group.running[request.id] = group.waiting.pop(request.id)
-        self.pool.share(hits)
-        state.blocks, state.since = hits, step.number
-        state.computed = state.sent = len(hits) * size
-        if state.cached is None:
-            state.cached = state.computed
-        step.admitted.append(state.siblings.admit(request, state.tokens))
-        step.chunks.append(self._chunk(state, count, 0))
+        state.since = step.number
+        if not self._take_hits(state, hits):
+            return 0
+        self._add_chunk(step, state, count)
         return count
 
-    def _chunk(self, state: RequestState, count: int, blocks_sent: int) -> Chunk:
-        start = state.sent
+    def _add_chunk(self, step: Step, state: RequestState, count: int) -> None:
+        start, blocks_sent = state.sent, len(state.blocks)
+        if not state.on_ranks:
+            state.on_ranks, blocks_sent = True, 0
+            state.cached = start if state.cached is None else state.cached
+            step.admitted.append(state.siblings.admit(state.request, state.tokens))
+            if self._caches(state) and self.limits.chunked_prefill:
+                self._coming.add(state)
         state.sent = end = start + count
         if end > len(state.blocks) * self.limits.block_size:
             self._grow(state)
@@ -311,11 +345,13 @@ class Scheduler:
         chunk = Chunk(state.request.id, start, count, scored, state.blocks[blocks_sent:], [], [])
         if self.limits.stages > 1:
             chunk.token = state.tokens[start]
-        return chunk
+        step.chunks.append(chunk)
 
     def _stop_running(self, state: RequestState) -> None:
         del self._running[state.request.id], self._groups.of(state).running[state.request.id]
-        state.siblings.drop(state.request.id)
+        if state.on_ranks:
+            state.siblings.drop(state.request.id)
+            self._coming.remove(state)
+            self._dropped.append(state.request.id)
         self.pool.release(state.blocks)
-        state.blocks, state.computed, state.sent = [], 0, 0
-        self._dropped.append(state.request.id)
+        state.blocks, state.computed, state.sent, state.on_ranks = [], 0, 0, False

@@ -86,7 +86,7 @@ class State(Struct):
                 raise _differs(output, [words])
 
     def require(self, basis: Mapping[str, Any], output: Location) -> None:
-        saved = _flat(self.basis)
+        saved = {"logprobs_mode": "raw_logprobs"} | _flat(self.basis)
         changes = [
             _NAMES.get(name, name)
             + ("" if name in _HASHED else f" (from {then!r:.200} to {now!r:.200})")
@@ -110,6 +110,7 @@ def engine_basis(engine: LLMEngine, options: Options) -> dict[str, Any]:
         "fingerprint": engine.fingerprint,
         "identity": engine.identities.served(options).as_dict(),
         "max_logprobs": engine.model_config.max_logprobs,
+        "logprobs_mode": engine.model_config.logprobs_mode,
     }
 
 

@@ -36,6 +36,7 @@ def require_engine(state: State, engine: LLMEngine, output: Location, same_token
         | {"eos_token_id": sorted(set(config.eos_token_ids))},
         "max_model_len": config.max_model_len,
         "max_logprobs": config.max_logprobs,
+        "logprobs_mode": config.logprobs_mode,
     }
     digests = _digests(engine.tokenizer, engine.chat.template)
     if not all(state.basis.get(name) == value for name, value in digests.items()):

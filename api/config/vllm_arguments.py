@@ -38,7 +38,6 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "decode_context_parallel_size": (1,),
     "kv_cache_dtype": ("auto", "bfloat16"),
     "load_format": ("auto", "hf", "safetensors", "pt"),
-    "logprobs_mode": ("raw_logprobs",),
     "nnodes": (1,),
     "prefill_context_parallel_size": (1,),
     "response_role": ("assistant",),

@@ -31,7 +31,6 @@ class Call:
     requests: list[Prepared]  # one for each prompt, each with a seed
     model: str
     seed: int
-    fingerprint: str
     tokenizer: Tokenizer
     receipts: bool
     tokens_as_ids: bool

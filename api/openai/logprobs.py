@@ -4,12 +4,15 @@ Of `FlatLogprobs`, which the server asks for, each long list is an iterator. Its
 only as they are written out, since they take a hundred times the memory of the arrays.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from lockstep.api.openai.call import Call
 from lockstep.api.outputs import Logprobs
 from lockstep.api.request.flat_logprobs import FlatLogprobs
+
+_MASKED = -9999.0  # as OpenAI and vLLM write it
 
 
 def joined(first: Sequence[Any], second: Sequence[Any]) -> Any:
@@ -34,6 +37,11 @@ def _label(call: Call, token: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
+def _finite(logprob: float) -> float:
+    """JSON has no minus infinity, which a processed mode gives to a token that is masked."""
+    return _MASKED if logprob == -math.inf else logprob
+
+
 def _best_first(entries: Logprobs) -> list[int]:
     return sorted(entries, key=lambda token: (-entries[token].logprob, token))
 
@@ -43,7 +51,7 @@ def chat_logprobs(
 ) -> dict[str, Any]:
     def entry(token: int, table: Logprobs) -> dict[str, Any]:
         raw = list(call.tokenizer.token_bytes(token))
-        return {"token": _label(call, token), "logprob": table[token].logprob, "bytes": raw}
+        return {"token": _label(call, token), "logprob": _finite(table[token].logprob), "bytes": raw}
 
     content = (
         entry(token, table)
@@ -59,7 +67,7 @@ def completion_logprobs(
     def top(table: Logprobs) -> dict[str, float]:
         labelled: dict[str, float] = {}
         for token in _best_first(table):  # If two tokens are spelt alike, the likelier stays.
-            labelled.setdefault(_label(call, token), table[token].logprob)
+            labelled.setdefault(_label(call, token), _finite(table[token].logprob))
         return labelled
 
     own = (

@@ -206,7 +206,6 @@ def prepare_call(kind: Kind, body: Any, engine: LLMEngine, options: Options) -> 
         requests=[],
         model=model_name(request, engine, options),
         seed=fields["seed"],
-        fingerprint=engine.fingerprint,
         tokenizer=engine.text,
         receipts=options.receipts or bool(request.receipt),
         tokens_as_ids=options.return_tokens_as_token_ids if as_ids is None else as_ids,

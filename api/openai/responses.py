@@ -20,7 +20,7 @@ class _Response:
             "object": chat if call.chat else "text_completion",
             "created": created,
             "model": call.model,
-            "system_fingerprint": call.fingerprint,
+            "system_fingerprint": None,
             "identity": (identity := call.requests[0].identity) and identity.as_dict(),
             "seed": call.seed,
         }
@@ -31,6 +31,8 @@ class _Response:
 
     def _take(self, prompt: int, result: RequestOutput) -> Iterator[dict[str, Any]]:
         check_result(result)
+        # The weights may have been updated since the call was read.
+        self._head["system_fingerprint"] = result.fingerprint
         self._cached[prompt] = result.num_cached_tokens
         if result.prompt_logprobs:
             self._prompt_logprobs[prompt] = result.prompt_logprobs

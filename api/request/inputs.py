@@ -219,4 +219,5 @@ class Preparer:
             min_tokens=min(params.min_tokens, max_tokens),
             logprobs=self._alternatives("logprobs", params.logprobs),
             prompt_logprobs=self._alternatives("prompt_logprobs", params.prompt_logprobs),
+            logprobs_mode=self._config.logprobs_mode,
         )

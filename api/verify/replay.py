@@ -108,6 +108,7 @@ def request_for(
         grammar=asked.grammar or None,
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
+        logprobs_mode=asked.logprobs_mode,
     )
     reading = VERSION_1 if receipt.version == 1 else asked.reading
     # An id that does not exist is never drawn, so it is found wrong whatever stands in for it.

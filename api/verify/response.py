@@ -207,7 +207,6 @@ def _labeller(tokenizer: Tokenizer, as_ids: bool) -> Call:
         requests=[],
         model="",
         seed=0,
-        fingerprint="",
         tokenizer=tokenizer,
         receipts=False,
         tokens_as_ids=as_ids,

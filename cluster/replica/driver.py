@@ -36,7 +36,7 @@ class Driver:
 
     def apply(self, command: Command) -> None:
         if command.reset_prefix_cache:
-            self._scheduler.pool.forget_prefixes()
+            self._scheduler.forget_prefixes()
         if command.stalled is not None:
             self._scheduler.set_stalled(command.stalled)
         if command.lexicon:

@@ -43,6 +43,7 @@ def random_batch(rng: np.random.Generator, rows: int, width: int) -> SampleBatch
         row["repetition"], row["frequency"], row["presence"] = rng.uniform(0.5, 1.5, 3)
         row["target"] = rng.integers(width) if nth % 7 == 6 else -1
         row["alternatives"], row["mask"] = rng.integers(-1, 4), max(int(rng.integers(-2, 2)), -1)
+        row["processed"], row["as_logits"] = nth % 3 != 2, nth % 5 == 4
         for name, value in _WAYS[nth].items() if nth < len(_WAYS) else ():
             row[name] = value
 

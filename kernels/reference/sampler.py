@@ -50,11 +50,7 @@ def _edited(raw: NDArray[F], row: np.void, batch: SampleBatch) -> NDArray[F]:
     return result
 
 
-def _draw(logits: NDArray[F], row: np.void) -> int:
-    if np.isinf(logits.max()):
-        return NOTHING_TO_DRAW
-    if row["temperature"] == 0:
-        return int(logits.argmax())
+def _cut_weights(logits: NDArray[F], row: np.void) -> NDArray[np.int64]:
     order, weights = np.argsort(-logits, kind="stable"), _weights(logits)
     weights[weights < row["min_weight"]] = 0
     if 0 < row["top_k"] < len(logits):
@@ -62,8 +58,27 @@ def _draw(logits: NDArray[F], row: np.void) -> int:
     if row["top_p"]:
         goal = -(-int(row["top_p"]) * int(weights.sum()) >> 64)
         weights[order[np.searchsorted(weights[order].cumsum(), goal) + 1 :]] = 0
+    return weights
+
+
+def _draw(logits: NDArray[F], row: np.void) -> int:
+    if np.isinf(logits.max()):
+        return NOTHING_TO_DRAW
+    if row["temperature"] == 0:
+        return int(logits.argmax())
+    weights = _cut_weights(logits, row)
     drawn = uniform(int(row["seed"]), int(row["index"]), int(row["prompt_key"]))
     return int(np.searchsorted(weights.cumsum(), drawn * int(weights.sum()) >> 64, "right"))
+
+
+def _processed(raw: NDArray[F], row: np.void, batch: SampleBatch) -> NDArray[F]:
+    logits = _edited(raw, row, batch)
+    padding = raw[len(logits) :] / (row["temperature"] or F(1))
+    asked = row["min_weight"] > 0 or row["top_p"] or 0 < row["top_k"] < len(logits)
+    if cuts := bool(asked and row["temperature"]):
+        logits[_cut_weights(logits, row) == 0] = -np.inf
+    padding[np.isinf(padding) | cuts | (row["mask"] >= 0)] = -np.inf
+    return np.concatenate([logits, padding])
 
 
 @np.errstate(all="ignore")
@@ -82,10 +97,11 @@ def sample(logits: NDArray[F], batch: SampleBatch) -> Samples:
         out.tokens[at] = token
         if token < 0:
             continue
-        scores, own = logprobs(raw), raw[: row["vocabulary"]]
+        shown = _processed(raw, row, batch) if row["processed"] and row["target"] < 0 else raw
+        scores, own = shown if row["as_logits"] else logprobs(shown), shown[: row["vocabulary"]]
         out.logprobs[at] = scores[token]
         if row["alternatives"] >= 0:
-            ahead = (own[:token] >= raw[token]).sum() + (own[token:] > raw[token]).sum()
+            ahead = (own[:token] >= shown[token]).sum() + (own[token:] > shown[token]).sum()
             out.ranks[at] = ahead + 1
             best = np.argsort(-own, kind="stable")[: row["alternatives"]]
             out.top_tokens[at, : len(best)] = best

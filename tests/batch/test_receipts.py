@@ -168,8 +168,8 @@ def test_what_cannot_be_checked_here_is_named(llm, receipt, change, named):
 
 
 def test_a_later_version_is_not_guessed_at(llm, receipt):
-    [verdict] = llm.verify(receipt | {"lockstep_receipt": 3})
-    assert verdict.status == "not_checkable" and "version 3" in verdict.reason
+    [verdict] = llm.verify(receipt | {"lockstep_receipt": 4})
+    assert verdict.status == "not_checkable" and "version 4" in verdict.reason
 
 
 def test_a_small_engine_checks_what_fits_it(llm, tiny):

@@ -25,6 +25,10 @@ def predict(slots, seed):
     return (value % TOKENS if value % 5 < 2 else 1), float(value % 1000)
 
 
+def prompt_score(slots, token, sampling):
+    return float(hash((*slots, token, sampling.prompt_logprobs)) % 1000)
+
+
 def alone(request):
     """Its prompt scores, its tokens and why it ends."""
     sampling, tokens, slots, prompt_scores = request.sampling, list(request.prompt), [], []
@@ -34,7 +38,8 @@ def alone(request):
         slots.append(slot(slots, tokens[len(slots)]))
         token, logprob = predict(slots, sampling.seed)
         if len(slots) < len(request.prompt):
-            prompt_scores += [logprob] if sampling.prompt_logprobs is not None else []
+            if sampling.prompt_logprobs is not None:
+                prompt_scores.append(prompt_score(slots, tokens[len(slots)], sampling))
             continue
         tokens.append(token)
         output = tokens[len(request.prompt) :]
@@ -94,6 +99,8 @@ class FakeRank:
                         assert chunk.masks[position + 1 - known] == bytes([drawn]), "a stale mask"
                     tokens.append(token)
                     going = guessed[position + 1 : position + 2] == [token]
+                else:
+                    logprob = prompt_score(slots, tokens[position + 1], admission.sampling)
                 outcome.scores.append(Score(tokens[position + 1], logprob))
         return outcome
 
@@ -107,7 +114,7 @@ def random_request(rng, number, prefixes):
         TOKENS,
         eos_token_ids=(EOS,),
         ignore_eos=rng.random() < 0.5,
-        prompt_logprobs=rng.choice([None, None, None, 0]),
+        prompt_logprobs=rng.choice([None, None, None, 0, 0, 1]),
     )
     return Request(number, prompt, sampling, rng.choice(["", "", "salt"]))
 
@@ -145,7 +152,7 @@ def simulate(seed, scheduler_type=Scheduler):
             scheduler.abort(aborted := rng.choice(list(live)))
             del live[aborted]
         if rng.random() < 0.01:
-            scheduler.pool.forget_prefixes()
+            scheduler.forget_prefixes()
         while step := scheduler.schedule():
             flying = {c.request for s, _ in flights for c in s.chunks if scheduler.counts(s, c)}
             assert min(live) in {*flying, step.chunks[0].request}, "the oldest did not advance"

@@ -115,7 +115,7 @@ def test_samples_send_their_prompt_and_lists_once():
     received = list(sharing.filled(msgspec.msgpack.decode(sent, type=list[Request])))
     assert received == requests
 
-    scheduler = Scheduler(Limits(10**5, 4, 256, 10**6))
+    scheduler = Scheduler(Limits(10**5, 4, 256, 10**6, prefix_caching=False))
     for request in received[:128]:
         scheduler.add(request)
     admitted = scheduler.schedule().admitted

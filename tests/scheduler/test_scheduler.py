@@ -9,7 +9,7 @@ from lockstep.scheduler.drafts import Drafter, Speculation
 from lockstep.scheduler.messages import Request, Sampling
 from lockstep.scheduler.scheduler import Limits, Scheduler
 from lockstep.scheduler.seeds import SEED_LIMIT, Seeds
-from tests.scheduler.simulator import FakeRank
+from tests.scheduler.simulator import FakeRank, alone
 
 LIMITS = Limits(blocks=64, block_size=4, max_requests=4, token_budget=8)
 
@@ -28,6 +28,24 @@ def test_a_salt_keeps_prefixes_apart():
         scheduler.add(Request(0, [1] * 12, Sampling(0, 1, 4), salt))
         cached.append(run(scheduler, rank)[-1].cached_tokens)
     assert cached == [0, 0, 0, 8]
+
+
+@pytest.mark.parametrize("asked", [None, 1])
+def test_endings_that_arrive_together_compute_their_shared_blocks_once(asked):
+    limits = Limits(blocks=64, block_size=4, max_requests=8, token_budget=200)
+    scheduler, rank, rows = Scheduler(limits), FakeRank(limits), []
+    prompts = [[1] * 21 + [ending] * 2 for ending in range(4)] + [[2] * 9]
+    requests = [
+        Request(at, prompt, Sampling(0, 1, 4, prompt_logprobs=asked))
+        for at, prompt in enumerate(prompts)
+    ]
+    for request in requests:
+        scheduler.add(request)
+    while step := scheduler.schedule():
+        rows.append([chunk.count for chunk in step.chunks])
+        for update in scheduler.finish(step, rank.run(step)):
+            assert [s.logprob for s in update.prompt_scores] == alone(requests[update.request])[0]
+    assert rows == [[23, 9], [3, 3, 3]]
 
 
 def test_the_least_recently_used_prefix_is_evicted_and_spare_blocks_go_first():

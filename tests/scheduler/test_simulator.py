@@ -1,6 +1,6 @@
 import pytest
 
-from lockstep.scheduler import request_state
+from lockstep.scheduler import prefixes, request_state
 from lockstep.scheduler.block_pool import BlockPool, block_hash
 from lockstep.scheduler.request_state import RequestState
 from lockstep.scheduler.scheduler import Scheduler
@@ -69,6 +69,11 @@ def the_preempted_go_to_the_back(patch):
     patch.setattr(Scheduler, "_make_room", wrong)
 
 
+def scores_forget_the_next_token(patch):
+    key = prefixes._key
+    patch.setattr(prefixes, "_key", lambda *arguments: (k := key(*arguments))[:1] + k[2:])
+
+
 def steps_follow_drafts(patch):
     complete = Scheduler._complete
     patch.setattr(Scheduler, "_complete", lambda *arguments: complete(*arguments) and False)
@@ -98,6 +103,7 @@ def a_token_past_the_last_is_fed(patch):
         wrong_drafts_count_as_computed,
         failed_chunks_enter_the_cache,
         the_preempted_go_to_the_back,
+        scores_forget_the_next_token,
         steps_follow_drafts,
         steps_follow_masks,
         a_token_past_the_last_is_fed,

@@ -38,6 +38,8 @@ class Sequence:
             sampling.presence_penalty,
             *(0, sampling.top_k, -1, self.alternatives(self.prompt_length), sampling.vocabulary),
             *(-1, 0, 0, 0, 0),
+            sampling.logprobs_mode.startswith("processed"),
+            sampling.logprobs_mode.endswith("logits"),
         )
         self.row = np.array(settings, ROW).tobytes()
         """The sampler's settings for a draw, but for its index, mask, edits and bans."""

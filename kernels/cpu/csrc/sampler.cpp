@@ -74,23 +74,47 @@ class RowSampler {
     const int32_t token = row_.target >= 0 ? row_.target : choose();
     if (token < 0) return token;
 
-    kernels_.shares(raw_, op_.width, raw.max, shares_);
-    const float log_sum = log_total(kernels_.total_weight(shares_, op_.width));
-    const auto logprob = [&](float logit) { return (logit - raw.max) - log_sum; };
-    op_.logprobs[at_] = logprob(raw_[token]);
-    if (row_.alternatives < 0) return token;
-
-    op_.ranks[at_] = rank(token);
-    const std::span<Candidate> top = best(raw_, std::min(row_.alternatives, count_));
-    std::sort(top.begin(), top.end(), ranks_before);
-    for (size_t i = 0; i < top.size(); ++i) {
-      op_.top_tokens[at_ * op_.most_alternatives + i] = top[i].token;
-      op_.top_logprobs[at_ * op_.most_alternatives + i] = logprob(top[i].logit);
+    if (row_.processed && row_.target < 0) {
+      complete_processed();
+      report(token, logits_, kernels_.extremes(logits_, op_.width).max);
+    } else {
+      report(token, raw_, raw.max);
     }
     return token;
   }
 
  private:
+  void report(int32_t token, const float* logits, float max) {
+    kernels_.shares(logits, op_.width, max, shares_);
+    const float log_sum = log_total(kernels_.total_weight(shares_, op_.width));
+    const auto score = [&](float logit) {
+      return row_.as_logits ? logit : (logit - max) - log_sum;
+    };
+    op_.logprobs[at_] = score(logits[token]);
+    if (row_.alternatives < 0) return;
+
+    op_.ranks[at_] = rank(logits, token);
+    const std::span<Candidate> top = best(logits, std::min(row_.alternatives, count_));
+    std::sort(top.begin(), top.end(), ranks_before);
+    for (size_t i = 0; i < top.size(); ++i) {
+      op_.top_tokens[at_ * op_.most_alternatives + i] = top[i].token;
+      op_.top_logprobs[at_ * op_.most_alternatives + i] = score(top[i].logit);
+    }
+  }
+
+  // After `choose`: masks what the cuts left no weight, and adds the padding ids.
+  void complete_processed() {
+    const bool cuts = row_.temperature != 0 &&
+                      (row_.min_weight > 0 || row_.top_p || (row_.top_k > 0 && row_.top_k < count_));
+    for (int i = 0; cuts && i < count_; ++i)
+      if (weight_of(shares_[i]) == 0) logits_[i] = kMasked;
+    const float temperature = row_.temperature != 0 ? row_.temperature : 1;
+    for (int i = count_; i < op_.width; ++i) {
+      const float logit = raw_[i] / temperature;
+      logits_[i] = cuts || row_.mask >= 0 || std::isinf(logit) ? kMasked : logit;
+    }
+  }
+
   int32_t choose() {
     adjust();
     const float top = kernels_.extremes(logits_, count_).max;
@@ -208,11 +232,11 @@ class RowSampler {
     return token;
   }
 
-  int32_t rank(int32_t token) const {
-    const float logit = raw_[token];
+  int32_t rank(const float* logits, int32_t token) const {
+    const float logit = logits[token];
     int32_t rank = 1;
-    for (int i = 0; i < std::min(token, count_); ++i) rank += raw_[i] >= logit;
-    for (int i = token; i < count_; ++i) rank += raw_[i] > logit;
+    for (int i = 0; i < std::min(token, count_); ++i) rank += logits[i] >= logit;
+    for (int i = token; i < count_; ++i) rank += logits[i] > logit;
     return rank;
   }
 

@@ -11,6 +11,7 @@ struct SampleRow {
   float temperature, repetition, frequency, presence;
   int32_t index, top_k, target, alternatives, vocabulary, mask;
   int32_t edits_begin, edits_end, bans_begin, bans_end;
+  int32_t processed, as_logits;
 };
 
 struct Edit {

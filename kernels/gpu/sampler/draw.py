@@ -82,7 +82,7 @@ def _draw_from_list(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """`total` is the whole row's weight. What is kept is every token above the key `edge`, and the
-    first `ties` of those at it."""
+    first `ties` of those at it. It returns both beside the token."""
     lane = tl.arange(0, BLOCK)
     edge, ties, tie_weight = -r.BEYOND, tl.zeros((), tl.int64), tl.zeros((), tl.int64)
     if p.has_top_k(row):
@@ -99,7 +99,7 @@ def _draw_from_list(
         ties = (goal - above + tie_weight - 1) // tie_weight
         total = above + ties * tie_weight
 
-    point, token, start = _point(row, total), -1, 0
+    point, token, start, all_ties = _point(row, total), -1, 0, ties
     while (token < 0) & (start < count):
         ids, key, weight = _listed(logits, width, start + lane, count)
         weight, tied = tl.where(key > edge, weight, 0), (key == edge).to(tl.int32)
@@ -110,7 +110,57 @@ def _draw_from_list(
             beyond = (tl.cumsum(weight, 0) > point) & (start + lane < count)
             token = tl.min(tl.where(beyond, ids, r.BEYOND))
         point, ties, start = point - passed, ties - kept, start + BLOCK
-    return token
+    return token, edge, all_ties
+
+
+@inline
+def _complete_processed(
+    row: tl.tensor,
+    raw: tl.tensor,
+    logits: tl.tensor,
+    width: tl.tensor,
+    edge: tl.tensor,
+    ties: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Masks the edited logits that the cuts left no weight, and adds the padding ids'.
+
+    Returns the row's largest, and its total weight.
+    """
+    lane, count = tl.arange(0, BLOCK), tl.load(row + r.VOCABULARY)
+    temperature = r.float_at(row + r.TEMPERATURE)
+    asked = (r.wide_at(row + r.MIN_WEIGHT) | r.wide_at(row + r.TOP_P)) != 0
+    cuts = (temperature != 0) & (asked | p.has_top_k(row))
+    padded = (tl.load(row + r.MASK) < 0) & (cuts == 0)
+    tops = tl.full((BLOCK,), -INFINITY, tl.float32)
+    tl.debug_barrier()
+    for base in range(0, width, BLOCK):
+        at = base + lane
+        logit = tl.load(logits + at, at < count, -INFINITY)
+        if cuts:
+            key = r.key_of(logit)
+            tied = (key == edge).to(tl.int32)
+            kept = (key > edge) | ((tied != 0) & (tl.cumsum(tied, 0) <= ties))
+            weight = r.weight_of(tl.load(logits + width + at, at < count, 0.0))
+            logit = tl.where(kept & (weight > 0), logit, -INFINITY)
+            ties -= tl.sum(tied)
+        padding = tl.load(raw + at, padded & (at >= count) & (at < width), -INFINITY)
+        padding = tl.div_rn(padding, tl.where(temperature != 0, temperature, 1.0))
+        logit = tl.where(is_finite(padding), padding, logit)
+        tl.store(logits + at, logit, at < width)
+        tops = tl.maximum(tops, logit)
+    tl.debug_barrier()
+    top, total = tl.max(tops), tl.zeros((), tl.int64)
+    for base in range(0, width, BLOCK):
+        logit = tl.load(logits + base + lane, base + lane < width, -INFINITY)
+        total += tl.sum(r.weight_of(exp(logit - top)))
+    return top, total
+
+
+@inline
+def _score(row: tl.tensor, logit: tl.tensor, top: tl.tensor, log_total: tl.tensor) -> tl.tensor:
+    score = tl.where(tl.load(row + r.AS_LOGITS) != 0, logit, logit - top - log_total)
+    return score.to(tl.int32, bitcast=True)
 
 
 @inline
@@ -129,7 +179,7 @@ def _log_total(total: tl.tensor) -> tl.tensor:
 @inline
 def _rank(
     row: tl.tensor,
-    raw: tl.tensor,
+    shown: tl.tensor,
     out: tl.tensor,
     token: tl.tensor,
     top: tl.tensor,
@@ -139,9 +189,9 @@ def _rank(
 ) -> None:
     """The token's rank and the alternatives, in a pass for each."""
     lane, count = tl.arange(0, BLOCK), tl.load(row + r.VOCABULARY)
-    own, ahead = tl.load(raw + token), tl.zeros((BLOCK,), tl.int32)
+    own, ahead = tl.load(shown + token), tl.zeros((BLOCK,), tl.int32)
     for base in range(0, count, BLOCK):
-        logit = tl.load(raw + base + lane, base + lane < count, -INFINITY)
+        logit = tl.load(shown + base + lane, base + lane < count, -INFINITY)
         ahead += tl.where(base + lane < token, logit >= own, logit > own).to(tl.int32)
     tl.store(out + 2, tl.sum(ahead) + 1)
     before = tl.full((), -r.LAST, tl.int64)
@@ -149,12 +199,12 @@ def _rank(
         best = tl.full((BLOCK,), r.LAST, tl.int64)
         for base in range(0, count, BLOCK):
             at = base + lane
-            standing = r.standing_of(tl.load(raw + at, at < count, -INFINITY), at)
+            standing = r.standing_of(tl.load(shown + at, at < count, -INFINITY), at)
             best = tl.where(standing < before, tl.maximum(best, standing), best)
         before = tl.max(best)
-        logprob = tl.load(raw + r.token_of(before)) - top - log_total
+        score = _score(row, tl.load(shown + r.token_of(before)), top, log_total)
         tl.store(out + 3 + nth, r.token_of(before))
-        tl.store(out + 3 + most + nth, logprob.to(tl.int32, bitcast=True))
+        tl.store(out + 3 + most + nth, score)
 
 
 @kernel("settings most")
@@ -174,6 +224,8 @@ def finish(
     logits, token = scratch + nth * 3 * width, tl.load(row + r.TARGET)
     raw_top = p.best_of(facts + p.RAW_BEST, width, BLOCK, PIECES)[1]
     best, top = p.best_of(facts + p.BEST, width, BLOCK, PIECES)
+    processed = (token < 0) & (tl.load(row + r.PROCESSED) != 0)
+    edge, ties = tl.full((), -r.BEYOND, tl.int32), tl.zeros((), tl.int64)
     if raw_top == INFINITY:
         token = tl.full((), r.NOT_FINITE, tl.int32)
     elif p.draws(row, top):
@@ -183,14 +235,19 @@ def finish(
             token = _draw_from_all(row, logits + width, totals, BLOCK)
         else:
             count = tl.sum(p.of_pieces(facts + p.COUNTS + level, width, 0, BLOCK, PIECES))
-            token = _draw_from_list(
+            token, edge, ties = _draw_from_list(
                 row, logits, width, count.to(tl.int32), tl.sum(totals), top, BLOCK
             )
     elif token < 0:
         token = tl.where(is_finite(top), best, r.NOTHING_TO_DRAW)
     tl.store(out, token)
     if token >= 0:
-        log_total = _log_total(tl.sum(p.of_pieces(facts + p.RAW_WEIGHT, width, 0, BLOCK, PIECES)))
-        tl.store(out + 1, (tl.load(raw + token) - raw_top - log_total).to(tl.int32, bitcast=True))
+        shown, top = raw, raw_top
+        total = tl.sum(p.of_pieces(facts + p.RAW_WEIGHT, width, 0, BLOCK, PIECES))
+        if processed:
+            top, total = _complete_processed(row, raw, logits, width, edge, ties, BLOCK)
+            shown = logits
+        log_total = _log_total(total)
+        tl.store(out + 1, _score(row, tl.load(shown + token), top, log_total))
         if tl.load(row + r.ALTERNATIVES) >= 0:
-            _rank(row, raw, out, token, raw_top, log_total, most, BLOCK)
+            _rank(row, shown, out, token, top, log_total, most, BLOCK)

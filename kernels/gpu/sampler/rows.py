@@ -21,6 +21,7 @@ REPETITION, FREQUENCY, PRESENCE = _words(sampling.ROW, "repetition frequency pre
 TARGET, ALTERNATIVES = _words(sampling.ROW, "target alternatives")
 EDITS_BEGIN, EDITS_END = _words(sampling.ROW, "edits_begin edits_end")
 BANS_BEGIN, BANS_END = _words(sampling.ROW, "bans_begin bans_end")
+PROCESSED, AS_LOGITS = _words(sampling.ROW, "processed as_logits")
 TOKEN, BIAS, SEEN, COUNT = _words(sampling.EDIT, "token bias seen count")
 NOT_FINITE = tl.constexpr(sampling.NOT_FINITE)
 NOTHING_TO_DRAW = tl.constexpr(sampling.NOTHING_TO_DRAW)

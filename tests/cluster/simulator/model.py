@@ -21,7 +21,7 @@ def undisturbed(request):
         if position + 1 >= len(prompt):
             scores.append(Score(token, logprob))
         elif sampling.prompt_logprobs is not None:
-            scores.append(Score(prompt[position + 1], logprob))
+            scores.append(Score(prompt[position + 1], predict(state, 0)[1]))
     return scores
 
 
@@ -63,6 +63,8 @@ class Ranks:
                 if position + 1 >= known:
                     tokens.append(token)
                     going = guessed[position + 1 : position + 2] == [token]
+                else:
+                    logprob = predict(state, 0)[1]
                 scores.append(Score(tokens[position + 1], logprob))
         # As in the real model, the digest depends on the chunk's bounds and on the device.
         return Outcome(scores, hidden_digest=hash((state, chunk.count, self.salt)) % (1 << 63))
