@@ -4,13 +4,17 @@ import asyncio
 import atexit
 import itertools
 import threading
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
 from lockstep.api.config.engine_args import EngineArgs
+from lockstep.api.controls.calls import AsyncControls
+from lockstep.api.controls.operations import Operation
 from lockstep.api.engine import LLMEngine, refuse_lacking
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.request.inputs import PromptType, plain_prompt
@@ -23,14 +27,15 @@ from lockstep.scheduler.sampling_params import SamplingParams
 _WATCH_SECONDS = 0.5
 
 
-class AsyncLLM:
+class AsyncLLM(AsyncControls):
     def __init__(self, engine_args: EngineArgs) -> None:
         self.engine = LLMEngine(engine_args, serving=True)
-        self.model_config, self.fingerprint = self.engine.model_config, self.engine.fingerprint
-        self.tokenizer = self.engine.tokenizer
+        super().__init__(self.engine, self._await_operation)
+        self.model_config, self.tokenizer = self.engine.model_config, self.engine.tokenizer
         self.dead_error: Exception | None = None
         self._status = self.engine.status()
         self._queues: dict[str, OutputQueue] = {}  # the engine's thread's own
+        self._under_way: deque[tuple[Operation, Future[None]]] = deque()  # and so are these
         self._groups = itertools.count(1)
         self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._lock, self._stopping = threading.Lock(), False
@@ -41,6 +46,10 @@ class AsyncLLM:
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, usage_context: object = None) -> Self:
         return cls(engine_args)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.engine.fingerprint
 
     async def generate(
         self,
@@ -91,7 +100,9 @@ class AsyncLLM:
         names = plain.request_ids(request_id)
         self._call(lambda: self._forward(self.engine.abort(names)))
 
-    async def reset_prefix_cache(self) -> bool:
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
         self._call(self.engine.reset_prefix_cache)
         return True
 
@@ -125,6 +136,23 @@ class AsyncLLM:
                 raise self.dead_error
             self._calls.put(call)
         self.engine.wake()
+
+    def _await_operation(self, operation: Operation) -> None:
+        done: Future[None] = Future()
+        self._call(partial(self._under_way.append, (operation, done)))
+        done.result()
+
+    def _advance_operations(self) -> None:
+        while self._under_way:
+            operation, done = self._under_way[0]
+            try:
+                next(operation)
+                return
+            except StopIteration:
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+            self._under_way.popleft()
 
     def _add(self, queue: OutputQueue) -> None:
         try:
@@ -160,6 +188,7 @@ class AsyncLLM:
         try:
             while not self._stopping:
                 self._run_calls()
+                self._advance_operations()
                 outputs = self.engine.poll(_WATCH_SECONDS)
                 self._status = self.engine.status()
                 self._forward(outputs)
@@ -173,6 +202,9 @@ class AsyncLLM:
         for queue in self._queues.values():
             queue.fail(error)
         self._queues.clear()
+        for operation, done in self._under_way:
+            operation.close()
+            done.set_exception(error)
 
 
 AsyncLLMEngine = AsyncLLM

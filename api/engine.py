@@ -5,13 +5,19 @@ import logging
 import os
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from datetime import datetime
+from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import Any, Self
 
 from msgspec.structs import replace
 
 from lockstep.api.config.engine_args import EngineArgs
 from lockstep.api.config.model_config import ModelConfig
+from lockstep.api.controls.calls import Controls
+from lockstep.api.controls.operations import Operation, Operations
+from lockstep.api.controls.transfer import Transfer
 from lockstep.api.identity import Identities
 from lockstep.api.outputs import Origin, RequestOutput
 from lockstep.api.request.answer import Answer, Sample
@@ -27,6 +33,7 @@ from lockstep.cluster.kinds import requests_per_step
 from lockstep.cluster.model import find_model
 from lockstep.cluster.replica.blueprint import Profile
 from lockstep.cluster.start import deploy
+from lockstep.cluster.weights.updates import Staging, most_bytes
 from lockstep.scheduler import plain
 from lockstep.scheduler.messages import Request, Update
 from lockstep.scheduler.sampling_params import SamplingParams
@@ -65,7 +72,7 @@ def _close(deployment: Deployment, owner: int) -> None:
         deployment.close()
 
 
-class LLMEngine:
+class LLMEngine(Controls):
     """One thread uses it at a time, though any may call `prepare`, `chat.render` and `wake`."""
 
     def __init__(self, engine_args: EngineArgs, *, serving: bool = False) -> None:
@@ -105,6 +112,14 @@ class LLMEngine:
         self._backlog = Backlog(requests_per_step(args))
         self._answers: dict[str, Answer] = {}
         self._samples: dict[int, tuple[Answer, Sample]] = {}
+        self._not_begun: dict[str, list[Request]] = {}  # while `operations` admits none
+        self._unread: list[RequestOutput] = []  # from steps that an operation ran
+
+        # A cycle would keep the ranks of an engine that is dropped until a garbage collection.
+        self.operations = Operations(weakref.proxy(self), self._deployment)
+        self.weight_version = "default"
+        self.new_staging = partial(Staging, args, model, profile.identity)
+        self.transfer = Transfer(self.new_staging, args.weight_transfer_timeout)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, usage_context: object = None) -> Self:
@@ -149,11 +164,11 @@ class LLMEngine:
         most = min(request.sampling.max_tokens, self._room(request))
         sampling = replace(request.sampling, max_tokens=most, engine_stops=answer.engine_stops)
         prompt = list(request.prompt)  # The caller is given the other, and may change it.
-        submit = self._backlog.add if group else self._router.submit
+        requests = self._not_begun[request_id] = []
         for sample in samples:
             self._samples[sample.id] = answer, sample
             sampling = replace(sampling, seed=sample.seed % (1 << 64))
-            submit(
+            requests.append(
                 Request(
                     sample.id,
                     prompt,
@@ -161,10 +176,17 @@ class LLMEngine:
                     request.cache_salt,
                     claim=request.claim,
                     group=group,
-                ),
-                request_id,
+                )
             )
             sampling = replace(sampling, prompt_logprobs=None)  # Only the first need score it.
+        self._begin()
+
+    def _begin(self) -> None:
+        if self._not_begun and self.operations.admits:
+            waiting, self._not_begun = self._not_begun, {}
+            for name, requests in waiting.items():
+                for request in requests:
+                    (self._backlog.add if request.group else self._router.submit)(request, name)
 
     def set_stalled(self, group: int, stalled: bool) -> None:
         """While nobody reads a group's answers, they give way to all others."""
@@ -179,6 +201,7 @@ class LLMEngine:
         """As `abort_request`, and returns each request's last output."""
         outputs: list[RequestOutput] = []
         for name in plain.request_ids(request_ids):
+            self._not_begun.pop(name, None)
             if answer := self._answers.pop(name, None):
                 for sample in answer.samples:
                     if self._samples.pop(sample.id, None):
@@ -190,11 +213,17 @@ class LLMEngine:
 
     def step(self) -> list[RequestOutput]:
         """Wait for the next step, and return an output for each request that it advanced."""
-        return self.poll(None) if self._answers else []
+        runs = self._answers and self.operations.admits
+        return self.poll(None) if runs or self._unread else []
 
     def poll(self, timeout: float | None) -> list[RequestOutput]:
         """As `step`, but waits for `wake` or `timeout` even when idle, watching the ranks."""
+        unread, self._unread = self._unread, []
+        return unread or self._poll(timeout)
+
+    def _poll(self, timeout: float | None) -> list[RequestOutput]:
         advanced: dict[str, Answer] = {}
+        self._begin()
         self._submit_due()
         for update in self._deployment.poll(timeout):
             if update.request not in self._samples:
@@ -236,11 +265,52 @@ class LLMEngine:
         )
         return replace(update, finish_reason="error", error=error, code="cache_too_small")
 
+    @property
+    def _controlled(self) -> Self:
+        return self
+
+    def _operate(self, operation: Operation) -> None:
+        with closing(operation):
+            for _ in operation:
+                self._unread += self._poll(None)
+
+    @cached_property
+    def most_update_bytes(self) -> int:
+        return most_bytes(self._deployment.blueprint.setup.spec)
+
+    def has_begun_requests(self) -> bool:
+        return len(self._answers) > len(self._not_begun)
+
+    def abort_begun(self) -> None:
+        """The next step gives their last outputs."""
+        self._unread += self.abort([name for name in self._answers if name not in self._not_begun])
+
+    def fingerprint_with(self, weights: str) -> str:
+        return replace(self.identity, weights=weights).fingerprint(self.preparer.vocabulary)
+
+    def take_identity(self) -> None:
+        """After an update, which no request has outlasted but those that wait to begin."""
+        self.identity = self._deployment.profile.identity
+        self.fingerprint = self.fingerprint_with(self.identity.weights)
+        for name in self._not_begun:
+            self._answers[name].move_to(self.fingerprint, self.identity)
+        logger.info("the weights are updated; the fingerprint is %s", self.fingerprint)
+
+    @property
+    def model_executor(self) -> SimpleNamespace:
+        """The way by which TRL reaches vLLM's weights in its own process."""
+
+        def reload_weights(weights_iterator: Any, is_checkpoint_format: bool = True) -> None:
+            self.update_weights(weights_iterator)
+
+        runner = SimpleNamespace(reload_weights=reload_weights)
+        return SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner))
+
     def wake(self) -> None:
         self._deployment.wake()
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._answers)
+        return bool(self._answers or self._unread)
 
     def get_num_unfinished_requests(self) -> int:
         return len(self._answers)
@@ -251,18 +321,23 @@ class LLMEngine:
     def get_model_config(self) -> ModelConfig:
         return self.model_config
 
-    def reset_prefix_cache(self) -> bool:
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Running requests need no reset, since they would compute the same again."""
         self._router.reset_prefix_cache()
         self._deployment.flush()
         return True
 
     def status(self) -> Status:
-        status = self._deployment.status()
-        return replace(status, queued=status.queued + self._backlog.held)
+        status, waiting = self._deployment.status(), sum(map(len, self._not_begun.values()))
+        return replace(status, queued=status.queued + self._backlog.held + waiting)
 
     def shutdown(self) -> None:
         """End the ranks and free their memory. This also happens at exit."""
         self._finalizer()
+        if transfer := vars(self).get("transfer"):
+            transfer.leave()
 
 
 def _nth_seed(seed: int, index: int) -> int:

@@ -10,6 +10,8 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from lockstep.api.config.engine_args import EngineArgs
+from lockstep.api.controls.calls import Controls
+from lockstep.api.controls.operations import Operation
 from lockstep.api.engine import LLMEngine, refuse_lacking
 from lockstep.api.identity import on_one_day
 from lockstep.api.outputs import CompletionOutput, FailedRequestsError, RequestOutput
@@ -40,14 +42,29 @@ def _as_batch(prompts: Any) -> list[Any]:
     return [batch] if batch and all(isinstance(item, Integral) for item in batch) else batch
 
 
-class LLM:
+class LLM(Controls):
     """A model on its ranks. It takes the arguments of `EngineArgs`."""
 
     def __init__(self, model: str | PathLike[str], **arguments: Any) -> None:
         self.llm_engine = LLMEngine(EngineArgs(model, **arguments))
         self.model_config = self.llm_engine.model_config
-        self.fingerprint = self.llm_engine.fingerprint
         self._names, self._lock = map(str, itertools.count()), threading.RLock()
+
+    @property
+    def fingerprint(self) -> str:
+        return self.llm_engine.fingerprint
+
+    @property
+    def _controlled(self) -> LLMEngine:
+        return self.llm_engine
+
+    def _operate(self, operation: Operation) -> None:
+        with self._lock:
+            self.llm_engine._operate(operation)
+
+    def _refuse_if_asleep(self) -> None:
+        if self.is_sleeping():
+            raise ValueError("the engine is asleep; call wake_up() first")
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -157,6 +174,7 @@ class LLM:
 
         results: dict[str, RequestOutput | None] = {}
         with self._lock:
+            self._refuse_if_asleep()
             try:
                 for prompt, own in zip(batch, each, strict=True):
                     results[name := next(self._names)] = None
@@ -215,6 +233,7 @@ class LLM:
         from lockstep.api.verify import verify
 
         with self._lock:
+            self._refuse_if_asleep()
             return list(verify(saved, self.llm_engine.args, self.llm_engine))
 
     def get_tokenizer(self) -> Any:
@@ -223,7 +242,9 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         return SamplingParams(**self.model_config.get_diff_sampling_param())
 
-    def reset_prefix_cache(self) -> bool:
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
         with self._lock:
             return self.llm_engine.reset_prefix_cache()
 

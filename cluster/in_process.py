@@ -20,9 +20,8 @@ from lockstep.cluster.replica.driver import Driver
 from lockstep.cluster.replica.wire import Load
 from lockstep.cluster.settings import Settings
 from lockstep.kernels import host
-from lockstep.scheduler.messages import Reply, Step, Update
+from lockstep.scheduler.messages import Holding, Reply, Step, Update
 from lockstep.workers.collectives import Alone
-from lockstep.workers.step.runner import Runner
 from lockstep.workers.worker import Seat, Worker
 
 _RARELY = 1000
@@ -31,8 +30,8 @@ _RARELY = 1000
 class OwnRank:
     """A driver's `Ranks`, when its one rank is in the same thread."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._runner = worker, worker.runner
         self._replies: deque[Reply] = deque()
 
     def send(self, step: Step) -> None:
@@ -40,6 +39,9 @@ class OwnRank:
 
     def receive(self, in_flight: Sequence[Step]) -> list[Reply]:
         return [self._replies.popleft() if self._replies else self._runner.finish()]
+
+    def hold(self, holding: Holding) -> list[str]:
+        return [self._worker.hold(holding)]
 
 
 class InProcess(Deployment):
@@ -70,7 +72,7 @@ class InProcess(Deployment):
     def _start_driver(self) -> None:
         worker = self._worker.result()
         worker.forget_requests()
-        self._driver = Driver(self.profile.limits, OwnRank(worker.runner), [str(self._host)])
+        self._driver = Driver(self.profile.limits, OwnRank(worker), [str(self._host)])
         self.router.reclaim(0)
         self.router.open(0, self.profile.limits)
 
@@ -83,12 +85,18 @@ class InProcess(Deployment):
             self._start_driver()
             raise
         self._load = report.load
-        if not self.router and self._woken.wait(timeout):
+        if report.held:
+            self.router.confirm(0, report.held[0])
+        elif self._is_idle() and self._woken.wait(timeout):
             self._woken.clear()
         updates, in_order = self.router.deliver(report.updates)
         if not in_order:  # Ctrl-C landed between a step and its delivery.
             self._start_driver()
         return updates
+
+    def _is_idle(self) -> bool:
+        router = self.router
+        return router.settled and (not router or router.paused or router.holding.asleep)
 
     def flush(self) -> None:
         for _, command in () if self.error else self.router.commands():

@@ -3,6 +3,8 @@
 import logging
 from abc import ABC, abstractmethod
 
+from msgspec.structs import replace
+
 from lockstep.cluster.arithmetic import choose_arithmetic
 from lockstep.cluster.devices import Device
 from lockstep.cluster.errors import ClusterError
@@ -12,7 +14,8 @@ from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.model import Model
 from lockstep.cluster.replica.blueprint import Blueprint, Profile
 from lockstep.cluster.settings import Settings
-from lockstep.scheduler.messages import Update
+from lockstep.cluster.weights.updates import StagedVersion
+from lockstep.scheduler.messages import Holding, Staged, Update
 from lockstep.workers.worker import WorkerSetup
 
 logger = logging.getLogger("lockstep")
@@ -56,6 +59,7 @@ class Deployment(ABC):
         """Each replica's."""
         self.error: Exception | None = None
         """Why it can no longer serve."""
+        self._version: StagedVersion | None = None
 
     @property
     def blueprint(self) -> Blueprint:
@@ -86,9 +90,37 @@ class Deployment(ABC):
             raise self.error
         return self._poll(timeout)
 
+    def update(self, version: StagedVersion) -> None:
+        """From now on, requests run on these weights, whatever befalls a replica.
+
+        No replica may have a request. Each is ready again once the router is `settled`.
+        """
+        staged, old = self._offer(version), self._version
+        identity = replace(self.profile.identity, weights=staged.digest, model_result="")
+        self._version, self.profile = version, replace(self.profile, identity=identity)
+        holding = self.router.holding
+        self.router.hold(Holding(holding.number + 1, staged, holding.asleep))
+        self._updated(staged)
+        if old:
+            old.close()
+
+    def set_asleep(self, asleep: bool) -> None:
+        holding = self.router.holding
+        self.router.hold(Holding(holding.number + 1, holding.staged, asleep))
+        self.flush()
+
+    def _offer(self, version: StagedVersion) -> Staged:
+        """Puts the weights within the ranks' reach."""
+        return version.staged
+
+    def _updated(self, staged: Staged) -> None:
+        self.flush()
+
     def close(self) -> None:
         self.error = self.error or ClusterError("the engine has been shut down")
         self._close()
+        if self._version:
+            self._version.close()
 
     @abstractmethod
     def flush(self) -> None:

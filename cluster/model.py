@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.settings import Settings
-from lockstep.workers.loading.identity import Identity, config_digest, grammar_engine
+from lockstep.workers.loading.identity import Identity, cache_folder, config_digest, grammar_engine
 from lockstep.workers.loading.source import ModelSource, read_bytes, read_json
 from lockstep.workers.model.families import read_config
 from lockstep.workers.model.overrides import overridden, replaced
@@ -22,6 +22,7 @@ __all__ = [
     "Model",
     "ModelError",
     "ModelSource",
+    "cache_folder",
     "find_model",
     "grammar_engine",
     "in_units",
@@ -63,6 +64,14 @@ class Model:
         return fullest
 
 
+def spec_of(config: dict[str, Any], settings: Settings) -> tuple[dict[str, Any], ModelSpec, int]:
+    """The config as the settings change it, its spec, and the longest context."""
+    apply = replaced if settings.load_as_v1 else overridden
+    config = apply(config, settings.hf_overrides or {})
+    spec, longest = read_config(config)
+    return config, with_setting(spec, config, settings.quantization), longest
+
+
 def find_model(settings: Settings) -> Model:
     """Reads only the config."""
     if not settings.model:
@@ -72,10 +81,7 @@ def find_model(settings: Settings) -> Model:
     if settings.load_as_v1:
         source = replace(source, ignores_tied_head=True)
     try:
-        apply = replaced if settings.load_as_v1 else overridden
-        config = apply(config, settings.hf_overrides or {})
-        spec, longest = read_config(config)
-        spec = with_setting(spec, config, settings.quantization)
+        config, spec, longest = spec_of(config, settings)
     except ModelError as error:
         raise ModelError(f"cannot run {settings.model!r}: {error}") from None
     for at, kind in enumerate(kinds_of(settings)):

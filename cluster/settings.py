@@ -198,3 +198,11 @@ class Settings:
         "What an answer's logprobs hold. The processed modes come after penalties, masks, the "
         "temperature and the cuts. No mode changes a token.",
     )
+    weight_staging_dir: str | None = setting(
+        None,
+        "Where the engine keeps the weights of an update, in a file without a name. By default, "
+        "the folder for temporary files.",
+    )
+    weight_transfer_timeout: Positive = setting(
+        300.0, "Seconds for which a trainer that sends weights through NCCL may be silent."
+    )

@@ -44,7 +44,7 @@ def quantised(stored: Stored, name: str) -> Quantised:
     def unpack(rows: range, columns: range) -> Codes:
         first, last = columns.start // form.block, -(-columns.stop // form.block)
         begin = first * form.block
-        own = stored[rows.start :: rows.step][: len(rows), begin : last * form.block]
+        own = stored[rows.start : rows.stop : rows.step, begin : last * form.block]
         part = quantise(own, form)
         scales = np.zeros((len(rows), -(-width // form.block)), part.scales.dtype)
         scales[:, first:last] = part.scales

@@ -146,3 +146,24 @@ class Reply(Struct, array_like=True):
     # In a pipeline, digests of the rows that came from the stage before and went to the next.
     received: int = 0
     sent: int = 0
+
+
+class Staged(Struct, frozen=True):
+    """Where ranks find weights that an update brought. The engine's process holds them."""
+
+    digest: str
+    path: str  # on the engine's host
+    stamp: tuple[int, ...]  # tells that file from whatever another host has at its path
+    address: str = ""  # for other hosts
+    key: bytes = b""  # a secret
+
+    def __repr__(self) -> str:
+        return f"Staged({self.digest:.16})"
+
+
+class Holding(Struct, frozen=True):
+    """What a rank is to have in memory. It changes only while no request runs."""
+
+    number: int = 0
+    staged: Staged | None = None  # or else the weights that the model has
+    asleep: bool = False  # with neither weights nor a cache

@@ -93,5 +93,5 @@ class Coming:
         """Whether the block that a request would compute first is on its way."""
         if index >= self._blocks(state) or state.request.claim is not None:
             return False
-        other = self._by_key.get(*self._own(state, [index]))
+        other = self._by_key.get(self._own(state, [index])[0])
         return other is not None and other.computed < (index + 1) * self._size

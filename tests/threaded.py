@@ -106,12 +106,15 @@ class ThreadedRanks:
             self._begun.pop(0).result()
         return [own.result()[0] for own in self.each(lambda rank, _: self._own[rank].receive([]))]
 
+    def hold(self, holding):
+        return [own.result() for own in self.each(lambda _, worker: worker.hold(holding))]
+
     def driver(self, budget=512, **limits):
         """A new one, with an empty prefix cache."""
         self.steps, self.most_in_flight, self._begun = [], 0, []
         for forgotten in self.each(lambda _, worker: worker.forget_requests()):
             forgotten.result()
-        self._own = [OwnRank(worker.runner) for worker in self.workers]
+        self._own = [OwnRank(worker) for worker in self.workers]
         size = self.workers[0].readiness.block_size
         limits = {"blocks": self.blocks, "max_requests": 64, "stages": self.stages} | limits
         hosts = [f"host-{rank}" for rank in range(len(self.workers))]

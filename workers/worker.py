@@ -10,15 +10,15 @@ from lockstep.kernels.checks import known_answer
 from lockstep.kernels.checks.extras import Extra
 from lockstep.kernels.grid import LARGEST_HEAD
 from lockstep.kernels.interface import Backend
-from lockstep.scheduler.messages import Reply, Step
+from lockstep.scheduler.messages import Holding, Reply, Staged, Step
 from lockstep.workers.collectives import Alone, Group, SharedMemoryGroup
-from lockstep.workers.loading.checkpoint import Checkpoint
-from lockstep.workers.loading.identity import Identity, config_digest, weights_digest
+from lockstep.workers.loading.identity import Identity, config_digest
 from lockstep.workers.loading.source import ModelSource
+from lockstep.workers.loading.versions import Fetch, Version, open_version
 from lockstep.workers.model.decoder import Decoder
 from lockstep.workers.model.sharding import Shard, stage_layers
 from lockstep.workers.model.spec import ModelError, ModelSpec
-from lockstep.workers.model.weights import load_weights
+from lockstep.workers.model.weights import NO_WEIGHTS, load_pieces, load_weights
 from lockstep.workers.pipeline import Links
 from lockstep.workers.startup.probe import extras_of, model_result
 from lockstep.workers.startup.sizing import cache_blocks, footprint
@@ -44,6 +44,7 @@ class WorkerSetup(Struct, frozen=True):
     arithmetic: int = 1
     stage_layers: tuple[int, ...] | None = None  # how many each stage has, in a pipeline
     expert_parallel: bool = False
+    staged: Staged | None = None  # in place of the source's weights
 
 
 class Seat(Struct, frozen=True):
@@ -100,12 +101,18 @@ def _refuse_misfits(setup: WorkerSetup, seat: Seat) -> None:
 
 class Worker:
     def __init__(
-        self, setup: WorkerSetup, group: Group, seat: Seat, links: Links | None = None
+        self,
+        setup: WorkerSetup,
+        group: Group,
+        seat: Seat,
+        links: Links | None = None,
+        fetch: Fetch | None = None,
     ) -> None:
         """`group` is the ranks of its own stage."""
         links, counts = links or Links(), setup.stage_layers or [len(setup.spec.layers)]
         layers = stage_layers(setup.spec, len(counts), counts)[links.stage]
         _refuse_misfits(setup, seat)
+        self._setup, self._links, self._fetch, self._blocks = setup, links, fetch, 0
         extras = extras_of(setup.spec)
         backend: Any = open_backend(seat, setup.arithmetic, extras)
         free, size, on_gpu = backend.free_memory(), backend.block_size, None
@@ -126,9 +133,7 @@ class Worker:
             return cache_blocks(needs, size, free, asked, _CPU_CACHE_SHARE, setup.least_blocks)
 
         blocks_beside(setup.spec)  # Refuse before anything is downloaded.
-        checkpoint = Checkpoint(setup.source.weight_files(), setup.spec)
-        if not setup.source.ignores_tied_head:
-            checkpoint.untie_if_head_differs()
+        checkpoint = self._open(setup.staged)
         # The config only forecasts the scales' type and act-order. A GPU audits the model itself.
         unchecked = [own for own in extras_of(checkpoint.spec) if own not in extras]
         if unchecked and not on_gpu:
@@ -136,7 +141,7 @@ class Worker:
         blocks = blocks_beside(checkpoint.spec)  # On a GPU, a measured peak replaces this below.
         shard = Shard(checkpoint.spec, group.rank, group.size, layers, setup.expert_parallel)
         weights = load_weights(checkpoint, shard, on_gpu.loader if on_gpu else backend)
-        digests = config_digest(checkpoint.spec), weights_digest(checkpoint, setup.arithmetic)
+        digests = config_digest(checkpoint.spec), checkpoint.digest()
         self.decoder = Decoder(shard, weights, backend, group, setup.max_length)
         self.runner = Runner(self.decoder)
         if on_gpu:
@@ -145,18 +150,71 @@ class Worker:
             from lockstep.workers.step.cpu_runner import CpuRunner
 
             self.runner = CpuRunner(self.decoder, backend)
-        of_model = ""
-        if setup.arithmetic == 2:
-            of_model = model_result(self.decoder, setup.max_length, links)
+        self._awake_with: tuple[Staged | None, str] | None = setup.staged, self._model_result()
+        """Whose weights it has, and their `model_result`. `None` unless it could run a step."""
         self.runner.join(links)
-        results = known_answer.ANSWERS[setup.arithmetic], of_model
+        results = known_answer.ANSWERS[setup.arithmetic], self._awake_with[1]
         identity = Identity(backend.arithmetic, backend.device_class, *digests, *results)
         faster_in_2 = setup.arithmetic == 1 and backend.faster_in_arithmetic_2()
         self.readiness = Readiness(identity, blocks, size, checkpoint.rounded_types, faster_in_2)
 
     def allocate(self, blocks: int) -> None:
         """On GPUs, all ranks must call this at the same time."""
+        self._blocks = blocks
         self.runner.allocate(blocks)
+
+    def hold(self, holding: Holding) -> str:
+        """Returns the `model_result` of the weights. All ranks must call this together.
+
+        If it is interrupted, it may be called again.
+        """
+        had, self._awake_with = self._awake_with, None
+        with self.runner.on_device():
+            if holding.asleep:
+                self._release()
+                return ""
+            if not (had and had[0] == holding.staged):
+                had = holding.staged, self._load(holding.staged, was_awake=had is not None)
+        self._awake_with = had
+        return had[1]
+
+    def _open(self, staged: Staged | None) -> Version:
+        setup = self._setup
+        return open_version(setup.source, setup.spec, setup.arithmetic, staged, self._fetch)
+
+    def _model_result(self) -> str:
+        if self._setup.arithmetic == 1:
+            return ""
+        return model_result(self.decoder, self._setup.max_length, self._links)
+
+    def _release(self) -> None:
+        backend: Any = self.decoder.backend
+        self.decoder.weights = NO_WEIGHTS
+        self.runner.release()
+        backend.release_unused()
+
+    def _load(self, staged: Staged | None, was_awake: bool) -> str:
+        """The rank never has two copies of its shard."""
+        decoder, version = self.decoder, self._open(staged)
+        old = decoder.shard
+        shard = Shard(version.spec, old.rank, old.ranks, old.layers, old.expert_parallel)
+        if was_awake and self._setup.device == "cuda" and shard.spec == old.spec:
+            from lockstep.kernels.gpu.overwrite import overwrite
+
+            pieces = load_pieces(version, shard, decoder.backend)
+            for piece in decoder.weights.pieces():
+                overwrite(piece, next(pieces))
+            return self._model_result()
+        self._release()
+        decoder.shard, decoder.weights = shard, load_weights(version, shard, decoder.backend)
+        if staged is None and version.digest() != self.readiness.identity.weights:
+            raise ModelError(
+                f"the weights of {self._setup.source.name} have changed since they were loaded; "
+                "put them back, or update the weights"
+            )
+        result = self._model_result()
+        self.runner.allocate(self._blocks)
+        return result
 
     def forget_requests(self) -> None:
         self.runner.forget_requests()

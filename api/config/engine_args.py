@@ -28,6 +28,9 @@ class EngineArgs(Settings):
             arguments["dtype"] = str(arguments["dtype"]).removeprefix("torch.")
         if arguments.get("worker_use_ray"):
             arguments["distributed_executor_backend"] = "ray"
+        launched = arguments.get("distributed_executor_backend") == "external_launcher"
+        if launched and arguments.get("tensor_parallel_size") in (None, 1):
+            arguments["distributed_executor_backend"] = "uni"  # Each process is a whole engine.
         for name, setting in settings.items():
             setattr(self, name, setting.check(arguments.pop(name, None)))
         for name, value in arguments.items():

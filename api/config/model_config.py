@@ -43,7 +43,10 @@ class ModelConfig:
         self.dtype, self.trust_remote_code = "bfloat16", False
         self.max_model_len, self.max_logprobs = model.max_length, settings.max_logprobs
         self.quantization = model.spec.quantization or settings.quantization
-        self.max_grammar_work, self.logprobs_mode = settings.max_grammar_work, settings.logprobs_mode
+        self.max_grammar_work, self.logprobs_mode = (
+            settings.max_grammar_work,
+            settings.logprobs_mode,
+        )
         self._model, self._fits_cache = model, str(settings.max_model_len) == "auto"
 
         own = model.source.json("generation_config.json")

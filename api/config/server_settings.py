@@ -109,6 +109,11 @@ class ServerSettings(RequestSettings):
         "info", "The least level of uvicorn's that is logged."
     )
     disable_uvicorn_access_log: bool = setting(False, "Do not log a line for each request.")
+    enable_training_routes: bool = setting(
+        False,
+        "Serve the routes that pause the engine, put it to sleep and update its weights. It needs "
+        "an API key.",
+    )
 
 
 def as_list(names: Names) -> list[str]:

@@ -19,7 +19,8 @@ WITHOUT_MEANING = frozenset(
     disable_hybrid_kv_cache_manager disable_log_requests disable_log_stats
     distributed_timeout_seconds enable_flashinfer_autotune enable_log_deltas enable_log_outputs
     enable_log_requests enable_offline_docs enable_prompt_tokens_details enable_request_id_headers
-    enable_server_load_tracking enable_tokenizer_info_endpoint guided_decoding_backend
+    enable_server_load_tracking enable_sleep_mode enable_tokenizer_info_endpoint
+    guided_decoding_backend
     ignore_patterns kernel_config language_model_only limit_mm_per_prompt linear_backend
     log_error_stack long_prefill_token_threshold lora_dtype max_cpu_loras
     max_log_len max_lora_rank max_loras max_parallel_loading_workers max_seq_len_to_capture
@@ -44,6 +45,7 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
     "task": ("auto", "generate"),
+    "weight_transfer_config": ({"backend": "nccl"}, '{"backend": "nccl"}', '{"backend":"nccl"}'),
     "worker_cls": ("auto",),
 } | dict.fromkeys(
     _words(
@@ -51,7 +53,7 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     additional_config allow_credentials cpu_offload_gb data_parallel_address
     data_parallel_external_lb data_parallel_hybrid_lb data_parallel_rank data_parallel_size_local
     disable_sliding_window enable_dbo enable_eplb enable_force_include_usage
-    enable_lora enable_mm_embeds enable_prompt_embeds enable_return_routed_experts enable_sleep_mode
+    enable_lora enable_mm_embeds enable_prompt_embeds enable_return_routed_experts
     enable_ssl_refresh fully_sharded_loras grpc_port headless hf_config_path hf_token
     io_processor_plugin kv_events_config kv_offloading_size kv_transfer_config log_config_file
     logits_processors lora_modules middleware model_loader_extra_config node_rank
@@ -59,7 +61,7 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     quantization_config ray_workers_use_nsight reasoning_parser_plugin
     return_sampling_mask scheduler_cls spec_method spec_model spec_tokens ssl_ca_certs ssl_cert_reqs
     ssl_ciphers structured_outputs_config tokens_only tool_parser_plugin tool_server
-    trust_request_chat_template uds watermark_config weight_transfer_config worker_extension_cls
+    trust_request_chat_template uds watermark_config worker_extension_cls
     """
     ),
     (),
@@ -82,6 +84,8 @@ def is_switch(name: str) -> bool:
 
 
 def check(name: str, value: Any) -> None:
+    if name == "weight_transfer_config" and hasattr(value, "backend"):
+        value = {"backend": value.backend}
     if name in WITHOUT_MEANING or not value or value in NEUTRAL[name]:
         return
     instead = _INSTEAD.get(name)

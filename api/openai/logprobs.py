@@ -51,7 +51,11 @@ def chat_logprobs(
 ) -> dict[str, Any]:
     def entry(token: int, table: Logprobs) -> dict[str, Any]:
         raw = list(call.tokenizer.token_bytes(token))
-        return {"token": _label(call, token), "logprob": _finite(table[token].logprob), "bytes": raw}
+        return {
+            "token": _label(call, token),
+            "logprob": _finite(table[token].logprob),
+            "bytes": raw,
+        }
 
     content = (
         entry(token, table)

@@ -1,6 +1,7 @@
 """Builds a request's outputs from the updates that reach the engine."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from lockstep.api.outputs import CompletionOutput, Logprob, Logprobs, Origin, RequestOutput
@@ -9,6 +10,7 @@ from lockstep.api.reading.stops import engine_stops
 from lockstep.api.request.flat_logprobs import FlatLogprobs, no_logprobs
 from lockstep.api.request.inputs import Prepared
 from lockstep.api.text.tokenizer import Tokenizer
+from lockstep.cluster.model import Identity
 from lockstep.scheduler.messages import FailureCode, Score, Update
 from lockstep.scheduler.sampling_params import RequestOutputKind
 
@@ -82,6 +84,10 @@ class Answer:
     @property
     def finished(self) -> bool:
         return self._unfinished == 0
+
+    def move_to(self, fingerprint: str, model: Identity) -> None:
+        """The weights were updated before it began."""
+        self._fingerprint, self._origin = fingerprint, replace(self._origin, model=model)
 
     def _record(self, tables: Any, score: Score) -> None:
         text = self._tokenizer.token_text if self.request.params.detokenize else lambda _: None

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
@@ -15,6 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from lockstep.api.openai import ApiError, ChatRequest, CompletionRequest, tokens
 from lockstep.api.server.guards import Guard, json_response
 from lockstep.api.server.service import Service
+from lockstep.api.server.training import training_routes
 
 _REFERENCE = "#/components/schemas/{model}"
 _BODIES = (
@@ -130,7 +131,10 @@ def create_app(service: Service, keys: Sequence[str]) -> FastAPI:
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(service.metrics.latest(), media_type=CONTENT_TYPE_LATEST)
+
+    if settings.enable_training_routes:
+        app.include_router(training_routes(service))
 
     describe_routes = app.openapi
 

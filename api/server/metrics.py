@@ -4,7 +4,14 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Info,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -82,11 +89,16 @@ class Metrics:
         self.prompt_length = histogram("vllm:request_prompt_tokens", "A prompt's tokens.")
         self.answer_length = histogram("vllm:request_generation_tokens", "An answer's tokens.")
 
-    def name_model(self, arithmetic: int, fingerprint: str) -> None:
+    def name_model(self, arithmetic: int, fingerprint: Callable[[], str]) -> None:
         info = Info("lockstep:model", "What the bits depend on.", registry=self.registry)
-        info.info(
-            {"model_name": self._model, "arithmetic": str(arithmetic), "fingerprint": fingerprint}
+        fixed = {"model_name": self._model, "arithmetic": str(arithmetic)}
+        self._name_model: Callable[[], None] = lambda: info.info(
+            fixed | {"fingerprint": fingerprint()}
         )
+
+    def latest(self) -> bytes:
+        self._name_model()
+        return generate_latest(self.registry)
 
     def finished(self, reason: str, count: int = 1) -> None:
         self._finished.labels(self._model, reason).inc(count)

@@ -117,6 +117,8 @@ class _Server(uvicorn.Server):
 def serve(engine_args: EngineArgs, settings: ServerSettings) -> None:
     """Until SIGTERM or SIGINT. If the engine gives up, it raises a `ClusterError`."""
     keys = _keys(settings)
+    if settings.enable_training_routes and not keys:
+        raise SettingError("enable_training_routes needs api_key: they can replace the model")
     _check_certificate(settings)
     with suppress(ValueError):  # Each stream takes a file descriptor.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -39,7 +39,7 @@ class Service:
         shared = {f.name: getattr(settings, f.name) for f in dataclasses.fields(RequestSettings)}
         self.options = Options(model_names=names, **shared)
         self.metrics = Metrics(names[0], llm.status)
-        self.metrics.name_model(llm.engine.identity.arithmetic, llm.fingerprint)
+        self.metrics.name_model(llm.engine.identity.arithmetic, lambda: llm.fingerprint)
         self.places, self._uploads, self._threads = Places(settings), Uploads(settings), Threads()
         self._shared = Shared(llm, settings, self.metrics, self.places, self._threads)
         self._queues: WeakSet[OutputQueue] = WeakSet()
@@ -50,10 +50,15 @@ class Service:
         for queue in self._queues:
             queue.fail(ApiError("the server is shutting down", status=503, code="shutdown"))
 
+    def unfinished(self, ids: Collection[str] | None) -> list[str]:
+        """The engine's names for the prompts of the responses with these ids, or of all."""
+        names = (name for queue in self._queues if not queue.ended for name in queue.requests)
+        return [name for name in names if ids is None or name.rpartition("-")[0] in ids]
+
     def close(self) -> None:
         self._threads.close()
 
-    async def _read(self, request: Request, use: Callable[[Any], _T]) -> tuple[_T, int]:
+    async def read(self, request: Request, use: Callable[[Any], _T]) -> tuple[_T, int]:
         """What `use` makes of the body, on another thread, and the body's size."""
         self.places.make_room(1)
         async with self._uploads.body(request) as raw:
@@ -78,7 +83,7 @@ class Service:
         self, request: Request, use: Callable[[Any, LLMEngine, Options], dict[str, Any]]
     ) -> Response:
         """For the routes that need only the tokenizer."""
-        value, size = await self._read(
+        value, size = await self.read(
             request, lambda body: use(body, self.llm.engine, self.options)
         )
         if size <= _SHORT_BODY:
@@ -92,7 +97,7 @@ class Service:
             return call, Budget(call, self.settings), unknown
 
         arrival = time.monotonic()
-        (call, budget, unknown), _ = await self._read(request, prepare)
+        (call, budget, unknown), _ = await self.read(request, prepare)
         for name in (name[:60] for name in unknown):
             if name not in self._unknown_fields and len(self._unknown_fields) < _REMEMBERED_FIELDS:
                 self._unknown_fields.add(name)

@@ -166,6 +166,14 @@ class Disputes:
         self._results = {d: each for d, each in self._results.items() if node not in each[0].nodes}
         self._drop(frozenset([node]))
 
+    def forget_answers(self) -> None:
+        """No group can give them again with other weights. Their hosts stay in doubt."""
+        open_ones = [case.disagreements[0] for case in self._cases if case.disagreements]
+        self._unexplained = [*self._unexplained, *open_ones][-_MOST_REMEMBERED:]
+        for case in (*self._cases, *self._lost_cases.values()):
+            case.truth, case.disagreements, case.lone = None, [], {}
+        self._cases, self._of_stages, self._results = list(self._standards), {}, {}
+
     def _conflict(self, case: Case, votes: Votes) -> Votes | None:
         vote, nodes = votes[0], _nodes(votes)
         if any(other.digest != vote.digest for other in votes):

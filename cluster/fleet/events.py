@@ -64,6 +64,11 @@ class Submitted:
 
 
 @dataclass(slots=True)
+class Updated:
+    """The router's `holding` has other weights, with which every later order is carried out."""
+
+
+@dataclass(slots=True)
 class Tick:
     """Time has passed, and no driver's reports are left unread for long."""
 
@@ -77,6 +82,7 @@ Event: TypeAlias = (
     | Scouted
     | Readmitted
     | Submitted
+    | Updated
     | Tick
 )
 

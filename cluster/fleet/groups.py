@@ -87,6 +87,21 @@ class Groups:
         elif replica.group:
             replica.not_before = now + _RETRY_SECONDS
 
+    def updated(self) -> None:
+        """Groups that do not serve yet would be judged by their answers with the old weights."""
+        self.disputes.forget_answers()
+        for replica in self.replicas:
+            replica.outdated = replica.starting is not None
+            if replica.ready:
+                self._stop(replica, replica.ready.id)
+                replica.ready = None
+
+    def discard(self, replica: ReplicaState, group: Launched | None) -> None:
+        """What came of an outdated order. Nobody is to blame, and the order is given again."""
+        replica.starting, replica.outdated = None, False
+        if group:
+            self._stop(replica, group.id)
+
     def started(self, replica: ReplicaState, group: Launched, now: float) -> Exception | None:
         """Returns the disagreement, if the group's answers to its checks showed one."""
         replica.starting, last_resort = None, bool(group.nodes & replica.allowed)

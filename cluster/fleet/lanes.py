@@ -25,6 +25,8 @@ class Lane:
     caches_prefixes: bool = False
     has_lexicon: bool = False
     stalled: frozenset[int] = frozenset()  # as its driver was last told
+    holding: int = 0  # the number of the one that it was last told of
+    held: int = 0  # and of the one that it has confirmed
     tickets: dict[int, Ticket] = field(default_factory=dict)
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
     command: Command = field(default_factory=Command)

@@ -4,6 +4,7 @@ It does no I/O and reads no clock, so a simulator can put it through any order o
 deals with groups that serve and break; groups.py finds them successors.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from lockstep.cluster.errors import (
@@ -43,6 +44,9 @@ class Recovery:
         self._down_since: float | None = None
         self._mismatches = 0
         self._error: Exception | None = None
+        self.model_result: str | None = None
+        """Of the latest update's weights, once the replicas have agreed on it."""
+        self._results: dict[int, tuple[int, str]] = {}  # by replica, its last `Report.held`
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if self._error:
@@ -81,6 +85,13 @@ class Recovery:
                 self._broke(self._replicas[index], fault, now)
             case events.Stopped(index, group, diagnosis):
                 self._stopped(self._replicas[index], group, diagnosis)
+            case events.Started(index, group) if self._replicas[index].outdated:
+                self._groups.discard(self._replicas[index], group)
+            case events.StartFailed(index) if self._replicas[index].outdated:
+                self._groups.discard(self._replicas[index], None)
+            case events.Updated():
+                self.model_result = None
+                self._groups.updated()
             case events.Started(index, group):
                 self._started(self._replicas[index], group, now)
             case events.StartFailed(index, failure):
@@ -96,9 +107,11 @@ class Recovery:
         self._groups.hosts.end_rests(now)
         for replica in self._replicas:
             self._groups.proceed(replica, now)
+        if self._results:
+            self._compare_results(now)
         self._actions += [Send(*each) for each in self._router.commands()]
         for replica in self._replicas:
-            if not (replica.group and self._router.requests_on(replica.index)):
+            if not (replica.group and self._has_work(replica)):
                 replica.due = None
             elif replica.due is None:
                 # It may still be in a large step for requests that have left it.
@@ -107,6 +120,36 @@ class Recovery:
             self._down_since = None
         elif self._down_since is None:
             self._down_since = now
+
+    def _has_work(self, replica: ReplicaState) -> bool:
+        if replica.index in self._results:  # It waits for the others.
+            return False
+        return bool(self._router.requests_on(replica.index)) or self._router.is_changing(
+            replica.index
+        )
+
+    def _compare_results(self, now: float) -> None:
+        """Replicas that have loaded weights serve only if they give the same bits with them."""
+        serving = [replica for replica in self._replicas if replica.group]
+        self._results = {
+            index: held
+            for index, held in self._results.items()
+            if self._replicas[index].group and held[0] == self._router.holding.number
+        }
+        results = {index: result for index, (_, result) in self._results.items()}
+        if self.model_result is None:
+            if any(replica.index not in results for replica in serving):
+                return
+            votes = Counter(results.values())
+            self.model_result = next((r for r, n in votes.items() if 2 * n > len(results)), None)
+        self._results = {}
+        for index, result in results.items():
+            if result == self.model_result:
+                self._router.confirm(index, self._router.holding.number)
+            elif self._replicas[index].group and not self._error:
+                self._mismatches += 1
+                message = "it gives other bits than the others with the weights that it has loaded"
+                self._broke(self._replicas[index], Fault("failed", message, requests=[]), now)
 
     @property
     def _serving(self) -> bool:
@@ -139,6 +182,11 @@ class Recovery:
         if not (whole and in_order):
             message = f"a report from the driver on {replica.group.driver} was lost"
             self._broke(replica, Fault("gap", message), now)
+        elif report.held and report.held[0] == self._router.holding.number:
+            if self._router.holding.asleep:
+                self._router.confirm(replica.index, report.held[0])
+            elif self._router.is_changing(replica.index):
+                self._results[replica.index] = report.held
 
     def _deliver(self, updates: list[Update]) -> None:
         if updates:
@@ -164,7 +212,8 @@ class Recovery:
         elif fault.code == "garbled":
             self._mismatches += 1
             self._groups.garbled(replica, fault, now)
-        replica.faults_in_a_row += self._router.requests_on(replica.index) > 0
+        self._results.pop(replica.index, None)
+        replica.faults_in_a_row += self._has_work(replica)
         # A crash that narrows the suspects down is let off, which only the diagnosis can tell.
         deferred = self._router.is_trying(replica.index) and not mismatch
         if not deferred and self._too_many_faults(replica, error):

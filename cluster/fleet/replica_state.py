@@ -31,6 +31,7 @@ class ReplicaState:
     starting: Order | None
     cases: list[Case]  # of the order's checks
     allowed: frozenset[str] = frozenset()  # wrong hosts that the order takes as a last resort
+    outdated: bool = False  # The weights have been updated since the order was given.
     ready: Launched | None = None  # It serves as soon as nothing is stopping.
     stopping: dict[str, Fault | None] = field(default_factory=dict)  # by group
     scouting: bool = False

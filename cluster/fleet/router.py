@@ -13,7 +13,7 @@ from lockstep.cluster.fleet.lanes import Lane, Shares, prefixes_of
 from lockstep.cluster.fleet.suspects import Suspects, Ticket
 from lockstep.cluster.grammar import Lexicon
 from lockstep.cluster.replica.wire import Command
-from lockstep.scheduler.messages import Request, Update
+from lockstep.scheduler.messages import Holding, Request, Update
 from lockstep.scheduler.scheduler import Limits
 
 _CRASHED = "this request brought down a group of ranks while running alone; the log has the cause"
@@ -36,6 +36,8 @@ class Router:
         """To be set before a request with a grammar is submitted."""
         self.stalled: frozenset[int] = frozenset()
         """The groups whose clients have stopped reading."""
+        self.holding = Holding()
+        self.paused = False
         self._lanes = [Lane(index) for index in range(replicas)]
         self._tickets: dict[int, Ticket] = {}
         self._queue: OrderedDict[int, Ticket] = OrderedDict()
@@ -69,19 +71,59 @@ class Router:
             lane.command.reset_prefix_cache = True
             lane.prefixes.clear()
 
+    def pause(self) -> None:
+        """Take every request back. Each goes on from where it was, once `paused` is cleared."""
+        self.paused = True
+        for ticket in reversed(self._tickets.values()):
+            if ticket.replica is not None:
+                self._withdraw(ticket)
+                ticket.moves += 1
+                if not ticket.suspect:
+                    self._queue_first(ticket)
+
+    def hold(self, holding: Holding) -> None:
+        """No replica gets a request until it has confirmed this. None may have one now."""
+        assert self.queued == len(self)
+        self.holding = holding
+        for lane in self._lanes:
+            lane.prefixes.clear()
+
+    def confirm(self, replica: int, number: int) -> None:
+        self._lanes[replica].held = number
+
+    def is_changing(self, replica: int) -> bool:
+        lane = self._lanes[replica]
+        return lane.open and lane.held != self.holding.number
+
+    @property
+    def settled(self) -> bool:
+        """Whether every replica that serves has confirmed `holding`."""
+        return not any(map(self.is_changing, range(len(self._lanes))))
+
+    def _takes_requests(self, lane: Lane) -> bool:
+        return lane.open and not (
+            self.paused or self.holding.asleep or self.is_changing(lane.index)
+        )
+
     def commands(self) -> Iterator[tuple[int, Command]]:
         """Hand out what has waited longest, and say what each replica must be told."""
         if self._suspects or self._court is not None:
             self._try_suspects()
         if self._queue or len(self._lanes) > 1:
-            lanes = [lane for lane in self._lanes if lane.open and lane.index != self._court]
+            lanes = [
+                lane
+                for lane in self._lanes
+                if self._takes_requests(lane) and lane.index != self._court
+            ]
             if lanes:
                 self._hand_out(Shares(lanes))
         for index, lane in enumerate(self._lanes):
             command = lane.command
             if lane.stalled != self.stalled:
                 lane.stalled = command.stalled = self.stalled
-            news = command.add or command.abort or command.reset_prefix_cache
+            if lane.holding != self.holding.number:
+                lane.holding, command.holding = self.holding.number, self.holding
+            news = command.add or command.abort or command.reset_prefix_cache or command.holding
             if lane.open and (news or command.stalled is not None):
                 lane.command = Command()
                 yield index, command
@@ -175,7 +217,7 @@ class Router:
         if self._court is None:
             serving = [index for index, lane in enumerate(self._lanes) if lane.open]
             self._court = min(serving, key=self.requests_on, default=None)
-        if self._court is not None and self._lanes[self._court].open:
+        if self._court is not None and self._takes_requests(self._lanes[self._court]):
             for ticket in self._suspects.on_trial:
                 if ticket.replica is None:
                     self._assign(ticket, self._court)

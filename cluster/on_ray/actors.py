@@ -27,8 +27,9 @@ from lockstep.cluster.replica.recompute import recompute
 from lockstep.cluster.replica.reporter import Reporter
 from lockstep.cluster.replica.sockets import Listener
 from lockstep.cluster.replica.wire import Check, Command
+from lockstep.cluster.weights.link import open_remote
 from lockstep.kernels import host as this_host
-from lockstep.scheduler.messages import Outcome, Reply, Step
+from lockstep.scheduler.messages import Holding, Outcome, Reply, Step
 from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.collectives import (
     Alone,
@@ -57,7 +58,7 @@ class Place(msgspec.Struct, frozen=True):
     after: StoreAddress | None
 
 
-def _own_address(interface: str | None) -> str:
+def own_address(interface: str | None) -> str:
     if interface is None:
         return str(ray.util.get_node_ip_address())
     interfaces = psutil.net_if_addrs()
@@ -102,7 +103,7 @@ class _Actor:
         self.host = Host(
             ray.get_runtime_context().get_node_id(),
             socket.gethostname(),
-            _own_address(blueprint.settings.network_interface),
+            own_address(blueprint.settings.network_interface),
             os.getpid(),
             this_host.cores(),
             version("lockstep-serve"),
@@ -113,7 +114,8 @@ class _Actor:
 class WorkerActor(_Actor):
     def fetch(self) -> None:
         """Find or download the weights before joining, so no peer waits in a collective."""
-        self.blueprint.setup.source.weight_files()
+        if not self.blueprint.setup.staged:
+            self.blueprint.setup.source.weight_files()
 
     def open(
         self, width: int, shared_memory: bool, link: bool
@@ -152,7 +154,8 @@ class WorkerActor(_Actor):
         self._links = Links(place.stage, place.stages, before, after)
 
     def load(self) -> Readiness:
-        self.worker = Worker(self.blueprint.setup, self._group, self._seat, self._links)
+        fetch = partial(open_remote, silence=self.blueprint.settings.heartbeat_timeout)
+        self.worker = Worker(self.blueprint.setup, self._group, self._seat, self._links, fetch)
         return self.worker.readiness
 
     def connect(self, blocks: int, steps: Endpoint) -> Endpoint:
@@ -176,7 +179,7 @@ class WorkerActor(_Actor):
 
     def serve(self) -> None:
         with _serving():
-            self._bus.serve(self.worker.runner)
+            self._bus.serve(self.worker)
 
 
 class DriverActor(_Actor):
@@ -204,6 +207,11 @@ class DriverActor(_Actor):
         if allowance > timeout:
             self._reporter.announce(allowance)
         return self._bus.receive(in_flight[0], min(timeout + allowance, 1e6))
+
+    def hold(self, holding: Holding) -> list[str]:
+        allowance = self._allowance.for_loading
+        self._reporter.announce(allowance)
+        return self._bus.hold(holding, min(self.blueprint.settings.step_timeout + allowance, 1e6))
 
     def _commands(self) -> Iterator[Command]:
         engine = self._engine.socket

@@ -18,7 +18,7 @@ from ray.util.placement_group import remove_placement_group
 
 from lockstep.cluster.errors import HostRefusedError, RankAnswer
 from lockstep.cluster.on_ray.actor_group import ActorGroup
-from lockstep.cluster.on_ray.actors import TIMED_RUNS, DriverActor, Place, WorkerActor
+from lockstep.cluster.on_ray.actors import TIMED_RUNS, DriverActor, Place, WorkerActor, own_address
 from lockstep.cluster.on_ray.neighbours import Neighbours, bundle_of
 from lockstep.cluster.on_ray.placement import Placer
 from lockstep.cluster.on_ray.status_board import StatusBoard
@@ -197,6 +197,9 @@ class RayLauncher:
         if places := placer.reserve([1] * ranks, _SCOUT_SECONDS, lambda: self._closed):
             remove_placement_group(places)
         return places is not None
+
+    def own_address(self, interface: str | None) -> str:
+        return own_address(interface)
 
     def publish(self, status: bytes) -> list[str]:
         return self._board.publish(status) if self._board else []

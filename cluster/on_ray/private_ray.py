@@ -158,6 +158,9 @@ class PrivateRay:
     def has_room(self, blueprint: Blueprint, ranks: int, avoid: frozenset[str]) -> bool:
         return False  # One host gains no room by waiting.
 
+    def own_address(self, interface: str | None) -> str:
+        return "127.0.0.1"
+
     def publish(self, status: bytes) -> list[str]:
         return []  # Nobody else can join a private Ray to read it.
 

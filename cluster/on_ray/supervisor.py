@@ -29,13 +29,15 @@ from lockstep.cluster.fleet.status import Status
 from lockstep.cluster.interface import Deployment
 from lockstep.cluster.model import Model
 from lockstep.cluster.on_ray.first_groups import pin, start_error
-from lockstep.cluster.replica.blueprint import Profile
+from lockstep.cluster.replica.blueprint import Blueprint, Profile
 from lockstep.cluster.replica.launch import Diagnosis, Launched, Launcher, Order, StartFailure
 from lockstep.cluster.replica.recompute import standard_check
 from lockstep.cluster.replica.sockets import Connection
 from lockstep.cluster.replica.wire import Command, Fault, Report
 from lockstep.cluster.settings import Settings
-from lockstep.scheduler.messages import Update
+from lockstep.cluster.weights.link import WeightServer
+from lockstep.cluster.weights.updates import StagedVersion
+from lockstep.scheduler.messages import Staged, Update
 from lockstep.scheduler.sharing import thinned
 
 logger = logging.getLogger("lockstep")
@@ -65,6 +67,7 @@ class OnRay(Deployment):
     ) -> None:
         super().__init__(settings, model, device)
         self._launcher = launcher
+        self._weight_server: WeightServer | None = None
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._actions: deque[Action] = deque()
         self._updates: list[Update] = []
@@ -107,6 +110,25 @@ class OnRay(Deployment):
             self.poll(None)
         self._publish()
         return profile
+
+    def _offer(self, version: StagedVersion) -> Staged:
+        if self._weight_server is None:
+            interface = self.blueprint.settings.network_interface
+            self._weight_server = WeightServer(self._launcher.own_address(interface))
+        return self._weight_server.offer(version)
+
+    def _updated(self, staged: Staged) -> None:
+        self.blueprints = [
+            replace(each, setup=replace(each.setup, staged=staged), pinned=self.profile.identity)
+            for each in self.blueprints
+        ]
+        self._handle(events.Updated())
+
+    def _blueprint_for(self, index: int) -> Blueprint:
+        blueprint = self.blueprints[index]
+        if blueprint.pinned and (result := self._recovery.model_result):
+            return replace(blueprint, pinned=replace(blueprint.pinned, model_result=result))
+        return blueprint
 
     def flush(self) -> None:
         self._handle(events.Submitted())
@@ -166,7 +188,8 @@ class OnRay(Deployment):
                 with suppress(zmq.Again):  # Its driver is gone, which the poll will show.
                     self._serving[index][1].socket.send(message, zmq.NOBLOCK)
             case events.Start(index, order):
-                self._in_background(lambda: self._start(index, order))
+                blueprint = self._blueprint_for(index)
+                self._in_background(lambda: self._start(index, blueprint, order))
             case events.Serve(index, group):
                 connection = self._connections[group.id]
                 self._serving[index] = group, connection
@@ -198,9 +221,9 @@ class OnRay(Deployment):
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         thread.start()
 
-    def _start(self, index: int, order: Order) -> Event:
+    def _start(self, index: int, blueprint: Blueprint, order: Order) -> Event:
         try:
-            group = self._launcher.start(self.blueprints[index], order)
+            group = self._launcher.start(blueprint, order)
             outcome = group if isinstance(group, StartFailure) else self._connect(index, group)
         except Exception as error:
             outcome = StartFailure.unforeseen(error)
@@ -254,6 +277,8 @@ class OnRay(Deployment):
             while True:
                 self._connections.popitem()[1].close()
         self._launcher.close()
+        if self._weight_server:
+            self._weight_server.close()
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in self._threads:
             if thread is not threading.current_thread():  # The collector may close an engine.

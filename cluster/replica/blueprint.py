@@ -18,6 +18,7 @@ _CPU_SHARE = 12  # Each row lengthens a CPU's step: by 2 ms for the costliest sa
 _FULL_ROWS = {"cpu": 8, "cuda": 128}
 # Far below any real device, so only a step that hangs is late.
 _SLOWEST_FLOPS = {"cpu": 2e8, "cuda": 1e12}
+_SLOWEST_LOAD = 5e6  # bytes a second
 
 
 class Host(Struct, frozen=True):
@@ -101,6 +102,7 @@ class Allowance:
         spec, rate = setup.spec, _SLOWEST_FLOPS[setup.device] * ranks
         # A weight takes two operations for each token, however few bits it has.
         self._per_token = 2 * Shard(spec).active_weights / rate
+        self.for_loading = Shard(spec).weight_bytes / _SLOWEST_LOAD
         self._per_pair = 4 * len(spec.layers) * spec.heads * spec.head_dim / rate
 
     def __call__(self, chunks: Sequence[Chunk]) -> float:

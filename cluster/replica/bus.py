@@ -4,7 +4,8 @@ import functools
 import time
 import traceback
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 import zmq
@@ -12,8 +13,8 @@ import zmq
 from lockstep.cluster.replica.blueprint import Endpoint
 from lockstep.cluster.replica.sockets import Connection, Listener, Socket
 from lockstep.cluster.replica.wire import Fault, Faulted, RankMessage
-from lockstep.scheduler.messages import Reply, Step
-from lockstep.workers.step.runner import Runner
+from lockstep.scheduler.messages import Holding, Reply, Step
+from lockstep.workers.worker import Worker
 
 _JOIN_SECONDS = 60
 _CAUSE_SECONDS = 0.3
@@ -33,7 +34,7 @@ class DriverBus:
     def join(self, ranks: Sequence[Endpoint], hosts: Sequence[str], silence: float) -> None:
         """Returns when every rank has subscribed, so none can miss step 0."""
         self._names = [f"rank {rank} on {host}" for rank, host in enumerate(hosts)]
-        self._arrived: list[deque[Reply]] = [deque() for _ in ranks]
+        self._arrived: list[deque[Reply | str]] = [deque() for _ in ranks]
         for endpoint in ranks:
             connection = Connection(zmq.PULL, endpoint, silence)
             self._ranks.append(connection)
@@ -52,18 +53,26 @@ class DriverBus:
 
     def receive(self, step: Step, seconds: float) -> list[Reply]:
         """Replies to later steps are kept, but a failure in one is raised at once."""
+        return self._gather(lambda later: f"step {step.number + later}", seconds)
+
+    def hold(self, holding: Holding, seconds: float) -> list[str]:
+        self._steps.socket.send(self._encode(self._encode(holding)))  # A step is never bytes.
+        return self._gather(lambda _: "the change of its weights", seconds)
+
+    def _gather(self, task: Callable[[int], str], seconds: float) -> list[Any]:
+        """`task` names the one that is so many after the one that is awaited."""
         deadline = time.monotonic() + seconds
         while not all(self._arrived):
             ready = dict(self._poller.poll(max(0, int((deadline - time.monotonic()) * 1000)) + 1))
-            self._check_lost(ready, f"during step {step.number}")
+            self._check_lost(ready, f"during {task(0)}")
             if not ready:
                 ranks = [rank for rank, replies in enumerate(self._arrived) if not replies]
                 late = " and ".join(self._names[rank] for rank in ranks)
-                message = f"{late} did not finish step {step.number} within {seconds:.0f} s"
+                message = f"{late} did not finish {task(0)} within {seconds:.0f} s"
                 raise Faulted(Fault("late", message, rank=ranks[0]))
             for rank, connection in enumerate(self._ranks):
                 if connection.socket in ready:
-                    self._arrived[rank].append(self._receive(rank, step))
+                    self._arrived[rank].append(self._receive(rank, task))
         return [replies.popleft() for replies in self._arrived]
 
     def idle_until(self, socket: Socket) -> None:
@@ -73,15 +82,14 @@ class DriverBus:
             poller.register(watched, zmq.POLLIN)
         self._check_lost(dict(poller.poll()), "while idle")
 
-    def _receive(self, rank: int, step: Step) -> Reply:
+    def _receive(self, rank: int, task: Callable[[int], str]) -> Reply | str:
         message = self._decode(self._ranks[rank].socket.recv())
         if message.reply is not None:
             return message.reply
         # A collective fails when a peer dies, and then the peer is the one to name.
         time.sleep(_CAUSE_SECONDS)
-        self._check_lost(dict(self._poller.poll(0)), f"during step {step.number}")
-        number = step.number + len(self._arrived[rank])
-        cause = f"{self._names[rank]} failed at step {number}: {message.error}"
+        self._check_lost(dict(self._poller.poll(0)), f"during {task(0)}")
+        cause = f"{self._names[rank]} failed at {task(len(self._arrived[rank]))}: {message.error}"
         raise Faulted(Fault("failed", cause, traceback=message.traceback, rank=rank))
 
     def _check_lost(self, ready: dict[Socket, int], when: str) -> None:
@@ -97,14 +105,15 @@ class RankBus:
         self.endpoint = self._replies.endpoint
         self._steps = Connection(zmq.SUB, steps, silence)
 
-    def serve(self, runner: Runner) -> None:
+    def serve(self, worker: Worker) -> None:
         """Never returns: Ray ends a rank's process."""
         self._replies.remove_folder()
-        encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Step).decode
-        steps, replies = self._steps.socket, self._replies.socket
+        encode = msgspec.msgpack.Encoder().encode
+        decode = msgspec.msgpack.Decoder(Step | bytes).decode
+        runner, steps, replies = worker.runner, self._steps.socket, self._replies.socket
         waiting: deque[Step] = deque()
 
-        def answer(reply: Reply) -> None:
+        def answer(reply: Reply | str) -> None:
             replies.send(encode(RankMessage(reply)))
 
         try:
@@ -112,8 +121,11 @@ class RankBus:
                 if runner.done:
                     answer(runner.finish())
                 elif not (waiting or runner.busy) or steps.poll(0):
-                    waiting.append(decode(steps.recv()))
-                    runner.expect(waiting[-1])
+                    if isinstance(step := decode(steps.recv()), bytes):
+                        answer(worker.hold(msgspec.msgpack.decode(step, type=Holding)))
+                    else:
+                        waiting.append(step)
+                        runner.expect(step)
                 elif waiting:
                     runner.start(waiting.popleft(), answer)
                 else:

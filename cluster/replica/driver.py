@@ -6,20 +6,23 @@ from typing import Protocol
 
 from lockstep.cluster.grammar import Grammars
 from lockstep.cluster.replica.rank_check import agreed_outcomes
-from lockstep.cluster.replica.wire import Command, Faulted, Load, Report
-from lockstep.scheduler.messages import Reply, Step, Update
+from lockstep.cluster.replica.wire import Command, Fault, Faulted, Load, Report
+from lockstep.scheduler.messages import Holding, Reply, Step, Update
 from lockstep.scheduler.scheduler import Limits, Scheduler
 from lockstep.scheduler.sharing import filled
 
 
 class Ranks(Protocol):
-    """All of a replica's ranks, stage by stage. Either call may raise `Faulted`."""
+    """All of a replica's ranks, stage by stage. Any call may raise `Faulted`."""
 
     def send(self, step: Step) -> None:
         """Give every rank a step, to run after those that it has."""
 
     def receive(self, in_flight: Sequence[Step]) -> Sequence[Reply]:
         """Wait for every rank's reply to the first of these."""
+
+    def hold(self, holding: Holding) -> Sequence[str]:
+        """While no step is in flight, wait for every rank's `Worker.hold`."""
 
 
 class Driver:
@@ -29,14 +32,17 @@ class Driver:
         self._ranks, self._hosts = ranks, hosts
         self._grammars: Grammars | None = None
         self._in_flight: deque[Step] = deque()
+        self._holding: Holding | None = None  # that the ranks have yet to be given
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler or self._in_flight or (self._grammars and self._grammars.busy))
+        has_grammars = self._grammars and self._grammars.busy
+        return bool(self._scheduler or self._in_flight or has_grammars or self._holding)
 
     def apply(self, command: Command) -> None:
         if command.reset_prefix_cache:
             self._scheduler.forget_prefixes()
+        self._holding = command.holding or self._holding
         if command.stalled is not None:
             self._scheduler.set_stalled(command.stalled)
         if command.lexicon:
@@ -55,6 +61,8 @@ class Driver:
     def step(self) -> Report:
         """Start as many steps as may be in flight, and end the oldest."""
         scheduler = self._scheduler
+        if self._holding and not self._in_flight:
+            return self._hold(self._holding)
         for request, constraint in self._grammars.before_step() if self._grammars else ():
             scheduler.add(request, constraint)
         try:
@@ -72,6 +80,18 @@ class Driver:
             updates = self._grammars.after_step(updates, idle)
         used = scheduler.pool.size - scheduler.pool.available
         return Report(updates, Load(scheduler.running, used, scheduler.preemptions))
+
+    def _hold(self, holding: Holding) -> Report:
+        assert not self._scheduler, "a request would run on two versions of the weights"
+        self._scheduler.forget_prefixes()
+        results, self._holding = self._ranks.hold(holding), None
+        for rank, result in enumerate(results):
+            if result != results[0]:
+                ranks = f"rank 0 on {self._hosts[0]} and rank {rank} on {self._hosts[rank]}"
+                message = f"{ranks} give other bits with the weights that they have just loaded"
+                raise Faulted(Fault("failed", message, requests=[], rank=rank))
+        load = Load(preemptions=self._scheduler.preemptions)
+        return Report([], load, held=(holding.number, results[0]))
 
     def _land(self) -> list[Update]:
         replies = self._ranks.receive(self._in_flight)

@@ -116,6 +116,9 @@ class Launcher(Protocol):
 
     def has_room(self, blueprint: Blueprint, ranks: int, avoid: frozenset[str]) -> bool: ...
 
+    def own_address(self, interface: str | None) -> str:
+        """Where its hosts reach this process."""
+
     def publish(self, status: bytes) -> list[str]:
         """Offer the state to `lockstep status`, without waiting. Returns nodes to readmit."""
 

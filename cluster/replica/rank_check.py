@@ -27,6 +27,9 @@ def check_identities(
     places = [f"{name} on {host}" for name, host in zip(names, hosts, strict=False)]
     places = places or [f"rank {rank} on {host}" for rank, host in enumerate(hosts)]
     expected = pinned or Counter(identities).most_common(1)[0][0]
+    if not expected.model_result:  # No group has had an update's weights yet.
+        [(usual, _)] = Counter(identity.model_result for identity in identities).most_common(1)
+        expected = msgspec.structs.replace(expected, model_result=usual)
     others = "the deployment has" if pinned else f"{places[identities.index(expected)]} has"
     for place, identity, host in zip(places, identities, hosts, strict=True):
         for field in Identity.__struct_fields__:

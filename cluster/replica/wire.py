@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from lockstep.cluster.errors import RankAnswer
 from lockstep.cluster.grammar import Lexicon
-from lockstep.scheduler.messages import Admission, Chunk, Reply, Request, Update
+from lockstep.scheduler.messages import Admission, Chunk, Holding, Reply, Request, Update
 
 
 class Command(Struct, omit_defaults=True):
@@ -15,6 +15,7 @@ class Command(Struct, omit_defaults=True):
     reset_prefix_cache: bool = False
     lexicon: Lexicon | None = None  # once, with the first request that has a grammar
     stalled: frozenset[int] | None = None  # all the groups that nobody reads, if that has changed
+    holding: Holding | None = None  # after the aborts, which must leave no request
 
 
 class Load(Struct, array_like=True):
@@ -67,9 +68,10 @@ class Report(Struct, array_like=True):
     fault: Fault | None = None
     number: int = 0  # A driver counts its reports from 0.
     allowance: float = 0.0  # seconds for which a large step may delay the next report
+    held: tuple[int, str] | None = None  # the number of a `Holding`, and its `model_result`
 
 
 class RankMessage(Struct, array_like=True):
-    reply: Reply | None
+    reply: Reply | str | None  # to a step, or a `Holding`'s `model_result`
     error: str = ""
     traceback: str = ""

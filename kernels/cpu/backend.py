@@ -96,6 +96,10 @@ class CpuBackend:
         self._kept: dict[str, NDArray[np.uint8]] = {}
         self._reusing = False
 
+    def release_unused(self) -> None:
+        """Lets go of the memory that it would have reused, and that holds earlier matrices."""
+        self._packer, self._kept = Packer(self._device, self.arithmetic, self.compact_share), {}
+
     def faster_in_arithmetic_2(self) -> bool:
         """Whether it has instructions there that prefill and batch faster than those of 1."""
         return self.isa == "avx2" or chosen_instruction_set(2) != self.isa

@@ -51,6 +51,9 @@ class GpuBackend:
     def free_memory(self) -> int:
         return self.gpu.memory()[0]
 
+    def release_unused(self) -> None:
+        self.gpu.release_unused()
+
     def upload(self, values: NDArray[Any]) -> Array:
         return Staging(self.gpu, [values]).send()[0]
 

@@ -236,7 +236,7 @@ def test_an_overflow_in_the_reduce_scatter_form_fails_its_own_request_alone(smal
     for worker in ranks.workers:
         worker.decoder.scatter_rows = 1
     # Rank 0 holds the token, and rank 1 gets its row.
-    ranks.workers[0].decoder._weights.embedding.weights.values[99] = float("inf")
+    ranks.workers[0].decoder.weights.embedding.weights.values[99] = float("inf")
     [sound], [failed] = ranks.updates(jobs)
     assert bits([sound.scores]) == wanted
     assert "position 2" in failed.error, failed.error

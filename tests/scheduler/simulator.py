@@ -36,7 +36,7 @@ def alone(request):
         if tokens[len(slots)] == POISON:
             return prompt_scores, [], "error"
         slots.append(slot(slots, tokens[len(slots)]))
-        token, logprob = predict(slots, sampling.seed)
+        token, _ = predict(slots, sampling.seed)
         if len(slots) < len(request.prompt):
             if sampling.prompt_logprobs is not None:
                 prompt_scores.append(prompt_score(slots, tokens[len(slots)], sampling))

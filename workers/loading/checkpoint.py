@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -40,7 +40,12 @@ def _same_in_bf16(one: Linear, other: Linear) -> bool:
     return True
 
 
-def _checked_views(entry: Entry, layouts: Layouts, wanted: Mapping[str, Part]) -> dict[str, Linear]:
+def tensors_allowed(spec: ModelSpec) -> dict[str, Part]:
+    wanted = Shard(spec).parts()
+    return {_HEAD: wanted[_EMBEDDING]} | wanted
+
+
+def checked_views(entry: Entry, layouts: Layouts, wanted: Mapping[str, Part]) -> dict[str, Linear]:
     tensor = entry.values
 
     def check_shape(shape: tuple[int, ...]) -> None:
@@ -71,22 +76,28 @@ def _checked_views(entry: Entry, layouts: Layouts, wanted: Mapping[str, Part]) -
 class Checkpoint:
     """Exactly the tensors that the spec needs, or a `ModelError` that names file and tensor."""
 
-    def __init__(self, files: Sequence[Path], spec: ModelSpec) -> None:
+    def __init__(
+        self, files: Sequence[Path], spec: ModelSpec, entries: Iterable[Entry] | None = None
+    ) -> None:
+        """If `entries` are given, no file is opened, and `files` only says what to call them."""
         self.spec, self.opened = spec, time.time()
-        opened = [open_file(path) for path in files]
+        opened = [open_file(path) for path in files if entries is None]
         self.files = [file for file, _ in opened]
         self.tensors: dict[str, Linear] = {}
         self._spare_head: Linear | None = None
-        wanted = Shard(spec).parts()
-        allowed = {_HEAD: wanted[_EMBEDDING]} | wanted
-        stored_names = self._take([entry for _, entries in opened for entry in entries], allowed)
+        self.entries = list(chain(entries or (), *(own for _, own in opened)))
+        wanted, allowed = Shard(spec).parts(), tensors_allowed(spec)
+        self.stored_names = stored_names = self._take(self.entries, allowed)
         # Of two tied tensors, a checkpoint may keep either or both.
         if spec.tied_embeddings and _HEAD in self.tensors and _EMBEDDING not in self.tensors:
             self.tensors[_EMBEDDING] = self.tensors.pop(_HEAD)
+            stored_names[_EMBEDDING] = stored_names[_HEAD]
         if missing := [name for name in wanted if name not in self.tensors]:
             missing = as_stored(missing, stored_names)
             where = files[0] if len(files) == 1 else f"{files[0]} and the files beside it"
             more = f", with {len(missing) - 1} more" if len(missing) > 1 else ""
+            if entries is not None and missing[0].endswith(CORRECTION):
+                more += "; it is a buffer, which state_dict() has and named_parameters() has not"
             raise ModelError(f"{missing[0]} is missing from {where}{more}")
         if spec.is_stored_quantised:
             self.spec = settled(spec, self.tensors, allowed)
@@ -100,7 +111,7 @@ class Checkpoint:
         modules: Modules = {}
         if self.spec.is_stored_quantised:
             entries, modules = sort_out(entries, layouts, allowed)
-        plain = ((entry, _checked_views(entry, layouts, allowed)) for entry in entries)
+        plain = ((entry, checked_views(entry, layouts, allowed)) for entry in entries)
         stored_names: dict[str, str] = {}
         for entry, views in chain(plain, quantised_views(modules, self.spec, layouts, allowed)):
             if any(name in self.tensors for name in views):

@@ -33,7 +33,7 @@ _TYPES: dict[str, tuple[np.dtype[Any], str]] = {
 }
 _FROM_TORCH = {f"torch.{name}": kind for kind, (_, name) in _TYPES.items()}
 _LARGEST_HEADER = 100 << 20
-_UNUSED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.|.*\.rotary_emb\.inv_freq$")
+UNUSED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.|.*\.rotary_emb\.inv_freq$")
 
 
 class Entry(NamedTuple):
@@ -84,7 +84,7 @@ class WeightFile:
             raise ModelError(f"{self.path} was changed while it was being loaded; start again")
 
 
-def _safetensors(file: WeightFile) -> Iterator[Entry]:
+def safetensors_entries(file: WeightFile) -> Iterator[Entry]:
     """The safetensors library gives numpy no bf16 and no views, and names no damaged tensor."""
     path, data_at = file.path, 8 + int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
     if data_at > min(file.stat.st_size, _LARGEST_HEADER):
@@ -110,7 +110,7 @@ def _safetensors(file: WeightFile) -> Iterator[Entry]:
         if begin < used:
             raise ModelError(f"{path}: {name} overlaps another tensor")
         used = end
-        if _UNUSED.match(name):
+        if UNUSED.match(name):
             continue
         if kind not in _TYPES:
             raise wrong_type(path, name, kind)
@@ -118,6 +118,10 @@ def _safetensors(file: WeightFile) -> Iterator[Entry]:
         if end - begin != math.prod(shape) * held.itemsize:
             raise ModelError(f"{path}: {name} has {end - begin} bytes for {kind} {list(shape)}")
         yield Entry(path, name, kind, np.ndarray(shape, held, memory, data_at + begin))
+
+
+def held_as(kind: str) -> np.dtype[Any]:
+    return _TYPES[kind][0]
 
 
 def _pickled(file: WeightFile) -> Iterator[Entry]:
@@ -132,7 +136,7 @@ def _pickled(file: WeightFile) -> Iterator[Entry]:
             f"({type(error).__name__})"
         ) from error
     for name, tensor in tensors:
-        if _UNUSED.match(str(name)):
+        if UNUSED.match(str(name)):
             continue
         kind = tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor).__name__
         if (own := _FROM_TORCH.get(str(kind))) is None:
@@ -146,6 +150,7 @@ def open_file(path: Path) -> tuple[WeightFile, list[Entry]]:
         file = WeightFile(path)
         if os.pread(file.descriptor, len(LFS_POINTER), 0) == LFS_POINTER:
             raise ModelError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
-        return file, list(_safetensors(file) if path.suffix == ".safetensors" else _pickled(file))
+        read = safetensors_entries if path.suffix == ".safetensors" else _pickled
+        return file, list(read(file))
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from None

@@ -120,7 +120,7 @@ def _as_unpacked(matrix: Quantised) -> object:
     return _without_defaults(matrix.format), matrix.shape, content, piece.factor, order
 
 
-def _hash_tensors(tensors: dict[str, Linear], arithmetic: int) -> str:
+def hash_tensors(tensors: dict[str, Linear], arithmetic: int) -> str:
     def describe(name: str) -> object:
         if isinstance(tensor := tensors[name], Quantised):
             return _as_unpacked(tensor)
@@ -140,7 +140,7 @@ def weights_digest(checkpoint: Checkpoint, arithmetic: int) -> str:
     """
 
     def computed() -> str:
-        digest = _hash_tensors(checkpoint.tensors, arithmetic)
+        digest = hash_tensors(checkpoint.tensors, arithmetic)
         checkpoint.check_unchanged()
         return digest
 

@@ -67,7 +67,7 @@ class Decoder:
     ) -> None:
         self.spec = spec = shard.spec
         self.backend, self.group = backend, group
-        self.shard, self._weights = shard, weights
+        self.shard, self.weights = shard, weights
         ropes = dict.fromkeys(layer.rope for layer in spec.layers)
         self._angles = {rope: Angles(rope, spec.head_dim, max_length) for rope in ropes}
         self.caches: list[Array | None] = []  # of each block
@@ -83,7 +83,7 @@ class Decoder:
     def allocate(self, blocks: int) -> None:
         if self.wire:
             self.wire.forget()
-        self.caches = [block.new_cache(self.backend, blocks) for block in self._weights.blocks]
+        self.caches = [block.new_cache(self.backend, blocks) for block in self.weights.blocks]
 
     def inputs(
         self, tokens: NDArray[np.int32], layout: Layout, handed: Array | None = None
@@ -111,7 +111,7 @@ class Decoder:
         if inputs.handed is not None:
             return unpacked(inputs.handed, self.spec.hidden_size)
         backend, scale = self.backend, self.spec.embedding_scale
-        stream = backend.embed(self._weights.embedding, inputs.table_rows, scale)
+        stream = backend.embed(self.weights.embedding, inputs.table_rows, scale)
         # One rank holds each token and the others give zeros, so summing the bits is exact.
         self.group.all_reduce(backend.as_int64(stream.residual))
         return stream
@@ -132,13 +132,13 @@ class Decoder:
         self, inputs: Inputs, stream: Stream, wire: NarrowWire | None
     ) -> tuple[Array, Stream]:
         """Only kernels and collectives may touch an array here, since this may be recorded."""
-        backend, blocks, eps = self.backend, self._weights.blocks, self.spec.norm_eps
+        backend, blocks, eps = self.backend, self.weights.blocks, self.spec.norm_eps
         angles = dict(zip(self._angles, inputs.angles, strict=True))
         rows = Rows(backend, stream, inputs.layout, angles)
         scattered = self._scattered(stream) if self.scatter_rows else None
         x = backend.add_norm(stream, blocks[0].norm, eps)
         # A stage that hands its stream on has no use for the last norm, so any weight will do.
-        last_norm = self._weights.final_norm if self.shard.last else blocks[0].norm
+        last_norm = self.weights.final_norm if self.shard.last else blocks[0].norm
         next_norms = [block.norm for block in blocks[1:]] + [last_norm]
         for nth, (block, cache, norm) in enumerate(
             zip(blocks, self.caches, next_norms, strict=True)
@@ -164,7 +164,7 @@ class Decoder:
 
     def own_logits(self, hidden: Array) -> Array:
         """Of this rank's part of the vocabulary."""
-        return self.backend.matmul(hidden, self._weights.lm_head, self.spec.logit_cap)
+        return self.backend.matmul(hidden, self.weights.lm_head, self.spec.logit_cap)
 
     def logits(self, hidden: Array) -> Array:
         """Every token's logit for each row, on every rank."""

@@ -1,9 +1,9 @@
 """Loads one rank's part of a checkpoint onto its device."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,23 +26,34 @@ class Weights:
     lm_head: Matrix | None
     embedding: Matrix | None  # Only the first has this.
 
+    def pieces(self) -> list[Any]:
+        return [*self.blocks, self.embedding, self.lm_head, self.final_norm]
 
-def load_weights(checkpoint: Tensors, shard: Shard, backend: Backend) -> Weights:
+
+def load_pieces(checkpoint: Tensors, shard: Shard, backend: Backend) -> Iterator[Any]:
+    """Those of `Weights.pieces`, each loaded only when it is asked for."""
     reader = Reader(checkpoint.tensors, shard.parts(), backend, shard.spec)
 
-    @functools.cache
+    @functools.lru_cache(1)
     def table(module: str) -> Matrix:
         return backend.matrix([reader.weight(module)], outputs=shard.vocab_width)
 
-    blocks = [
-        block.load(replace(reader, prefix=layer_prefix(layer)), layer)
-        for layer, block in shard.blocks
-    ]
-    embedding = table(EMBEDDING) if shard.first else None
+    for layer, block in shard.blocks:
+        yield block.load(replace(reader, prefix=layer_prefix(layer)), layer)
+    yield table(EMBEDDING) if shard.first else None
     if not shard.last:
-        return Weights(blocks, None, None, embedding)
-    lm_head = table(shard.lm_head)
+        yield from (None, None)
+        return
+    yield table(shard.lm_head)
     final_norm = reader.whole_norm("model.norm")
     if shard.spec.logit_divisor:
         final_norm /= np.float32(shard.spec.logit_divisor)
-    return Weights(blocks, backend.upload(final_norm), lm_head, embedding)
+    yield backend.upload(final_norm)
+
+
+def load_weights(checkpoint: Tensors, shard: Shard, backend: Backend) -> Weights:
+    *blocks, embedding, lm_head, final_norm = load_pieces(checkpoint, shard, backend)
+    return Weights(blocks, final_norm, lm_head, embedding)
+
+
+NO_WEIGHTS = Weights([], None, None, None)

@@ -122,7 +122,8 @@ def model_result(decoder: Decoder, max_length: int, links: Links) -> str:
         links.send(decoder.group, stream)
         return hidden, stream
 
+    caches = decoder.caches
     decoder.allocate(probe.blocks)
     digest = bytes.fromhex(digest_of(answer_bits(probe.trace(forward))))
-    decoder.caches = []
+    decoder.caches = caches
     return links.from_last(backend, digest).hex()

@@ -37,6 +37,10 @@ class CpuRunner(Runner):
         self._recordings = {}  # They hold the old cache.
         super().allocate(blocks)
 
+    def release(self) -> None:
+        self._recordings = {}
+        super().release()
+
     def forward(
         self, tokens: NDArray[np.int32], layout: Layout, handed: Array | None = None
     ) -> tuple[Array, Stream]:

@@ -1,7 +1,7 @@
 """A step on a GPU: a graph where one fits, pinned inputs, and one copy back."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -38,9 +38,12 @@ class GpuRunner(Runner):
         decoder.scatter_rows, decoder.narrow_rows = SCATTER_ROWS, NARROW_ROWS
 
     def release(self) -> None:
-        """Give back the cache, and the graphs that hold its addresses."""
-        self._graphs, self._decoder.caches = None, []
-        self.backend.gpu.release_unused()
+        self._graphs = None
+        super().release()
+        self.backend.release_unused()
+
+    def on_device(self) -> AbstractContextManager[object]:
+        return self.backend.gpu.current()
 
     def allocate(self, blocks: int) -> None:
         """All ranks must call this together, since graphs hold collectives."""

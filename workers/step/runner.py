@@ -41,6 +41,14 @@ class Runner:
     def allocate(self, blocks: int) -> None:
         self._decoder.allocate(blocks)
 
+    def release(self) -> None:
+        """Give back the cache, and whatever holds its addresses or the weights'."""
+        self._decoder.caches = []
+
+    def on_device(self) -> AbstractContextManager[object]:
+        """Around work on the device that is no part of a step."""
+        return nullcontext()
+
     def forget_requests(self) -> None:
         work, self._sequences, self._under_way = self._under_way, {}, None
         if work and work.arrival:
