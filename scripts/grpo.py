@@ -25,6 +25,7 @@ def reward(text: str) -> float:
 
 def train(llm: LLM, model: Any, updates: int, rate: float) -> Iterator[tuple[float, torch.Tensor]]:
     """Yields each update's mean reward, and every token's importance ratio."""
+    torch.use_deterministic_algorithms(True)  # for the backward pass
     optimiser = torch.optim.AdamW(training.match(model).parameters(), rate, fused=True)
     for update in range(updates):
         params = SamplingParams(

@@ -1,6 +1,7 @@
 """vLLM's routes for a trainer, which can replace the model. They exist only if they are enabled."""
 
 import asyncio
+import logging
 import tempfile
 from collections.abc import Awaitable
 from typing import Any, Literal, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
+from starlette.requests import ClientDisconnect
 
 from lockstep.api.controls.calls import UpdateMode
 from lockstep.api.controls.operations import PauseMode
@@ -15,6 +17,8 @@ from lockstep.api.openai import ApiError
 from lockstep.api.server.guards import json_response
 from lockstep.api.server.service import Service
 from lockstep.cluster.weights.updates import Staging
+
+logger = logging.getLogger("lockstep")
 
 _T = TypeVar("_T")
 
@@ -63,7 +67,7 @@ async def _done(call: Awaitable[_T]) -> _T:
 async def _upload(service: Service, request: Request, mode: UpdateMode) -> str:
     """The body is a safetensors file. It is spooled, since it may be larger than memory."""
     llm, seconds = service.llm, service.settings.upload_timeout
-    most = llm.engine.most_update_bytes
+    most, received = llm.engine.most_update_bytes, 0
     too_large = ApiError(
         f"the body has more than {most} bytes, far more than the model", status=413
     )
@@ -74,7 +78,7 @@ async def _upload(service: Service, request: Request, mode: UpdateMode) -> str:
             async with asyncio.timeout(seconds) as silence:
                 async for piece in request.stream():
                     silence.reschedule(asyncio.get_running_loop().time() + seconds)
-                    if file.tell() + len(piece) > most:
+                    if (received := received + len(piece)) > most:
                         raise too_large
                     file.write(piece)
             file.flush()
@@ -83,6 +87,9 @@ async def _upload(service: Service, request: Request, mode: UpdateMode) -> str:
                 staging.add_upload(file.fileno())
 
             return await _done(asyncio.to_thread(llm.blocking.update_from, fill, mode))
+    except ClientDisconnect:
+        logger.warning("an update comes to nothing: its sender left after %d bytes", received)
+        raise
     except TimeoutError:
         message = f"the body stopped for upload_timeout, which is {seconds:g} s"
         raise ApiError(message, status=408, code="upload_timeout") from None

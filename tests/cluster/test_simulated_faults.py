@@ -341,3 +341,15 @@ def test_a_disputed_chunk_is_not_given_to_a_replica_whose_steps_are_too_small_fo
     lone.lose_rank(died=False)
     engine.finish()
     assert engine.finished == 1 and engine.serving[1] is not lone
+
+
+@pytest.mark.parametrize("replicas", [2, 3])
+def test_a_replica_that_loads_an_update_wrongly_never_serves_it(replicas):
+    engine = Engine(replicas, data_parallel_size=replicas)
+    engine.run_until(lambda: len(engine.serving) == replicas)
+    engine.serving[0].misloads = True
+    engine.update_weights()
+    engine.submit([1, 2, 3], samples=9)
+    engine.finish()
+    restarts = [replica.restarts for replica in engine.status().replicas]
+    assert engine.finished == 9 and restarts == {2: [1, 1], 3: [1, 0, 0]}[replicas]

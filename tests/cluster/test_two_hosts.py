@@ -16,6 +16,7 @@ import pytest
 from tests.cluster import hosts
 from tests.cluster.hosts import REPOSITORY, eventually
 from tests.cluster.workload import undisturbed
+from tests.training.weights import nudged, saved
 
 SUBMIT = ["ray", "job", "submit", "--address", "http://127.0.0.1:8265"]
 EXAMPLE = ["python", "scripts/example_job.py", "--config", "configs/cpu-cluster.yaml"]
@@ -207,9 +208,13 @@ def test_a_host_that_flips_a_bit_in_every_step_is_named_avoided_and_readmitted(
         cluster.lose("e")
 
 
-def test_links_and_hosts_are_lost_mid_generation(cluster, program, tiny):
-    expected = undisturbed(tiny, tokens=150)
+def test_links_and_hosts_are_lost_mid_generation(cluster, program, tiny, tmp_path):
+    """The weights are those of an update, which only the engine's process still has."""
+    trained = saved(nudged(tiny), tmp_path / "trained")
+    expected = undisturbed(trained, tokens=150)
     program.open(model=tiny, network_interface="eth0", **ONE_RANK_A_HOST)
+    program.update(path=trained)
+    shutil.rmtree(trained)
     [replica] = program.begin(tokens=150)["replicas"]
     assert ranks_of(replica) == ["b", "c"]
     far, near = replica["ranks"][1]["name"], replica["ranks"][0]["name"]

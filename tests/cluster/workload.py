@@ -21,6 +21,9 @@ class Workload:
     def close(self):
         self.engine.shutdown()
 
+    def update(self, path):
+        return self.engine.update_weights(path)
+
     def begin(self, tokens=600):
         """Returns the status once answers are under way."""
         self.streams = {str(seed): ([], []) for seed in range(5)}

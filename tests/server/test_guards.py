@@ -178,3 +178,8 @@ def test_a_bad_setting_is_refused_before_the_model_is_sought(server, capsys, fla
     flags = [flag.replace("TAKEN", server.url.rpartition(":")[2]) for flag in flags]
     assert main(["serve", "/no/such/model", *flags]) == 2
     assert words in capsys.readouterr().err
+
+
+def test_the_routes_for_trainers_are_off(server):
+    for route in ("/update_weights", "/pause", "/sleep", "/reset_prefix_cache"):
+        assert server.http.post(route).status_code == 404

@@ -97,7 +97,7 @@ def test_master_weights_checkpointing_and_autocast_change_no_bit(tiny, tmp_path,
     [(0.7, {"logprobs_mode": "raw_logprobs"}, 1), (0, {}, 0), (1.3, {"quantization": "int8"}, 1.3)],
 )
 def test_other_settings(tmp_path, temperature, settings, given):
-    folder = models.write_model(tmp_path, hidden_size=64, intermediate_size=256)
+    folder = models.write_model(tmp_path, hidden_size=96, intermediate_size=256)
     made = rollouts(folder, temperature, **settings)
     model = training.match(load(folder), settings.get("quantization"))
     assert trainers(model, made, temperature=given).tolist() == [own for _, own in made]
@@ -118,7 +118,7 @@ def test_the_call_is_still_transformers(family_model):
     assert inspect.signature(model.forward) == inspect.signature(plain.forward)
     options = {"labels": ids, "output_router_logits": True}
     got, wanted = model(ids, **options), plain(ids, **options)
-    assert got.keys() == wanted.keys() - {"past_key_values"} and type(got) is type(wanted)
+    assert got.keys() == wanted.keys() - {"past_key_values", "cache"} and type(got) is type(wanted)
     assert got.loss.item() == pytest.approx(wanted.loss.item(), abs=0.02)
     assert got.loss - model(ids, labels=ids).loss > 0
     for keep, columns in ((2, [69, 70]), (torch.tensor([3, 0]), [3, 0])):
@@ -220,7 +220,8 @@ def test_ddp_works_and_fsdp_is_refused(family_model, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "ranks"), [("llama3", 2), ("granitemoe", 1)])
-def test_the_grpo_example_is_on_policy_and_repeats(family_model, family, ranks):
+def test_the_grpo_example_is_on_policy_and_repeats(request, family_model, family, ranks):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     folder, train, ends = family_model(family), runpy.run_path(GRPO)["train"], []
     for size in (ranks, 1):
         with engine(folder, tensor_parallel_size=size, logprobs_mode="processed_logprobs") as llm:

@@ -212,7 +212,7 @@ def test_a_rank_on_another_host_fetches_only_its_shard(
 
     settings, folder = {}, format_model(kind) if kind == "awq" else family_model("gpt_oss")
     if kind == "int4":
-        folder = models.write_model(tmp_path, hidden_size=64, intermediate_size=512)
+        folder = models.write_model(tmp_path, hidden_size=96, intermediate_size=512)
         settings = {"quantization": kind}
     with engine(folder, **settings) as llm:
         staging, wanted = llm.llm_engine.new_staging(), llm.llm_engine.identity.model_result
@@ -248,7 +248,7 @@ def test_replicas_change_together_under_load_and_recover_with_the_new_weights(ti
 
         async def ask(begun=None):
             async for result in llm.generate(PROMPTS[0], LONG, next(names)):
-                if begun:
+                if begun and not result.finished:
                     begun.set()
             assert digests([result]) == truth[result.fingerprint]
             return result.fingerprint

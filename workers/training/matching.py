@@ -46,10 +46,10 @@ def _refuse_call(model: Any, given: dict[str, Any]) -> None:
             raise ValueError(f"match takes only input_ids, and not {name}")
     if not isinstance(ids := given.get("input_ids"), torch.Tensor) or ids.ndim != 2:
         raise ValueError("match needs input_ids of the shape [batch, length]")
-    if given.get("past_key_values") is not None:
+    if given.get("past_key_values") is not None or given.get("cache") is not None:
         raise ValueError(
-            "a matched model keeps no past_key_values; generate with the engine, or with "
-            "use_cache=False"
+            "a matched model keeps no cache of past_key_values; generate with the engine, or "
+            "with use_cache=False"
         )
     if given.get("cu_seq_lens_q") is not None and given.get("position_ids") is None:
         raise ValueError("match finds packed sequences by position_ids, and not by cu_seq_lens_q")

@@ -104,8 +104,8 @@ class RowSampler {
 
   // After `choose`: masks what the cuts left no weight, and adds the padding ids.
   void complete_processed() {
-    const bool cuts = row_.temperature != 0 &&
-                      (row_.min_weight > 0 || row_.top_p || (row_.top_k > 0 && row_.top_k < count_));
+    const bool cuts = row_.temperature != 0 && (row_.min_weight > 0 || row_.top_p ||
+                                                (row_.top_k > 0 && row_.top_k < count_));
     for (int i = 0; cuts && i < count_; ++i)
       if (weight_of(shares_[i]) == 0) logits_[i] = kMasked;
     const float temperature = row_.temperature != 0 ? row_.temperature : 1;

@@ -59,14 +59,14 @@ class Kind:
 
 
 class Group:
-    def __init__(self, cluster, replica, machines):
+    def __init__(self, cluster, replica, machines, weights):
         self.cluster, self.replica, self.machines = cluster, replica, machines
         self.id, self.kind = f"group {next(cluster.numbers)}", cluster.kinds[replica]
         self.settings = self.kind.settings
         stages = shapes(self.settings)[len(machines)]
         self.limits, self.width = replace(self.kind.limits, stages=stages), len(machines) // stages
         self.borders = [model.LAYERS * stage // stages for stage in range(1, stages)]
-        self.ranks = model.Ranks(self.limits, self.settings.device)
+        self.ranks = model.Ranks(self.limits, self.settings.device, weights)
         names = [str(machine.host) for machine in machines]
         self.driver = Driver(self.limits, self, names)
         self.answered = deque()
@@ -74,7 +74,7 @@ class Group:
         self.inbox, self.outbox = deque(), deque()
         self.serving = self.stepping = self.broken = self.died = False
         self.start_failure = self.rank_fault = None
-        self.crashed_by_chance = False
+        self.crashed_by_chance = self.misloads = False
         self.next_fault = None  # what befalls its next step, or its next report
         self._delay = 0.0
 
@@ -114,6 +114,14 @@ class Group:
 
     def receive(self, in_flight):
         return self.answered.popleft()
+
+    def hold(self, holding):
+        weights = int(holding.staged.digest) if holding.staged else 0
+        self.ranks.weights = None if holding.asleep else weights
+        noise, self.misloads = self.misloads, False
+        if noise and not holding.asleep:
+            self.ranks.weights += 0.5
+        return [str(self.ranks.weights)] * len(self.machines)
 
     def _run(self, step):
         cluster, fault = self.cluster, None
@@ -216,7 +224,7 @@ class Cluster:
         """`kinds` has each replica's."""
         self.rng, self.kinds, self.machines = rng, kinds, machines
         self.now, self.numbers, self._agenda = 0.0, itertools.count(), []
-        self.groups, self.serving = {}, {}
+        self.groups, self.serving, self.weights = {}, {}, 0
 
     def later(self, seconds, call, *arguments):
         heapq.heappush(self._agenda, (self.now + seconds, next(self.numbers), call, arguments))
@@ -235,20 +243,21 @@ class Cluster:
         taken = [m for g in self.groups.values() if g.settings.device == device for m in g.machines]
         return [m for m in self.usable(replica, avoid) for _ in range(m.slots - taken.count(m))]
 
-    def start(self, replica, order, waited=False):
+    def start(self, replica, order, waited=False, weights=None):
+        weights = self.weights if weights is None else weights
         settings, free = self.kinds[replica].settings, self.free(replica, order.avoid)
         assert order.sizes[0] <= size_of(settings), "a replica has changed its kind"
         total = sum(m.slots for m in self.usable(replica, order.avoid))
         sizes = [size for size in order.sizes if size <= total] or order.sizes[:1] * order.patient
         if sizes and sizes[0] > len(free) and not waited:
-            self.later(order.wait, self.start, replica, order, True)
+            self.later(order.wait, self.start, replica, order, True, weights)
         elif size := next((size for size in sizes if size <= len(free)), None):
             places = {machine: self.rng.random() for machine in free}
             if settings.placement == "spread" and settings.pipeline_parallel_size == 1:
                 free.sort(key=lambda _: self.rng.random())
             else:
                 free.sort(key=places.get)
-            group = Group(self, replica, free[:size])
+            group = Group(self, replica, free[:size], weights)
             self.groups[group.id] = group
             self.later(START_SECONDS, self._finish_start, group, order)
         else:

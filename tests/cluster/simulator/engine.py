@@ -11,7 +11,7 @@ from lockstep.cluster.fleet.router import Router
 from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.replica.recompute import standard_check
 from lockstep.cluster.settings import Settings
-from lockstep.scheduler.messages import Request, Sampling
+from lockstep.scheduler.messages import Holding, Request, Sampling, Staged
 from lockstep.scheduler.scheduler import Limits
 from tests.cluster.simulator import model
 from tests.cluster.simulator.cluster import START_SECONDS, Cluster, Kind, Machine
@@ -94,7 +94,9 @@ class Engine(Cluster):
             settings = Sampling(seed, max_tokens, model.TOKENS, **sampling)
             request = Request(next(self.numbers), prompt, settings, group=group)
             poisoned = any(token in model.POISONS for token in prompt)
-            self.clients[request.id] = Client(f"r{group}", model.undisturbed(request), poisoned)
+            self.clients[request.id] = Client(
+                f"r{group}", model.undisturbed(request, self.weights), poisoned
+            )
             self.router.submit(request, f"r{group}")
         self.handle(events.Submitted())
         return f"r{group}"
@@ -102,6 +104,22 @@ class Engine(Cluster):
     def abort(self, request):
         del self.clients[request]
         self.router.abort(request)
+        self.handle(events.Submitted())
+
+    def update_weights(self):
+        for request in list(self.clients):
+            self.abort(request)
+        self.weights, holding = self.weights + 1, self.router.holding
+        staged = Staged(str(self.weights), "", ())
+        self.router.hold(Holding(holding.number + 1, staged, holding.asleep))
+        self.handle(events.Updated())
+
+    def set_asleep(self, asleep):
+        """Requests are kept."""
+        self.router.pause()
+        self.handle(events.Submitted())
+        self.router.paused, holding = False, self.router.holding
+        self.router.hold(Holding(holding.number + 1, holding.staged, asleep))
         self.handle(events.Submitted())
 
     def on_step(self, group, step):

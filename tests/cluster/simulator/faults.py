@@ -21,6 +21,7 @@ HARMLESS = ["repeat a report", "large step"]
 CONSEQUENCES = ["wrong result", "failed start", "poison"]  # of a spoilt host, or of a request
 FAULTS = [*CRASHES, *HARMLESS, "freeze a rank", "freeze the driver", "kill a start"]
 FAULTS += ["partition", "replace a host", "spoil a host", "hinder starts", "garble a link"]
+FAULTS += ["update the weights", "sleep"]  # They are no faults, but may come in the midst of any.
 
 
 def _entry(rng, device, count):
@@ -148,6 +149,13 @@ class Run(Engine):
         machine = rng.choice([m for m in self.machines + busy * 3 if m.slots])
         if fault in ("partition", "replace a host") and rng.random() < 0.5:
             return False  # They last, so they would crowd out the other faults.
+        if fault == "update the weights":
+            self.update_weights()
+            return True
+        if fault == "sleep":
+            self.set_asleep(True)
+            self.later(rng.choice([0.1, 2, 10]), self.set_asleep, False)
+            return True
         if fault == "kill a start":
             starting = [g for g in self.groups.values() if not g.serving and not g.broken]
             for group in starting[:1]:

@@ -12,9 +12,9 @@ def predict(state, seed):
     return (value % TOKENS if value % 5 < 2 else 1), float(value % 1000)
 
 
-def undisturbed(request):
+def undisturbed(request, weights=0):
     """Every score that the request gets, the prompt's first."""
-    sampling, prompt, state, scores = request.sampling, request.prompt, 0, []
+    sampling, prompt, state, scores = request.sampling, request.prompt, weights, []
     for position in range(len(prompt) + sampling.max_tokens - 1):
         state = hash((state, prompt[position] if position < len(prompt) else scores[-1].token))
         token, logprob = predict(state, sampling.seed)
@@ -32,13 +32,15 @@ class Poisoned(Exception):
 class Ranks:
     """What every sound rank of a group computes. A slot of the cache hashes the whole prefix."""
 
-    def __init__(self, limits, device):
+    def __init__(self, limits, device, weights=0):
+        self.weights = weights  # None while asleep
         self.size, self.requests = limits.block_size, {}
         self.budget, self.salt = limits.token_budget, len(device)
         self.cache = [[-1] * limits.block_size for _ in range(limits.blocks)]
 
     def run(self, step):
         assert sum(chunk.count for chunk in step.chunks) <= self.budget, "a step is too large"
+        assert self.weights is not None, "a step for ranks that sleep"
         for request in step.dropped:
             del self.requests[request]
         for admission in step.admitted:
@@ -52,7 +54,7 @@ class Ranks:
         guessed, known, scores = tokens + chunk.drafts, len(tokens), []
         end, going, size = chunk.start + chunk.count, True, self.size
         block, slot = divmod(chunk.start - 1, size)
-        state = self.cache[blocks[block]][slot] if chunk.start else 0
+        state = self.cache[blocks[block]][slot] if chunk.start else self.weights
         for position in range(chunk.start, end):
             if guessed[position] in POISONS and position < known:
                 raise Poisoned(guessed[position])
