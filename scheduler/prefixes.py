@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import TypeAlias
 
 from lockstep.scheduler.messages import Score
@@ -21,12 +22,24 @@ def _key(state: RequestState, index: int, size: int) -> _Key:
     return name, request.prompt[(index + 1) * size], *asked
 
 
+def _start_key(state: RequestState, index: int, size: int) -> _Key:
+    """Names all blocks that have the same tokens before them, and the same first one."""
+    request = state.request
+    before = list(state.block_hashes(max(index - 1, 0), index, size)) or [request.cache_salt]
+    asked = request.sampling.prompt_logprobs, request.sampling.logprobs_mode
+    return "start", *before, request.prompt[index * size], *asked
+
+
 def _entries(scores: Sequence[Score]) -> int:
     return len(scores) * (1 + len(scores[0].alternatives))
 
 
 class PromptScores:
-    """The scores of whole blocks of recent prompts, so that a prefix hit can skip those too."""
+    """The scores of recent prompts, so that a prefix hit can skip those too.
+
+    In the block where two prompts part, the second computes every row, but no logits that they
+    have in common.
+    """
 
     def __init__(self, block_size: int) -> None:
         self._size, self._held = block_size, 0
@@ -46,17 +59,34 @@ class PromptScores:
         for index in range(state.next_scored // self._size, blocks):
             self._scores.move_to_end(key := _key(state, index, self._size))
             state.skip(self._scores[key][state.next_scored % self._size :])
+            state.recent_scores.clear()
+
+    def give_rest(self, state: RequestState) -> None:
+        """Once it has all the blocks that it will get, hands it what is known of the next."""
+        index, within = divmod(first := state.next_scored, self._size)
+        if state.scores_prompt and not within:
+            known = self._scores.get(_start_key(state, index, self._size), ())
+            pairs = zip(known, state.request.prompt[first + 1 : first + self._size], strict=False)
+            state.recent_scores = [s for s, _ in takewhile(lambda p: p[0].token == p[1], pairs)]
+            state.skip(state.recent_scores)
 
     def take(self, state: RequestState, scores: Sequence[Score], end: int) -> None:
         """Notes a prompt's latest scores, which are of the positions up to `end`."""
         size, recent = self._size, state.recent_scores
         recent += scores
         first = end - len(recent)
-        for index in range(-(-first // size), end // size):
-            if (key := _key(state, index, size)) not in self._scores:
-                self._scores[key] = block = recent[index * size - first :][:size]
-                self._held += _entries(block)
+        for index in range(-(-first // size), -(-end // size)):
+            block = recent[index * size - first :][:size]
+            self._put(_start_key(state, index, size), block)
+            if len(block) == size:
+                self._put(_key(state, index, size), block)
         del recent[: max(0, end // size * size - first)]
+
+    def _put(self, key: _Key, scores: list[Score]) -> None:
+        if old := self._scores.pop(key, None):
+            self._held -= _entries(old)
+        self._scores[key] = scores
+        self._held += _entries(scores)
         while self._held > _MOST_ENTRIES:
             self._held -= _entries(self._scores.popitem(last=False)[1])
 

@@ -52,7 +52,6 @@ class RequestState:
         """Take the prompt's next scores from another request that had them."""
         self._skipped += scores
         self.next_scored += len(scores)
-        self.recent_scores.clear()
 
     @property
     def awaits_mask(self) -> bool:

@@ -171,7 +171,7 @@ class Scheduler:
                     self.pool.publish(state.blocks[index], name)
             if update.finish_reason:
                 self.abort(chunk.request)
-            if outcome.scores or update.finish_reason:
+            if update.scores or update.prompt_scores or update.finish_reason:
                 updates.append(update)
         return updates
 
@@ -336,8 +336,10 @@ class Scheduler:
             state.on_ranks, blocks_sent = True, 0
             state.cached = start if state.cached is None else state.cached
             step.admitted.append(state.siblings.admit(state.request, state.tokens))
-            if self._caches(state) and self.limits.chunked_prefill:
-                self._coming.add(state)
+            if self._caches(state):
+                if self.limits.chunked_prefill:
+                    self._coming.add(state)
+                self._scores.give_rest(state)
         state.sent = end = start + count
         if end > len(state.blocks) * self.limits.block_size:
             self._grow(state)

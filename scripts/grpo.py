@@ -1,6 +1,6 @@
 """GRPO in which the trainer's logprobs are the rollout's, bit for bit.
 
-It teaches a model to go on with digits. Every run ends with the same weights, even if a rank is
+It teaches a model to use short words. Every run ends with the same weights, even if a rank is
 killed on the way: python scripts/grpo.py [--kill-at 10]
 """
 
@@ -20,7 +20,7 @@ TEMPERATURE, SAMPLES, TOKENS = 0.9, 6, 12
 
 
 def reward(text: str) -> float:
-    return sum(map(str.isdigit, text)) / max(len(text), 1)
+    return len(text.split()) / max(len(text), 1)
 
 
 def train(llm: LLM, model: Any, updates: int, rate: float) -> Iterator[tuple[float, torch.Tensor]]:
@@ -65,7 +65,7 @@ def main() -> None:
     with LLM(
         args.model, tensor_parallel_size=2, arithmetic=2, logprobs_mode="processed_logprobs"
     ) as llm:
-        for done, (mean, ratios) in enumerate(train(llm, model, args.updates, 1e-5), 1):
+        for done, (mean, ratios) in enumerate(train(llm, model, args.updates, 3e-5), 1):
             print(f"{done:3}: reward {mean:.3f}, importance ratios {ratios.unique().tolist()}")
             if done == args.kill_at:
                 os.kill(llm.llm_engine.status().replicas[0].ranks[1].pid, signal.SIGKILL)

@@ -34,7 +34,7 @@ def test_a_salt_keeps_prefixes_apart():
 def test_endings_that_arrive_together_compute_their_shared_blocks_once(asked):
     limits = Limits(blocks=64, block_size=4, max_requests=8, token_budget=200)
     scheduler, rank, rows = Scheduler(limits), FakeRank(limits), []
-    prompts = [[1] * 21 + [ending] * 2 for ending in range(4)] + [[2] * 9]
+    prompts = [[1] * 22 + [ending + 4] for ending in range(4)] + [[2] * 9]
     requests = [
         Request(at, prompt, Sampling(0, 1, 4, prompt_logprobs=asked))
         for at, prompt in enumerate(prompts)
@@ -43,9 +43,10 @@ def test_endings_that_arrive_together_compute_their_shared_blocks_once(asked):
         scheduler.add(request)
     while step := scheduler.schedule():
         rows.append([chunk.count for chunk in step.chunks])
+        scored = [chunk.scored for chunk in step.chunks]
         for update in scheduler.finish(step, rank.run(step)):
             assert [s.logprob for s in update.prompt_scores] == alone(requests[update.request])[0]
-    assert rows == [[23, 9], [3, 3, 3]]
+    assert rows == [[23, 9], [3, 3, 3]] and scored == [2 if asked else 1] * 3
 
 
 def test_the_least_recently_used_prefix_is_evicted_and_spare_blocks_go_first():
