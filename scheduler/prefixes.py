@@ -25,9 +25,9 @@ def _key(state: RequestState, index: int, size: int) -> _Key:
 def _start_key(state: RequestState, index: int, size: int) -> _Key:
     """Names all blocks that have the same tokens before them, and the same first one."""
     request = state.request
-    before = list(state.block_hashes(max(index - 1, 0), index, size)) or [request.cache_salt]
+    before = tuple(state.block_hashes(max(index - 1, 0), index, size))
     asked = request.sampling.prompt_logprobs, request.sampling.logprobs_mode
-    return "start", *before, request.prompt[index * size], *asked
+    return before, request.cache_salt, request.prompt[index * size], *asked
 
 
 def _entries(scores: Sequence[Score]) -> int:

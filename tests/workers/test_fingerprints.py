@@ -91,16 +91,16 @@ def test_arithmetic_2_digests_what_rounding_leaves(family_model, tmp_path):
 def test_every_bf16_is_digested_as_the_kernels_round_it(monkeypatch, piece):
     monkeypatch.setattr(identity, "_PIECE", piece)
     every = np.arange(1 << 16).astype(np.uint16).reshape(256, 256)
-    rounded = identity._hash_tensors({"w": bf16.narrow(every)}, 1)
-    assert identity._hash_tensors({"w": every}, 2) == rounded
-    assert identity._hash_tensors({"w": bf16.widen(every)}, 2) == rounded
-    assert identity._hash_tensors({"w": every}, 1) != rounded
+    rounded = identity.hash_tensors({"w": bf16.narrow(every)}, 1)
+    assert identity.hash_tensors({"w": every}, 2) == rounded
+    assert identity.hash_tensors({"w": bf16.widen(every)}, 2) == rounded
+    assert identity.hash_tensors({"w": every}, 1) != rounded
 
 
 def test_a_large_tensor_is_rounded_in_little_memory():
     tensor = np.zeros((2, 4 << 20), np.float32)
     tracemalloc.start()
-    identity._hash_tensors({"w": tensor}, 2)
+    identity.hash_tensors({"w": tensor}, 2)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert 0 < peak < tensor.nbytes / 4
@@ -112,7 +112,7 @@ def test_a_host_keeps_the_digest_of_each_arithmetic(tiny, tmp_path, monkeypatch)
     save({n: t.float() for n, t in load_file(tiny / "model.safetensors").items()}, folder)
     expected = [GOLDEN["fingerprints"]["llama"]["float32"], IN_ARITHMETIC_2["llama"]]
     assert [fingerprint(folder, 1), fingerprint(folder, 2)] == expected
-    monkeypatch.delattr(identity, "_hash_tensors")
+    monkeypatch.delattr(identity, "hash_tensors")
     assert [fingerprint(folder, 1), fingerprint(folder, 2)] == expected
 
 

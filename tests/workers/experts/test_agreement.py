@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from lockstep.kernels import bf16
 from lockstep.scheduler.messages import Sampling
-from lockstep.workers import worker
+from lockstep.workers.loading import versions
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.model.blocks.experts import CORRECTION
 from tests import models
@@ -57,7 +57,7 @@ def test_logprobs_agree_and_every_feature_matters(family_model, family, monkeypa
     assert error(folder, expected) < TOLERANCE
 
     checkpoint = Checkpoint([folder / "model.safetensors"], spec)
-    monkeypatch.setattr(worker, "Checkpoint", lambda *_: checkpoint)
+    monkeypatch.setattr(versions, "Checkpoint", lambda *_: checkpoint)
     errors = {}
     for name, checkpoint.spec in other_specs(spec).items():
         errors[name] = error(folder, expected)

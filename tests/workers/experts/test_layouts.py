@@ -66,7 +66,7 @@ def test_float32_in_a_pickle(changed, family):
 def test_a_view_with_gaps_has_the_digest_of_its_copy(monkeypatch):
     monkeypatch.setattr(identity, "_PIECE", 1000)
     view = np.arange(1 << 16).astype(np.uint16).reshape(256, 256).T[1::2]
-    assert identity._hash_tensors({"w": view}, 2) == identity._hash_tensors({"w": view.copy()}, 2)
+    assert identity.hash_tensors({"w": view}, 2) == identity.hash_tensors({"w": view.copy()}, 2)
 
 
 def test_glms_correction_is_digested_as_float32(changed, family_model):
