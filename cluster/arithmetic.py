@@ -4,7 +4,7 @@ from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.model import Model
 from lockstep.cluster.settings import Settings
-from lockstep.kernels.grid import LARGEST_HEAD
+from lockstep.kernels.grid import DOUBLE_HEAD, LARGEST_HEAD
 
 _TYPES_OF_VERSION_1 = frozenset(
     ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gemma3_text"]
@@ -53,10 +53,10 @@ def choose_arithmetic(settings: Settings, model: Model, gpus: bool) -> int:
             f"arithmetic 1 cannot run {settings.model!r}: its model_type, "
             f"{model.config.get('model_type')}, has only arithmetic 2. Leave arithmetic out"
         )
-    if version == 2 and model.spec.head_dim > LARGEST_HEAD:
+    if version == 2 and (size := model.spec.head_past_arithmetic_2):
         remedy = '; it runs with arithmetic=1 and device="cpu"' if has_version_1 else ""
         raise NoSuchKernelsError(
-            f"arithmetic 2 takes heads of at most {LARGEST_HEAD} elements, and {settings.model!r} "
-            f"has {model.spec.head_dim}{remedy}"
+            f"arithmetic 2 takes heads of at most {LARGEST_HEAD} elements, or of {DOUBLE_HEAD}, "
+            f"and {settings.model!r} has {size}{remedy}"
         )
     return version

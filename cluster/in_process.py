@@ -59,7 +59,7 @@ class InProcess(Deployment):
     def _first_profile(self) -> Profile:
         worker = self._worker.result()
         self.profile = profile_of([worker.readiness], self.blueprint, worker.runner.overlaps)
-        worker.allocate(self.profile.limits.blocks)
+        worker.allocate(self.profile.limits.pages)
         self.router = Router(1)
         self._start_driver()
         # A GPU idles while a full collection walks all of torch, so make those rare. Freezing the
@@ -113,7 +113,7 @@ class InProcess(Deployment):
             [self._host],
             self.router.requests_on(0),
             load.running,
-            load.blocks_used / self.profile.limits.blocks,
+            load.pages_used / self.profile.limits.pages,
             0,
             self.blueprint.setup.device,
             tensor_parallel_size=1,

@@ -72,7 +72,7 @@ class Deployment(ABC):
             logger.warning(
                 "the %s weights are rounded to bf16", " and ".join(profile.rounded_types)
             )
-        room = profile.limits.blocks * profile.limits.block_size
+        room = profile.limits.positions
         if (
             room < self.blueprint.setup.max_length - 1
             and self.blueprint.settings.max_model_len != "auto"

@@ -57,7 +57,9 @@ class Model:
         stages, whole_experts = self.stages(kind), kind.enable_expert_parallel
         for ranks in range(1, most_ranks(self.spec, whole_experts) + 1):
             each = [
-                footprint(self.spec, ranks, arithmetic, own, whole_experts, kind.device)
+                footprint(
+                    self.spec, ranks, arithmetic, own, whole_experts, kind.device, self.max_length
+                )
                 for own in stages
             ]
             fullest.append(Footprint(*map(max, zip(*map(astuple, each), strict=True))))

@@ -11,6 +11,9 @@ SPAN = 1024
 LARGEST_HEAD = 256
 """A head is one group, and the rounding's bound holds up to this size."""
 
+DOUBLE_HEAD = 2 * LARGEST_HEAD
+"""The one larger size. Each half of such a head is a group."""
+
 TOO_LARGE = 2.0**40
 """A group with such an element is not rounded, since its products could overflow."""
 

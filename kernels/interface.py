@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from lockstep.kernels.delta import DeltaWeights, States
 from lockstep.kernels.experts import ExpertWeights, Router, Routes
 from lockstep.kernels.quantised import Quantised
 from lockstep.kernels.sampling import SampleBatch, Samples
@@ -36,6 +37,7 @@ Linear: TypeAlias = Stored | Quantised
 """`[outputs, inputs]` weights. Only arithmetic 2 takes quantised ones, which stay quantised."""
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Gating: TypeAlias = Literal["sigmoid", "silu", "gelu_tanh"]
 
 
 @dataclass(slots=True)
@@ -49,7 +51,12 @@ class Stream:
 
 @dataclass(slots=True)
 class Layout:
-    """Where the rows of a step lie in their sequences and in the cache. All int32."""
+    """Where the rows of a step lie in their sequences and in the cache. All int32.
+
+    For a recurrent layer, `positions` count from the sequence's first row of this step. `tables`
+    then has for each row the pages of the state that its sequence starts from, and `slots` those
+    that are to hold the state after the row. Both are `[rows, pages]`, and -1 where there is none.
+    """
 
     starts: Array  # [sequences + 1]: sequence i is rows starts[i]:starts[i + 1]
     positions: Array  # [rows]
@@ -72,6 +79,20 @@ class AttentionShape:
     # In arithmetic 2, float32 [heads, 2]: the maximum and the denominator that the merging of a
     # head's segments starts from, if the head has a sink.
     sinks: Array | None = None
+    value_norm: bool = False  # Each value head is normalised, without a weight.
+    reads_only: bool = False  # The rows have only queries: another layer has filled the cache.
+    shares_pages: bool = False  # with caches of other shapes, which may leave any bits in them
+
+
+@dataclass(frozen=True, slots=True)
+class Joining:
+    """How a block's result joins the stream, if it is not simply added. Arithmetic 1 lacks it."""
+
+    # float32 [rows, hidden]. Alone, it takes the result in place of the stream. With an outer norm,
+    # the stream gets the norm of this plus the result.
+    side: Array | None = None
+    outer_norm: Array | None = None
+    scale: Array | None = None  # float32 [1]: the residual is multiplied by it afterwards
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,14 +146,23 @@ class Backend(Protocol):
     def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
         """One layer's keys and values. What an unwritten slot holds has no effect."""
 
+    def pool(self, pages: int, words: int) -> Array:
+        """float32 `[pages, words]`, for the caches of all layers."""
+
+    def cache_words(self, heads: int, head_dim: int) -> int:
+        """What one block of a layer takes of a page. It is a multiple of 16."""
+
+    def cache_in(self, columns: Array, heads: int, head_dim: int) -> Array:
+        """As `cache`, in that many columns of a pool. Each page is a block."""
+
     def embed(self, table: Matrix, rows: Array, scale: float) -> Stream:
         """Start a stream from `table[rows] * scale`. A row outside the table gives zero bits."""
 
     def as_int64(self, values: Array) -> Array:
         """The same memory, as the integers that a collective sums."""
 
-    def matmul(self, x: Array, matrix: Matrix, softcap: float = 0.0) -> Array:
-        """Rows that `add_norm` gave, to float32 rows."""
+    def matmul(self, x: Array, matrix: Matrix, softcap: float = 0.0, beside: bool = False) -> Array:
+        """Rows that `add_norm` gave, to float32 rows. `beside` makes it another kernel."""
 
     def gated_matmul(self, x: Array, matrix: Matrix, activation: Activation) -> Array:
         """Rows that `add_norm` gave, to the bf16 rows `activation(gate) * up`."""
@@ -147,8 +177,10 @@ class Backend(Protocol):
         correction: Array | None,
         stream: Stream,
         layout: Layout,
+        factors: Array | None = None,
     ) -> Routes:
         """`correction` is finite float32, which sigmoid scoring adds to each score to choose by.
+        `factors` has one for each expert's weight.
 
         A row with a logit that is not finite is flagged, and its logits count as zeros.
         """
@@ -169,15 +201,16 @@ class Backend(Protocol):
     def add_norm(
         self,
         stream: Stream,
-        weight: Array,
+        weight: Array | None,
         eps: float,
         sums: Array | None = None,
         bias: Array | None = None,
         post_norm: Array | None = None,
+        joining: Joining | None = None,
     ) -> Array:
         """Add `post_norm(sums + bias)` and its flags to the stream, and return its norm as bf16.
 
-        In arithmetic 2 the result is on its grids.
+        In arithmetic 2 the result is on its grids, and without a `weight` it is not normalised.
         """
 
     def rotate_and_cache(
@@ -198,6 +231,29 @@ class Backend(Protocol):
         self, queries: Array, cache: Array, layout: Layout, shape: AttentionShape
     ) -> Array:
         """bf16 queries to bf16 results, over each row's visible positions."""
+
+    def delta_rule(
+        self, mixed: Array, gates: Array, weights: DeltaWeights, states: States, layout: Layout
+    ) -> Array:
+        """float32 rows to the bf16 results of Gated DeltaNet's value heads, normalised and gated.
+
+        For each key head, `mixed` has its `inputs`, and `gates` its values' `b` and then their `a`.
+        Only a sequence's last write may go to the pages that it starts from.
+        """
+
+    def gated(
+        self,
+        gates: Array,
+        values: Array,
+        first: int,
+        activation: Gating,
+        added: Array | None = None,
+        scale: float = 1.0,
+    ) -> Array:
+        """The bf16 rows `activation(gates) * (values + added * scale)`.
+
+        `values` is bf16, and only its columns from `first` on count. The others are float32.
+        """
 
     def join_columns(self, shards: Array, width: int) -> Array:
         """Turn `[ranks, rows, columns]` into the first `width` columns of `[rows, ...]`."""

@@ -29,6 +29,7 @@ class Rope(msgspec.Struct, frozen=True):
     truncate: bool = True
     amplitude: float = 1.0
     unturned: int = 0  # elements at the end of a stored head
+    still: int = 0  # the last pairs, which do not turn either, but count in the others' speeds
 
 
 def head_runs(rope: Rope, head_dim: int) -> list[range]:
@@ -70,11 +71,11 @@ def frequencies(rope: Rope, head_dim: int) -> NDArray[np.float64]:
     """Turns per position, for each pair of a head."""
     result, turned = [], head_dim - rope.unturned
     with localcontext(_DIGITS):
-        for pair in range(turned // 2):
+        for pair in range(turned // 2 - rope.still):
             turns = (-2 * pair * Decimal(rope.theta).ln() / turned).exp() / _TURN
             alone = min(max(_share_left_alone(rope, turned, pair, turns), Decimal(0)), Decimal(1))
             result.append(float(turns * (alone + (1 - alone) / Decimal(rope.factor))))
-    return np.pad(result, (0, rope.unturned // 2))
+    return np.pad(result, (0, rope.unturned // 2 + rope.still))
 
 
 def _cos_and_sin(turns: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -98,6 +98,19 @@ class Admission(Struct, array_like=True):
     shared: int = 0  # how many of the sibling's first tokens come before `tokens`
 
 
+GONE = -1
+"""In place of a page that a window has left behind."""
+
+
+class Recurrence(Struct, array_like=True, gc=False):
+    """What a chunk does with its request's recurrent state."""
+
+    source: list[int]  # the pages that hold it at the start; none at position 0
+    writes: list[tuple[int, list[int]]]  # pages that are to hold it after so many positions
+    tokens: list[int] | None = None
+    """In a pipeline, those of a chunk that computes right drafts again."""
+
+
 class Chunk(Struct, array_like=True, gc=False):
     """The positions `start:start + count` of a request.
 
@@ -108,11 +121,12 @@ class Chunk(Struct, array_like=True, gc=False):
     start: int
     count: int
     scored: int  # how many of the last positions need logits
-    new_blocks: list[int]
+    new_pages: list[int]  # for each block, those of each kind of cache
     drafts: list[int] = []  # guesses at the tokens of the last positions, counted in the above
     masks: list[bytes] = []  # a grammar's, for each position that draws: a set bit allows its token
     token: int | None = None
     """In a pipeline, the token at `start`, since only the last stage knows what it drew."""
+    recurrence: Recurrence | None = None
 
 
 class Step(Struct, array_like=True):

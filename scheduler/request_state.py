@@ -1,8 +1,7 @@
 """How far one request has come."""
 
-from collections.abc import Iterator
-
-from lockstep.scheduler.block_pool import block_hash, root_hash
+from lockstep.scheduler.cache.pages import Held
+from lockstep.scheduler.cache.pool import block_hash, root_hash
 from lockstep.scheduler.constraint import Constraint
 from lockstep.scheduler.drafts import Drafter, Speculation
 from lockstep.scheduler.messages import Chunk, FinishReason, Outcome, Request, Score, Update
@@ -32,7 +31,9 @@ class RequestState:
         self.length = len(request.prompt) + request.sampling.max_tokens  # at most
         self._enders = siblings.enders(request.sampling.eos_token_ids)
         self._safe_length = self.length if request.claim is None else 0
-        self.blocks: list[int] = []
+        self.held = Held()
+        self.awaited: tuple[RequestState, int] | None = None
+        """Another request, and how many positions that one must compute before this one starts."""
         self.hashes: list[bytes] = []
         self.cached: int | None = None  # tokens found in the prefix cache when it first ran
         # The first position whose logits are still wanted. No prefix hit may pass it
@@ -65,13 +66,12 @@ class RequestState:
         """The positions that it could compute now, or `ahead` of the token that is being drawn."""
         return len(self.tokens) - self.sent or (1 if ahead and self.sent + 1 < self.length else 0)
 
-    def block_hashes(self, begin: int, end: int, block_size: int) -> Iterator[bytes]:
-        for index in range(begin, end):
-            while (known := len(self.hashes)) <= index:
-                parent = self.hashes[-1] if known else root_hash(self.request.cache_salt)
-                tokens = self.tokens[known * block_size : (known + 1) * block_size]
-                self.hashes.append(block_hash(parent, tokens))
-            yield self.hashes[index]
+    def block_name(self, block_size: int, index: int) -> bytes:
+        while (known := len(self.hashes)) <= index:
+            parent = self.hashes[-1] if known else root_hash(self.request.cache_salt)
+            tokens = self.tokens[known * block_size : (known + 1) * block_size]
+            self.hashes.append(block_hash(parent, tokens))
+        return self.hashes[index]
 
     def drafts(self, most: int, speculation: Speculation | None) -> list[int]:
         """Guesses at the next tokens. The last token of an answer is never computed."""
@@ -105,7 +105,9 @@ class RequestState:
         if drafts := len(chunk.drafts):
             # A right draft was computed with the token that was then drawn.
             right = max(len(update.scores) - 1, 0)
-            self.computed = self.sent = self.computed - drafts + right
+            # But a recurrent state has stayed before all drafts, so they are computed again.
+            kept = chunk.recurrence is None or chunk.recurrence.writes[-1][0] == self.computed
+            self.computed = self.sent = self.computed - drafts + right * kept
             self.drafter.record(drafts, right)
         if (failure := outcome.failure) and not update.finish_reason:
             update.finish_reason = "error"

@@ -6,77 +6,33 @@ preempted first, so the oldest always advances. Groups take turns to start their
 are several, none takes more than its share of a step. A request whose next block an older one
 is computing keeps its place, and waits to share that block.
 
-Several steps may be in flight, and they end in order. So a block can be given out again while a
+Several steps may be in flight, and they end in order. So a page can be given out again while a
 step in flight still writes to it: every rank runs that step first.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
-from msgspec import Struct
-
-from lockstep.scheduler.block_pool import BlockPool
+from lockstep.scheduler.cache.pages import Held, Hit, Pages
+from lockstep.scheduler.cache.prefixes import Coming, PromptScores
 from lockstep.scheduler.constraint import Constraint
-from lockstep.scheduler.drafts import SPARE_ROWS, Speculation
+from lockstep.scheduler.drafts import SPARE_ROWS
 from lockstep.scheduler.groups import Group, Groups
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Admission, Chunk, Outcome, Request, Step, Update
-from lockstep.scheduler.prefixes import Coming, PromptScores
 from lockstep.scheduler.request_state import RequestState
 from lockstep.scheduler.sharing import SiblingFinder
 
 _MOST_ROWS_TO_FOLLOW = 512
 """Behind a longer step, another would hide little of the host's work and delay new requests."""
 
-_LONGEST_STAGE_STEP = 32  # times `full_rows`
-
-
-class Limits(Struct, frozen=True):
-    blocks: int
-    block_size: int
-    max_requests: int
-    token_budget: int
-    chunked_prefill: bool = True
-    prefix_caching: bool = True
-    speculation: Speculation | None = None
-    share: int | None = None  # the tokens of a step for groups that want more than another does
-    stages: int = 1  # of the pipeline
-    ahead: bool = False  # With one stage: schedule each step while the one before it runs.
-    full_rows: int | None = None
-    """From about this many rows on, a step's time grows with its rows. Cutting such steps finer
-    then costs little, so a pipeline keeps one more than stages, to hide its links' delay."""
-
-    @property
-    def steps_in_flight(self) -> int:
-        return self.stages + bool(self.ahead if self.stages == 1 else self.full_rows)
-
-    @property
-    def step_budget(self) -> int:
-        """A pipeline's steps share the budget. Short ones fill it sooner."""
-        if self.stages == 1:
-            return self.token_budget
-        share = max(self.token_budget // self.stages, 1)
-        return min(share, _LONGEST_STAGE_STEP * self.full_rows) if self.full_rows else share
-
-    @property
-    def positions(self) -> int:
-        return self.blocks * self.block_size
-
-    def refusal(self, prompt_length: int, max_tokens: int) -> str | None:
-        """Why such a request could not finish even with the whole pool, if it could not."""
-        # The last token is drawn but never computed.
-        needed, room = prompt_length + max_tokens - 1, self.positions
-        if needed <= room:
-            return None
-        return (
-            f"a prompt of {prompt_length} tokens with up to {max_tokens} more needs {needed} "
-            f"positions, and the KV cache has {room}; lower max_tokens or raise "
-            "kv_cache_memory_bytes"
-        )
-
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.pool = BlockPool(limits.blocks)
+        self._pages = Pages(limits.pages, limits.block_size, limits.kinds)
+        self.pool = self._pages.pool
+        self._windowed = any(kind.window for kind in limits.kinds)
         self.preemptions = 0
         self._states: dict[int, RequestState] = {}
         self._groups, self._siblings = Groups(), SiblingFinder()
@@ -146,6 +102,9 @@ class Scheduler:
             return self.schedule() if self.preemptions > preemptions else None
         self._steps, self._in_flight = self._steps + 1, self._in_flight + 1
         self._depth = self._depth_after(self._budget - budget, self._complete(step, budget))
+        if self._pages.state_pages:
+            for chunk in step.chunks:
+                self._recur(chunk)
         step.dropped, self._dropped = self._dropped, []
         return step
 
@@ -165,10 +124,10 @@ class Scheduler:
                 scores = outcome.scores[: len(state.request.prompt) - 1 - state.next_scored]
                 self._scores.take(state, scores, state.next_scored + len(scores))
             update = state.advance(chunk, outcome)
-            begin, end = chunk.start // size, state.computed // size
-            if begin < end and self._caches(state) and not outcome.failure:
-                for index, name in enumerate(state.block_hashes(begin, end, size), begin):
-                    self.pool.publish(state.blocks[index], name)
+            if self._windowed or chunk.recurrence or chunk.start // size < state.computed // size:
+                sound = self._caches(state) and not outcome.failure
+                names = partial(state.block_name, size) if sound else None
+                self._pages.land(state.held, chunk.start, state.computed, names)
             if update.finish_reason:
                 self.abort(chunk.request)
             if update.scores or update.prompt_scores or update.finish_reason:
@@ -191,19 +150,19 @@ class Scheduler:
 
     def _continue_running(self, step: Step) -> tuple[int, bool]:
         """Returns the budget that is left, and whether every request could be given room."""
-        budget, size, ahead = self._budget, self.limits.block_size, self._ahead
+        budget, ahead = self._budget, self._ahead
         decodes = self._decodes_in_a_step()
         for state in list(self._running.values()):
             if not (state.on_ranks or self._catches_up(state)):
                 continue
             own, wanted = self._groups.of(state), state.wants(ahead)
-            count, held = wanted, len(state.blocks)
+            count = wanted
             if count > budget or count > own.allowance:
                 count = min(budget, own.allowance)
             if count <= 0 or (wanted == 1 and not decodes) or state.awaits_mask:
                 continue
-            if state.sent + count > held * size and not self._make_room(state, count):
-                # Younger ones must land before they can give up their blocks.
+            if state.sent + count > state.held.room and not self._make_room(state, count):
+                # Younger ones must land before they can give up their pages.
                 if state.request.id in self._running:
                     return budget, False
                 continue
@@ -217,7 +176,7 @@ class Scheduler:
 
         Both follow from a request's last token. Returns whether the next step may want either.
         """
-        size, speculation = self.limits.block_size, self.limits.speculation
+        speculation = self.limits.speculation
         spare, waits = SPARE_ROWS - (self._budget - budget), False
         for chunk in step.chunks:
             state = self._running[chunk.request]
@@ -227,7 +186,7 @@ class Scheduler:
                 continue
             waits = True
             if guesses and end == len(state.tokens):
-                room = (len(state.blocks) + self.pool.available) * size - end
+                room = self._pages.most_room(state.held) - end
                 most = min(budget, room, budget if claimed else spare)
                 chunk.drafts = state.drafts(max(most, 0), speculation)
             if state.constraint:
@@ -236,27 +195,28 @@ class Scheduler:
             if drafted := len(chunk.drafts):
                 chunk.count, chunk.scored = chunk.count + drafted, chunk.scored + drafted
                 state.sent += drafted
-                chunk.new_blocks += self._grow(state)
+                chunk.new_pages += self._pages.grow(state.held, state.sent)
                 budget, spare = budget - drafted, spare - drafted
         return waits
 
     def _caches(self, state: RequestState) -> bool:
         return self.limits.prefix_caching and state.request.claim is None
 
-    def _grow(self, state: RequestState) -> list[int]:
-        new = [self.pool.take() for _ in range(self._blocks_for(state.sent) - len(state.blocks))]
-        state.blocks += new
-        return new
-
-    def _blocks_for(self, positions: int) -> int:
-        return -(-positions // self.limits.block_size)
+    def _recur(self, chunk: Chunk) -> None:
+        """Drafts leave the state alone. A claim's need not, since a wrong one ends its request."""
+        state = self._running[chunk.request]
+        start, end, caches = chunk.start, chunk.start + chunk.count, self._caches(state)
+        end -= len(chunk.drafts) if state.request.claim is None else 0
+        chunk.recurrence = self._pages.recur(state.held, start, end, caches)
+        if self.limits.stages > 1 and start >= len(state.request.prompt):
+            chunk.recurrence.tokens = state.tokens[start:end]
 
     def _make_room(self, state: RequestState, count: int) -> bool:
         """Preempt the youngest until `state` has room for `count` more, or is the one.
 
         It stops at one that is in flight, which would lose that work, perhaps again and again.
         """
-        needed = self._blocks_for(state.sent + count) - len(state.blocks)
+        needed = self._pages.lacks(state.held, state.sent + count)
         while state.request.id in self._running and needed > self.pool.available:
             youngest, own = next(reversed(self._running.values())), self._groups.of(state).running
             if len(own) > len(self._groups.of(youngest).running) + 1:
@@ -267,11 +227,11 @@ class Scheduler:
         return state.request.id in self._running
 
     def _make_way(self) -> None:
-        """A large group that has every place, or every block, gives some to the one in turn."""
+        """A large group that has every place, or every page, gives some to the one in turn."""
         if group := self._groups.in_turn():
             places = self.limits.max_requests
             while (other := self._groups.yielding_to(group, places)) and (
-                self._hits_if_it_fits(group.next) is None
+                self._hit_if_it_fits(group.next) is None
             ):
                 self._preempt(other)
 
@@ -282,42 +242,54 @@ class Scheduler:
         waiting.move_to_end(state.request.id, last=False)
         self.preemptions += 1
 
-    def _hits(self, state: RequestState) -> list[int]:
-        """The cached blocks that follow those that it has."""
+    def _hit(self, state: RequestState) -> Hit:
         if not self._caches(state):
-            return []
-        size, held = self.limits.block_size, len(state.blocks)
-        found = self.pool.find(state.block_hashes(held, (len(state.tokens) - 1) // size, size))
-        return found[: self._scores.reach(state, held + len(found)) - held]
+            return Hit()
+        size, reach = self.limits.block_size, partial(self._scores.reach, state)
+        most = (len(state.tokens) - 1) // size
+        return self._pages.find(partial(state.block_name, size), most, reach)
 
-    def _take_hits(self, state: RequestState, hits: list[int]) -> bool:
-        """Returns whether it should compute the next block itself."""
-        self.pool.share(hits)
-        state.blocks += hits
-        state.computed = state.sent = len(state.blocks) * self.limits.block_size
-        self._scores.give(state, len(state.blocks))
-        return not self._coming.has(state, len(state.blocks))
+    def _starts(self, state: RequestState, hit: Hit) -> bool:
+        """Takes the hit, unless it should wait for a longer one. It holds nothing meanwhile."""
+        size = self.limits.block_size
+        state.awaited = None if self._is_oldest(state) else self._coming.awaited(state, hit.blocks)
+        if state.awaited:
+            other, positions = state.awaited
+            other.held.wanted.add(positions // size)
+            return False
+        self._pages.start(state.held, hit)
+        # A chat's next turn repeats the prompt, but for a few tokens that its template may change.
+        state.held.wanted.add((len(state.request.prompt) - max(size // 4, 1)) // size)
+        state.computed = state.sent = hit.blocks * size
+        self._scores.give(state, hit.blocks)
+        return True
 
     def _catches_up(self, state: RequestState) -> bool:
-        """For one that has been waiting for a block. It may have just been preempted."""
-        return state.request.id in self._running and self._take_hits(state, self._hits(state))
+        """For one that the ranks have not been told of. It may have just been preempted."""
+        if state.awaited is None:
+            return state.request.id in self._running
+        other, positions = state.awaited
+        waits = other.on_ranks and other.computed < positions and not self._is_oldest(state)
+        return not waits and self._starts(state, self._hit(state))
 
-    def _hits_if_it_fits(self, state: RequestState) -> list[int] | None:
-        """The cached blocks that a waiting request would start with, or `None` if it cannot."""
+    def _is_oldest(self, state: RequestState) -> bool:
+        return state is next(iter(self._running.values()))
+
+    def _hit_if_it_fits(self, state: RequestState) -> Hit | None:
+        """What a waiting request would start from, or `None` if it cannot start."""
         if len(self._running) >= self.limits.max_requests:
             return None
-        hits = self._hits(state)
+        hit = self._hit(state)
         # Room for all that it knows, or it would start only to be preempted.
-        needed = self._blocks_for(len(state.tokens)) - len(hits)
-        return hits if needed + self.pool.cost_of_sharing(hits) <= self.pool.available else None
+        return hit if self._pages.fits(hit, len(state.tokens), self.limits.longest_chunk) else None
 
     def _admit_next(self, step: Step, group: Group, budget: int) -> int | None:
         """Start the group's next request, if it fits. Returns the tokens that it takes."""
         state = group.next
         request, size = state.request, self.limits.block_size
-        if (hits := self._hits_if_it_fits(state)) is None:
+        if (hit := self._hit_if_it_fits(state)) is None:
             return None
-        count = len(state.tokens) - len(hits) * size
+        count = len(state.tokens) - hit.blocks * size
         if self.limits.chunked_prefill:
             count = min(count, budget, group.allowance)
         elif count > budget and any(chunk.count > 1 for chunk in step.chunks):
@@ -325,15 +297,16 @@ class Scheduler:
 
         self._running[request.id] = group.running[request.id] = group.waiting.pop(request.id)
         state.since = step.number
-        if not self._take_hits(state, hits):
+        if not self._starts(state, hit):
             return 0
         self._add_chunk(step, state, count)
         return count
 
     def _add_chunk(self, step: Step, state: RequestState, count: int) -> None:
-        start, blocks_sent = state.sent, len(state.blocks)
+        start, held = state.sent, state.held
+        pages_sent = len(held.pages)
         if not state.on_ranks:
-            state.on_ranks, blocks_sent = True, 0
+            state.on_ranks, pages_sent = True, 0
             state.cached = start if state.cached is None else state.cached
             step.admitted.append(state.siblings.admit(state.request, state.tokens))
             if self._caches(state):
@@ -341,10 +314,10 @@ class Scheduler:
                     self._coming.add(state)
                 self._scores.give_rest(state)
         state.sent = end = start + count
-        if end > len(state.blocks) * self.limits.block_size:
-            self._grow(state)
+        if end > held.room:
+            self._pages.grow(held, end)
         scored = count if state.next_scored <= start else max(0, end - state.next_scored)
-        chunk = Chunk(state.request.id, start, count, scored, state.blocks[blocks_sent:], [], [])
+        chunk = Chunk(state.request.id, start, count, scored, held.pages[pages_sent:], [], [])
         if self.limits.stages > 1:
             chunk.token = state.tokens[start]
         step.chunks.append(chunk)
@@ -355,5 +328,6 @@ class Scheduler:
             state.siblings.drop(state.request.id)
             self._coming.remove(state)
             self._dropped.append(state.request.id)
-        self.pool.release(state.blocks)
-        state.blocks, state.computed, state.sent, state.on_ranks = [], 0, 0, False
+        self._pages.release(state.held)
+        state.held, state.awaited = Held(), None
+        state.computed, state.sent, state.on_ranks = 0, 0, False

@@ -105,6 +105,58 @@ EXPERT_FAMILIES = {
 LATER_FAMILIES = {"granite": ("granite", GRANITE | {"mlp_bias": True})} | EXPERT_FAMILIES
 """Those that have only arithmetic 2."""
 
+_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 16,
+}
+_DELTA_MOE = _DELTA | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 280}
+_DELTA_MOE |= {"shared_expert_intermediate_size": 170}
+_MROPE = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+_MROPE |= {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+_GEMMA_4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 20,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+    "use_bidirectional_attention": "vision",
+}
+_KEYS_AS_VALUES = _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+
+HYBRID_FAMILIES = {
+    "qwen3_5": ("qwen3_5", _DELTA | {"rope_parameters": _MROPE, "tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe", _DELTA_MOE | {"rope_parameters": _MROPE}),
+    "qwen3_next": ("qwen3_next", _DELTA_MOE | {"mlp_only_layers": [1], "attention_bias": True}),
+    "gemma4": ("gemma4", _KEYS_AS_VALUES | {"global_head_dim": 512}),
+    "gemma4_moe": (
+        "gemma4",
+        _KEYS_AS_VALUES
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3}
+        | {"moe_intermediate_size": 280},
+    ),
+    "gemma4_small": (
+        "gemma4",
+        _GEMMA_4
+        | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2]}
+        | {"hidden_size_per_layer_input": 48, "vocab_size_per_layer_input": 272},
+    ),
+    "gemma4_unified": ("gemma4_unified", _KEYS_AS_VALUES),
+}
+"""Those that mix kinds of layer. All but Qwen3-Next are saved as multimodal models."""
+
+_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+_VISION = {
+    "qwen3_5": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "patch_size": 2},
+    "gemma4": _TOWER | {"num_hidden_layers": 1, "position_embedding_size": 4, "patch_size": 2},
+    "gemma4_unified": {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4},
+}
+
 
 def write_tokenizer(folder, chat_template=CHAT_TEMPLATE, add_bos=True):
     """One token for each byte, so any text works and most characters span tokens."""
@@ -128,21 +180,31 @@ def write_tokenizer(folder, chat_template=CHAT_TEMPLATE, add_bos=True):
     ).save_pretrained(folder)
 
 
-def randomise(model, gemma=False):
-    """bf16 values that do not depend on torch's generator, so hashes of answers can be pinned."""
+def randomise(model, gemma=False, sharp=False):
+    """bf16 values that do not depend on torch's generator, so hashes of answers can be pinned.
+
+    With `gemma`, norms scale by 1 + w. A `sharp` model does not scale its attention's scores.
+    """
     import hashlib
 
     import numpy as np
     import torch
 
-    corrections = [(name, b) for name, b in model.named_buffers() if "correction" in name]
-    for name, parameter in [*model.named_parameters(), *corrections]:
+    buffers = [(n, b) for n, b in model.named_buffers() if "correction" in n or "scalar" in n]
+    for name, parameter in [*model.named_parameters(), *buffers]:
         raw = hashlib.shake_128(name.encode()).digest(parameter.numel())
         values = torch.tensor(np.frombuffer(raw, np.int8).reshape(parameter.shape) / 128.0)
         if "correction" in name:  # As GLM's real ones, they are too close together for bf16.
             parameter.data = (values / 4 + 100).float()
             continue
-        if name.endswith("sinks"):
+        if name.endswith("A_log"):  # Some heads remember for hundreds of tokens.
+            parameter.data = (values * 3.01 - 2).float()
+            continue
+        if name.endswith(("scale", "scalar", "linear_attn.norm.weight")):
+            values = values / 4 + (4 if "router.scale" in name else 1)
+        elif sharp and name.endswith(("q_norm.weight", "k_norm.weight")):
+            values = values / 8 + 0.5
+        elif name.endswith("sinks"):
             values = values * 2 + 3
         elif "norm" in name:
             values = values / 2 + (0 if gemma else 1)
@@ -155,12 +217,20 @@ def randomise(model, gemma=False):
 
 
 def write_model(folder, family="llama", save=None, **changes):
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    kind, fields = (FAMILIES | LATER_FAMILIES)[family]
-    config = AutoConfig.for_model(kind, **json.loads(json.dumps(SHAPE | fields | changes)))
-    model = randomise(AutoModelForCausalLM.from_config(config), kind.startswith("gemma"))
-    model.save_pretrained(folder, **(save or {}))
+    kind, fields = (FAMILIES | LATER_FAMILIES | HYBRID_FAMILIES)[family]
+    fields, auto = json.loads(json.dumps(SHAPE | fields | changes)), AutoModelForCausalLM
+    text, gemma4 = fields, kind.startswith("gemma4")
+    if vision := _VISION.get(kind.removesuffix("_moe")):
+        tied = text.get("tie_word_embeddings", gemma4)
+        fields = {"text_config": dict(text), "vision_config": vision, "tie_word_embeddings": tied}
+        auto = AutoModelForImageTextToText
+    model = auto.from_config(AutoConfig.for_model(kind, **fields))
+    offset = kind.startswith(("gemma", "qwen3_5", "qwen3_next")) and not gemma4
+    randomise(model, offset, gemma4).save_pretrained(folder, **(save or {}))
+    if vision:  # As its makers write it, and not as transformers does.
+        edit_json(folder / "config.json", text_config=text | {"model_type": f"{kind}_text"})
     write_tokenizer(folder)
     return folder
 

@@ -7,8 +7,9 @@ import msgspec
 from lockstep.cluster.in_process import OwnRank
 from lockstep.cluster.replica.driver import Driver
 from lockstep.cluster.replica.wire import Command
+from lockstep.scheduler.cache.kinds import pages_of_block, pages_of_state
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Request, Step
-from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.collectives import Alone, SharedMemoryGroup, TorchGroup
 from lockstep.workers.loading.source import ModelSource
 from lockstep.workers.model.families import read_config
@@ -36,12 +37,13 @@ class ThreadedRanks:
         stages=1,
         expert_parallel=False,
         quantization=None,
+        states=24,
     ):
         """`stages` is a number, or each one's count of layers. Each has `ranks` ranks."""
         source = ModelSource.find(str(model))
         own_spec, length = read_config(config := source.config())
         own_spec = with_setting(own_spec, config, quantization)
-        self.spec, self.blocks = spec or own_spec, blocks
+        self.spec = spec or own_spec
         if isinstance(stages, int):
             stages = map(len, stage_layers(self.spec, stages))
         counts = tuple(stages)
@@ -71,7 +73,9 @@ class ThreadedRanks:
             after = TorchGroup(onward[at], 0, 2, HOST) if at < len(onward) else None
             links = Links(stage, self.stages, before, after)
             started = worker(setup, group, Seat(threads, total), links)
-            started.allocate(blocks)
+            kinds = started.readiness.kinds
+            self.pages = blocks * pages_of_block(kinds) + states * pages_of_state(kinds)
+            started.allocate(self.pages)
             return started
 
         self._threads = [ThreadPoolExecutor(1) for _ in range(total)]
@@ -116,7 +120,8 @@ class ThreadedRanks:
             forgotten.result()
         self._own = [OwnRank(worker) for worker in self.workers]
         size = self.workers[0].readiness.block_size
-        limits = {"blocks": self.blocks, "max_requests": 64, "stages": self.stages} | limits
+        limits = {"pages": self.pages, "max_requests": 64, "stages": self.stages} | limits
+        limits["kinds"] = self.workers[0].readiness.kinds
         hosts = [f"host-{rank}" for rank in range(len(self.workers))]
         return Driver(Limits(block_size=size, token_budget=budget, **limits), self, hosts)
 

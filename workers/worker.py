@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from lockstep.kernels.checks import known_answer
 from lockstep.kernels.checks.extras import Extra
-from lockstep.kernels.grid import LARGEST_HEAD
+from lockstep.kernels.grid import DOUBLE_HEAD, LARGEST_HEAD
 from lockstep.kernels.interface import Backend
+from lockstep.scheduler.cache.kinds import Kind
 from lockstep.scheduler.messages import Holding, Reply, Staged, Step
 from lockstep.workers.collectives import Alone, Group, SharedMemoryGroup
 from lockstep.workers.loading.identity import Identity, config_digest
@@ -21,7 +22,7 @@ from lockstep.workers.model.spec import ModelError, ModelSpec
 from lockstep.workers.model.weights import NO_WEIGHTS, load_pieces, load_weights
 from lockstep.workers.pipeline import Links
 from lockstep.workers.startup.probe import extras_of, model_result
-from lockstep.workers.startup.sizing import cache_blocks, footprint
+from lockstep.workers.startup.sizing import cache_pages, footprint
 from lockstep.workers.step.runner import Runner
 
 _CPU_CACHE_SHARE = 0.5
@@ -35,7 +36,7 @@ class WorkerSetup(Struct, frozen=True):
     spec: ModelSpec
     max_length: int
     kv_cache_bytes: int | None = None
-    least_blocks: int = 1
+    least_room: tuple[int, int] | None = None  # the longest request and chunk that must fit
     device: Literal["cpu", "cuda"] = "cpu"
     token_budget: int = 2048  # the most rows in a step
     graph_rows: int | None = None  # the most that a CUDA graph is captured for
@@ -45,6 +46,10 @@ class WorkerSetup(Struct, frozen=True):
     stage_layers: tuple[int, ...] | None = None  # how many each stage has, in a pipeline
     expert_parallel: bool = False
     staged: Staged | None = None  # in place of the source's weights
+
+    @property
+    def room(self) -> tuple[int, int]:
+        return self.least_room or (1, self.token_budget)
 
 
 class Seat(Struct, frozen=True):
@@ -59,10 +64,11 @@ class Readiness(Struct, frozen=True):
     """What a rank reports once it has loaded."""
 
     identity: Identity
-    blocks: int  # the most that it can hold
+    pages: int  # the most that it can hold
     block_size: int
     rounded_types: list[str]
     faster_in_2: bool = False  # it runs arithmetic 1, on a processor where 2 is faster
+    kinds: tuple[Kind, ...] = (Kind(),)
 
 
 def open_backend(seat: Seat, arithmetic: int, extras: Sequence[Extra] = ()) -> Backend:
@@ -91,11 +97,11 @@ def _refuse_misfits(setup: WorkerSetup, seat: Seat) -> None:
         raise ModelError("quantised weights need arithmetic 2")
     if setup.arithmetic == 1 and setup.spec.needs_arithmetic_2:
         raise ModelError("this model's family came after arithmetic 1, and needs arithmetic 2")
-    if setup.arithmetic == 2 and setup.spec.head_dim > LARGEST_HEAD:
+    if setup.arithmetic == 2 and (size := setup.spec.head_past_arithmetic_2):
         remedy = "" if setup.spec.needs_arithmetic_2 else "; use arithmetic 1, on CPUs"
         raise ModelError(
-            f"arithmetic 2 takes heads of at most {LARGEST_HEAD} elements, and this model's have "
-            f"{setup.spec.head_dim}{remedy}"
+            f"arithmetic 2 takes heads of at most {LARGEST_HEAD} elements, or of {DOUBLE_HEAD}, "
+            f"and this model's have {size}{remedy}"
         )
 
 
@@ -112,7 +118,7 @@ class Worker:
         links, counts = links or Links(), setup.stage_layers or [len(setup.spec.layers)]
         layers = stage_layers(setup.spec, len(counts), counts)[links.stage]
         _refuse_misfits(setup, seat)
-        self._setup, self._links, self._fetch, self._blocks = setup, links, fetch, 0
+        self._setup, self._links, self._fetch, self._pages = setup, links, fetch, 0
         extras = extras_of(setup.spec)
         backend: Any = open_backend(seat, setup.arithmetic, extras)
         free, size, on_gpu = backend.free_memory(), backend.block_size, None
@@ -125,27 +131,25 @@ class Worker:
         group.all_reduce(backend.upload(np.zeros(1, np.int64)))
         links.wait_for_all(backend)
 
-        def blocks_beside(spec: ModelSpec) -> int:
-            needs = footprint(
-                spec, group.size, setup.arithmetic, layers, setup.expert_parallel, setup.device
-            )
-            asked = setup.kv_cache_bytes
-            return cache_blocks(needs, size, free, asked, _CPU_CACHE_SHARE, setup.least_blocks)
+        def pages_beside(spec: ModelSpec) -> int:
+            place = layers, setup.expert_parallel, setup.device, setup.max_length
+            needs = footprint(spec, group.size, setup.arithmetic, *place)
+            return cache_pages(needs, free, setup.kv_cache_bytes, _CPU_CACHE_SHARE, setup.room)
 
-        blocks_beside(setup.spec)  # Refuse before anything is downloaded.
+        pages_beside(setup.spec)  # Refuse before anything is downloaded.
         checkpoint = self._open(setup.staged)
         # The config only forecasts the scales' type and act-order. A GPU audits the model itself.
         unchecked = [own for own in extras_of(checkpoint.spec) if own not in extras]
         if unchecked and not on_gpu:
             open_backend(seat, setup.arithmetic, unchecked)
-        blocks = blocks_beside(checkpoint.spec)  # On a GPU, a measured peak replaces this below.
+        pages = pages_beside(checkpoint.spec)  # On a GPU, a measured peak replaces this below.
         shard = Shard(checkpoint.spec, group.rank, group.size, layers, setup.expert_parallel)
         weights = load_weights(checkpoint, shard, on_gpu.loader if on_gpu else backend)
         digests = config_digest(checkpoint.spec), checkpoint.digest()
         self.decoder = Decoder(shard, weights, backend, group, setup.max_length)
         self.runner = Runner(self.decoder)
         if on_gpu:
-            self.runner, blocks = on_gpu.finish(self.decoder)
+            self.runner, pages = on_gpu.finish(self.decoder)
         elif not setup.enforce_eager and isinstance(group, Alone | SharedMemoryGroup):
             from lockstep.workers.step.cpu_runner import CpuRunner
 
@@ -156,12 +160,14 @@ class Worker:
         results = known_answer.ANSWERS[setup.arithmetic], self._awake_with[1]
         identity = Identity(backend.arithmetic, backend.device_class, *digests, *results)
         faster_in_2 = setup.arithmetic == 1 and backend.faster_in_arithmetic_2()
-        self.readiness = Readiness(identity, blocks, size, checkpoint.rounded_types, faster_in_2)
+        self.readiness = Readiness(
+            identity, pages, size, checkpoint.rounded_types, faster_in_2, self.decoder.plan.kinds
+        )
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, pages: int) -> None:
         """On GPUs, all ranks must call this at the same time."""
-        self._blocks = blocks
-        self.runner.allocate(blocks)
+        self._pages = pages
+        self.runner.allocate(pages)
 
     def hold(self, holding: Holding) -> str:
         """Returns the `model_result` of the weights. All ranks must call this together.
@@ -213,7 +219,7 @@ class Worker:
                 "put them back, or update the weights"
             )
         result = self._model_result()
-        self.runner.allocate(self._blocks)
+        self.runner.allocate(self._pages)
         return result
 
     def forget_requests(self) -> None:

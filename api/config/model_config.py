@@ -8,8 +8,8 @@ from typing import Any
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.model import Model, ModelError, read_json
 from lockstep.cluster.settings import Settings
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.sampling_params import SamplingParams
-from lockstep.scheduler.scheduler import Limits
 
 logger = logging.getLogger("lockstep")
 
@@ -77,7 +77,7 @@ class ModelConfig:
         """Settles a `max_model_len` of -1 or auto, now that the KV cache is known."""
         if self._fits_cache:
             longest = self._model.max_length
-            self.max_model_len = min(longest, limits.blocks * limits.block_size)
+            self.max_model_len = min(longest, limits.positions)
             logger.warning(
                 "max_model_len is %d, the longest that fits; the model's context is %d",
                 self.max_model_len,

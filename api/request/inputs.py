@@ -17,9 +17,9 @@ from lockstep.api.text.tokenizer import Tokenizer, TooLongError
 from lockstep.cluster.grammar import Lexicon, Trials
 from lockstep.scheduler import plain
 from lockstep.scheduler.constraint import StructuredOutputsParams
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Sampling
 from lockstep.scheduler.sampling_params import SamplingParams
-from lockstep.scheduler.scheduler import Limits
 
 MOST_SAMPLES = 16384
 _LONGEST_SALT = 4096  # Each sample carries it, and hashes it.

@@ -98,7 +98,7 @@ def examine_model(place: Place, setups: list[WorkerSetup]) -> Iterator[Any]:
     for setup in setups:
         worker: Any = Worker(setup, group, place.seat())
         runner, probe = worker.runner, Probe(worker.decoder, setup.max_length)
-        worker.allocate(probe.blocks)
+        worker.allocate(probe.pages)
         eager = runner.eager if place.on_gpu else runner.forward
         graphs = runner.forward if place.on_gpu and runner.graph_sizes else None
         trace = probe.trace(eager)
@@ -109,7 +109,7 @@ def trace_on_cpu(_: Place, setup: WorkerSetup) -> Iterator[Any]:
     yield cpu_name()
     worker = cpu_worker(setup)
     probe = Probe(worker.decoder, setup.max_length)
-    worker.allocate(probe.blocks)
+    worker.allocate(probe.pages)
     yield probe.trace(worker.runner.forward)
 
 

@@ -68,7 +68,7 @@ class ReplicaState:
         declared = kind.device, kind.accelerator_type, *sizes
         if group is None:
             return ReplicaStatus(state, None, [], requests, 0, 0.0, self.restarts, *declared)
-        running, usage = self.load.running, self.load.blocks_used / group.profile.limits.blocks
+        running, usage = self.load.running, self.load.pages_used / group.profile.limits.pages
         return ReplicaStatus(
             state, group.driver, group.ranks, requests, running, usage, self.restarts, *declared
         )

@@ -13,8 +13,8 @@ from lockstep.cluster.fleet.lanes import Lane, Shares, prefixes_of
 from lockstep.cluster.fleet.suspects import Suspects, Ticket
 from lockstep.cluster.grammar import Lexicon
 from lockstep.cluster.replica.wire import Command
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Holding, Request, Update
-from lockstep.scheduler.scheduler import Limits
 
 _CRASHED = "this request brought down a group of ranks while running alone; the log has the cause"
 

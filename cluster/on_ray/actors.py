@@ -29,8 +29,8 @@ from lockstep.cluster.replica.sockets import Listener
 from lockstep.cluster.replica.wire import Check, Command
 from lockstep.cluster.weights.link import open_remote
 from lockstep.kernels import host as this_host
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Holding, Outcome, Reply, Step
-from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.collectives import (
     Alone,
     Group,
@@ -158,8 +158,8 @@ class WorkerActor(_Actor):
         self.worker = Worker(self.blueprint.setup, self._group, self._seat, self._links, fetch)
         return self.worker.readiness
 
-    def connect(self, blocks: int, steps: Endpoint) -> Endpoint:
-        self.worker.allocate(blocks)
+    def connect(self, pages: int, steps: Endpoint) -> Endpoint:
+        self.worker.allocate(pages)
         host = self.host.address if steps.key else None
         self._bus = RankBus(host, steps, self.blueprint.settings.heartbeat_timeout)
         return self._bus.endpoint

@@ -39,8 +39,10 @@ def pin(
             "%s has the smallest KV cache, so it limits every request to %d tokens",
             *(names[rooms.index(min(rooms))], min(rooms)),
         )
+    # A group may be given another's chunk to check, so it needs room for the longest.
+    chunk = max(p.limits.token_budget if p.limits.chunked_prefill else min(rooms) for p in profiles)
     pinned = []
-    for blueprint, profile in zip(blueprints, profiles, strict=True):
-        setup = replace(blueprint.setup, least_blocks=-(-min(rooms) // profile.limits.block_size))
+    for blueprint in blueprints:
+        setup = replace(blueprint.setup, least_room=(min(rooms), chunk))
         pinned.append(replace(blueprint, setup=setup, pinned=smallest.identity))
     return smallest, pinned

@@ -27,8 +27,8 @@ from lockstep.cluster.replica.launch import Diagnosis, Launched, Order, StartErr
 from lockstep.cluster.replica.rank_check import answer_of, check_identities
 from lockstep.cluster.replica.recompute import standard_check
 from lockstep.cluster.replica.wire import Check
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Chunk
-from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.worker import Seat
 
 _PASSED_ON = ("HF_", "NCCL_", "LOCKSTEP_ISA", "LOCKSTEP_WEIGHT_BITS")
@@ -77,7 +77,7 @@ class _Start:
 
         connect = partial(self._phase, "connect to their driver")
         [steps] = connect([driver.open_bus.remote(one_host)])
-        replies = connect([w.connect.remote(profile.limits.blocks, steps) for w in workers])
+        replies = connect([w.connect.remote(profile.limits.pages, steps) for w in workers])
         here = ray.get_runtime_context().get_node_id() == driver_host.node
         [endpoint] = connect([driver.connect.remote(replies, hosts, profile, here)])
         answers = [self._answers(check, profile.limits, hosts) for check in self._order.checks]

@@ -7,14 +7,16 @@ from msgspec.structs import replace
 
 from lockstep.cluster.kinds import shapes
 from lockstep.cluster.settings import Settings
+from lockstep.scheduler.cache.kinds import pages_for, pages_of_state
 from lockstep.scheduler.drafts import Speculation
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Chunk
-from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.loading.identity import Identity
 from lockstep.workers.model.sharding import Shard, stage_layers
 from lockstep.workers.worker import Readiness, WorkerSetup
 
 _CPU_SHARE = 12  # Each row lengthens a CPU's step: by 2 ms for the costliest sampling.
+_SNAPSHOTS = 4  # that a request leaves of its recurrent state
 _FULL_ROWS = {"cpu": 8, "cuda": 128}
 # Far below any real device, so only a step that hangs is late.
 _SLOWEST_FLOPS = {"cpu": 2e8, "cuda": 1e12}
@@ -70,16 +72,16 @@ def profile_of(ranks: Sequence[Readiness], blueprint: Blueprint, ahead: bool = T
     """`ahead` is the default of `async_scheduling`."""
     settings, first = blueprint.settings, ranks[0]
     # The smallest rank decides, and there is no use for more than every request at full length.
-    blocks = min(rank.blocks for rank in ranks)
-    blocks = min(
-        blocks, max(settings.max_num_seqs, 16) * -(-blueprint.setup.max_length // first.block_size)
-    )
+    whole = pages_for(first.kinds, first.block_size, blueprint.setup.max_length)
+    snapshots = _SNAPSHOTS * pages_of_state(first.kinds)
+    pages = min(rank.pages for rank in ranks)
+    pages = min(pages, max(settings.max_num_seqs, 16) * (whole + snapshots))
     speculation = settings.speculative_config
     if speculation is None and blueprint.setup.device == "cpu":
         speculation = Speculation()
     half_a_step = -(-settings.max_num_batched_tokens // 2)
     limits = Limits(
-        blocks,
+        pages,
         first.block_size,
         settings.max_num_seqs,
         settings.max_num_batched_tokens,
@@ -90,6 +92,7 @@ def profile_of(ranks: Sequence[Readiness], blueprint: Blueprint, ahead: bool = T
         len(blueprint.setup.stage_layers or [0]),
         ahead if settings.async_scheduling is None else settings.async_scheduling,
         _FULL_ROWS[blueprint.setup.device],
+        first.kinds,
     )
     faster_in_2 = all(rank.faster_in_2 for rank in ranks)  # The slowest rank sets the pace.
     return Profile(first.identity, limits, first.rounded_types, faster_in_2)

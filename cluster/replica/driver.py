@@ -7,8 +7,9 @@ from typing import Protocol
 from lockstep.cluster.grammar import Grammars
 from lockstep.cluster.replica.rank_check import agreed_outcomes
 from lockstep.cluster.replica.wire import Command, Fault, Faulted, Load, Report
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Holding, Reply, Step, Update
-from lockstep.scheduler.scheduler import Limits, Scheduler
+from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.sharing import filled
 
 

@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from lockstep.cluster.replica.wire import Check
 from lockstep.cluster.settings import Settings
+from lockstep.scheduler.cache.pages import Held, Hit, Pages
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Admission, Chunk, Outcome, Reply, Sampling, Step
-from lockstep.scheduler.scheduler import Limits
 
 
 def standard_check(
@@ -23,15 +24,19 @@ def standard_check(
 
 def recompute(check: Check, run: Callable[[Step], Reply], limits: Limits) -> Outcome:
     """Prefill all that comes before the chunk, and then run the chunk as it was."""
-    last, request = check.chunk, check.chunk.request
+    last, request, budget = check.chunk, check.chunk.request, limits.step_budget
     chunks = [
-        Chunk(request, start, min(limits.token_budget, last.start - start), 0, [])
-        for start in range(0, last.start, limits.token_budget)
+        Chunk(request, start, min(budget, last.start - start), 0, [])
+        for start in range(0, last.start, budget)
     ]
-    admitted, held = [check.admission], 0
-    for chunk in (*chunks, last):
-        needed = -(-(chunk.start + chunk.count) // limits.block_size)
-        reply = run(Step(0, [], admitted, [replace(chunk, new_blocks=list(range(held, needed)))]))
-        admitted, held = [], needed
+    pages, admitted = Pages(limits.pages, limits.block_size, limits.kinds), [check.admission]
+    pages.start(held := Held(), Hit())
+    for chunk in (*chunks, replace(last)):
+        end = chunk.start + chunk.count
+        chunk.new_pages = pages.grow(held, end)
+        if pages.state_pages:
+            chunk.recurrence = pages.recur(held, chunk.start, end, snapshots=False)
+        reply, admitted = run(Step(0, [], admitted, [chunk])), []
+        pages.land(held, chunk.start, end, None)
     run(Step(0, [request], [], []))
     return reply.outcomes[0]

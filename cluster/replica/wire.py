@@ -20,7 +20,7 @@ class Command(Struct, omit_defaults=True):
 
 class Load(Struct, array_like=True):
     running: int = 0
-    blocks_used: int = 0
+    pages_used: int = 0
     preemptions: int = 0
 
 

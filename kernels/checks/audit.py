@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lockstep.kernels.checks.findings import Finding, one_nan, same_bits
 from lockstep.kernels.checks.inputs import blank_stream
+from lockstep.kernels.delta import DeltaWeights, States
 from lockstep.kernels.experts import ExpertWeights, Router, Routes
 from lockstep.kernels.grid import BLOCK
 from lockstep.kernels.interface import (
@@ -22,6 +23,8 @@ from lockstep.kernels.interface import (
     AttentionShape,
     Backend,
     Experts,
+    Gating,
+    Joining,
     Layout,
     Linear,
     Matrix,
@@ -211,16 +214,16 @@ class Audited:
             self._judge_streams("embedding", stream, wanted)
         return stream
 
-    def _columns(self, name: str, kernel: str, x: Array, matrix: Matrix, how: object) -> Array:
-        out = getattr(self._backend, kernel)(x, matrix, how)
+    def _columns(self, name: str, kernel: str, x: Array, matrix: Matrix, *how: object) -> Array:
+        out = getattr(self._backend, kernel)(x, matrix, *how)
         if source := self._sources.get(id(matrix)):
             rows = self._host(x)
-            wanted = source.through(lambda piece: getattr(_REFERENCE, kernel)(rows, piece, how))
+            wanted = source.through(lambda piece: getattr(_REFERENCE, kernel)(rows, piece, *how))
             self._judge(name, (self._host(out)[:, source.outputs], np.hstack(wanted)))
         return out
 
-    def matmul(self, x: Array, matrix: Matrix, softcap: float = 0.0) -> Array:
-        return self._columns("matmul", "matmul", x, matrix, softcap)
+    def matmul(self, x: Array, matrix: Matrix, softcap: float = 0.0, beside: bool = False) -> Array:
+        return self._columns("matmul", "matmul", x, matrix, softcap, beside)
 
     def gated_matmul(self, x: Array, matrix: Matrix, activation: Activation) -> Array:
         return self._columns("gated matmul", "gated_matmul", x, matrix, activation)
@@ -247,12 +250,15 @@ class Audited:
         correction: Array | None,
         stream: Stream,
         layout: Layout,
+        factors: Array | None = None,
     ) -> Routes:
         if not self._wanted("routing"):
-            return self._backend.route(logits, router, correction, stream, layout)
+            return self._backend.route(logits, router, correction, stream, layout, factors)
         own = self._flags(stream)
-        wanted = _REFERENCE.route(self._host(logits), router, self._host(correction), own, layout)
-        routes = self._backend.route(logits, router, correction, stream, layout)
+        wanted = _REFERENCE.route(
+            self._host(logits), router, self._host(correction), own, layout, self._host(factors)
+        )
+        routes = self._backend.route(logits, router, correction, stream, layout, factors)
         self._judge(
             "routing",
             (self._host(routes.experts), wanted.experts),
@@ -288,12 +294,27 @@ class Audited:
             self._judge("norms across heads", (self._host(out), wanted))
         return out
 
-    def add_norm(self, stream: Stream, weight: Array, eps: float, *added: Array | None) -> Array:
-        if not self._wanted("norm", *(array is None for array in added)):
-            return self._backend.add_norm(stream, weight, eps, *added)
-        own = self._stream(stream)
-        wanted = _REFERENCE.add_norm(own, self._host(weight), eps, *map(self._host, added))
-        out = self._backend.add_norm(stream, weight, eps, *added)
+    def add_norm(
+        self,
+        stream: Stream,
+        weight: Array | None,
+        eps: float,
+        sums: Array | None = None,
+        bias: Array | None = None,
+        post_norm: Array | None = None,
+        joining: Joining | None = None,
+    ) -> Array:
+        joining, added = joining or Joining(), (sums, bias, post_norm)
+        joined = joining.side, joining.outer_norm, joining.scale
+        if not self._wanted(
+            "norm", stream.residual.shape[1], *(a is None for a in (weight, *added, *joined))
+        ):
+            return self._backend.add_norm(stream, weight, eps, *added, joining)
+        own, copy = self._stream(stream), Joining(*map(self._host, joined))
+        wanted = _REFERENCE.add_norm(own, self._host(weight), eps, *map(self._host, added), copy)
+        out = self._backend.add_norm(stream, weight, eps, *added, joining)
+        if copy.side is not None:
+            self._judge("residual", (self._host(joining.side), copy.side))
         self._judge_streams("residual", stream, own)
         self._judge("norm", (self._host(out), wanted))
         return out
@@ -321,12 +342,15 @@ class Audited:
     ) -> Array:
         """What it wrote to the cache is judged when attention reads it."""
         arguments = qkv, angles, cache, layout, stream, shape, query_norm, key_norm, eps
-        if id(cache) not in self._caches and not self._wanted("attention", shape.window):
+        kind = shape.window, shape.head_dim
+        if shape.reads_only and id(cache) not in self._caches:
+            return self._backend.rotate_and_cache(*arguments)
+        if id(cache) not in self._caches and not self._wanted("attention", *kind):
             return self._backend.rotate_and_cache(*arguments)
         own, places = blank_stream(_REFERENCE, len(qkv)), self._layout(layout)
         own.flags |= self._host(stream.flags) != 0
         kv_heads = (qkv.shape[1] // shape.head_dim - len(shape.head_map)) // 2
-        copy = self._cache(cache, places, kv_heads, shape.head_dim)
+        copy = self._cache(cache, places, kv_heads, shape.head_dim) if kv_heads else None
         wanted = _REFERENCE.rotate_and_cache(
             *(self._host(qkv), self._host(angles), copy, places, own, self._shape(shape)),
             *(self._host(query_norm), self._host(key_norm), eps),
@@ -344,4 +368,38 @@ class Audited:
             _, copy = self._caches[id(cache)]
             given = self._host(queries), copy, self._layout(layout), self._shape(shape)
             self._judge("attention", (self._host(out), _REFERENCE.attention(*given)))
+        return out
+
+    def delta_rule(
+        self, mixed: Array, gates: Array, weights: DeltaWeights, states: States, layout: Layout
+    ) -> Array:
+        """What it wrote to a state is judged when that is read."""
+        if id(states) not in self._caches and not self._wanted("delta rule"):
+            return self._backend.delta_rule(mixed, gates, weights, states, layout)
+        places, words = self._layout(layout), states.per_page * weights.head.state_words
+        pool = _REFERENCE.pool(max(places.slots.max(), places.tables.max()) + 1, words)
+        _, old = self._caches.get(id(states), (states, pool[:0]))
+        pool = np.concatenate([old, pool[len(old) :]])
+        self._caches[id(states)] = states, pool
+        arrays = map(self._host, (weights.filters, weights.rates, weights.biases, weights.norm))
+        filters, rates, biases, norm = arrays
+        own = DeltaWeights(weights.head, filters, rates, biases, norm, weights.eps)
+        given = self._host(mixed), self._host(gates), own, replace(states, pool=pool), places
+        out = self._backend.delta_rule(mixed, gates, weights, states, layout)
+        self._judge("delta rule", (self._host(out), _REFERENCE.delta_rule(*given)))
+        return out
+
+    def gated(
+        self,
+        gates: Array,
+        values: Array,
+        first: int,
+        activation: Gating,
+        added: Array | None = None,
+        scale: float = 1.0,
+    ) -> Array:
+        out = self._backend.gated(gates, values, first, activation, added, scale)
+        if self._wanted("gate", activation):
+            given = self._host(gates), self._host(values), first, activation, self._host(added)
+            self._judge("gate", (self._host(out), _REFERENCE.gated(*given, scale)))
         return out

@@ -1,12 +1,13 @@
 """Checks of the kernels that only some models use, and only their ranks run."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16
+from lockstep.kernels.checks import hybrids
 from lockstep.kernels.checks.findings import Finding, digest_of
 from lockstep.kernels.checks.inputs import blank_stream, made_up, made_up_codes, one_sequence
 from lockstep.kernels.checks.worst_cases import (
@@ -22,8 +23,11 @@ from lockstep.kernels.interface import Backend, Stream, WideNorms
 from lockstep.kernels.quantised import Format
 from lockstep.kernels.reference.backend import ReferenceBackend
 
-Extra: TypeAlias = Literal["experts", "sinks", "wide norms"] | Format
-EXTRAS: tuple[Extra, ...] = "experts", "sinks", "wide norms"
+_Feature: TypeAlias = Literal[
+    "experts", "sinks", "wide norms", "delta rule", "gates", "joinings", "double heads"
+]
+Extra: TypeAlias = _Feature | Format
+EXTRAS: tuple[Extra, ...] = get_args(_Feature)
 """All but the formats."""
 
 FORMATS = (
@@ -43,6 +47,10 @@ ANSWERS = {
     "worst cases: experts": "01538cfb4b17f16aa2d89375a98b6b21",
     "attention's sinks": "c052c031aef73c57be45513a8fb3cc2c",
     "norms across heads": "fa7477039dcbabe5401a7a785ee8f294",
+    "delta rule": "041ff45992c446ed78ac2b0891edb7bc",
+    "gates": "194b25a97bb6ff882e759de58bce098c",
+    "joinings": "1538ddd2b0e8bd51e1c2b82062559cbb",
+    "double heads": "5518825f1fc436ef366620f025524148",
 }
 """Digests of what the reference backend gives."""
 
@@ -213,6 +221,9 @@ def check_extras(
         yield _sinks(backend, steps)
     if "wide norms" in extras:
         yield _repeated("norms across heads", _wide_norms(backend), ())
+    for name, case in hybrids.CASES.items():
+        if name in extras:
+            yield known_bits(name, ANSWERS[name], case(backend), {})
     for form in extras:
         if isinstance(form, Format):
             yield from _coded(backend, form, steps, "experts" in extras)

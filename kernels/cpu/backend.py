@@ -14,6 +14,7 @@ from lockstep import _cpu
 from lockstep.kernels import host
 from lockstep.kernels.cpu.crossover import crossover
 from lockstep.kernels.cpu.matrices import CpuMatrix, Packer
+from lockstep.kernels.delta import DeltaWeights, States
 from lockstep.kernels.experts import ExpertWeights, Router, Routes
 from lockstep.kernels.interface import (
     ANY_DEVICE,
@@ -21,6 +22,8 @@ from lockstep.kernels.interface import (
     Activation,
     Array,
     AttentionShape,
+    Gating,
+    Joining,
     Layout,
     Linear,
     Stream,
@@ -34,6 +37,7 @@ COMPACT_SHARE = 0.8
 """Of a matrix's size in bf16. One that would take more in 12 bits stays as it is."""
 
 _SHARED = "none", "plain", "gated"
+_GATINGS = {"silu": 0, "gelu_tanh": 1, "sigmoid": 3}
 
 
 def instruction_sets(arithmetic: int = 1) -> list[str]:
@@ -152,8 +156,16 @@ class CpuBackend:
         return self._packer.experts(weights)
 
     def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
-        shape = (blocks, heads, _cpu.page_size(head_dim, self.arithmetic))
-        return host.pages(2 * math.prod(shape)).view(np.uint16).reshape(shape)
+        return self.cache_in(self.pool(blocks, self.cache_words(heads, head_dim)), heads, head_dim)
+
+    def pool(self, pages: int, words: int) -> Array:
+        return host.pages(4 * pages * words).view(np.float32).reshape(pages, words)
+
+    def cache_words(self, heads: int, head_dim: int) -> int:
+        return heads * _cpu.page_size(head_dim, self.arithmetic) // 2
+
+    def cache_in(self, columns: Array, heads: int, head_dim: int) -> Array:
+        return columns.view(np.uint16).reshape(len(columns), heads, 2 * columns.shape[1] // heads)
 
     def embed(self, table: CpuMatrix, rows: Array, scale: float) -> Stream:
         residual = np.empty((len(rows), table.inputs), np.float32)
@@ -166,8 +178,12 @@ class CpuBackend:
     def as_int64(self, values: Array) -> Array:
         return values.view(np.int64)
 
-    def matmul(self, x: Array, matrix: CpuMatrix, softcap: float = 0.0) -> Array:
-        out = self._result("matmul", (len(x), matrix.outputs), np.float32)
+    def matmul(
+        self, x: Array, matrix: CpuMatrix, softcap: float = 0.0, beside: bool = False
+    ) -> Array:
+        out = self._result(
+            "matmul beside" if beside else "matmul", (len(x), matrix.outputs), np.float32
+        )
         self._device.matmul(x, matrix.native, softcap, out)
         return out
 
@@ -188,11 +204,14 @@ class CpuBackend:
         correction: Array | None,
         stream: Stream,
         layout: Layout,
+        factors: Array | None = None,
     ) -> Routes:
         shape = len(logits), router.choices
         experts = self._result("route's experts", shape, np.int32)
         weights = self._result("route's weights", shape, np.float32)
-        self._device.route(logits, _native(router), correction, stream.flags, experts, weights)
+        self._device.route(
+            logits, _native(router), correction, stream.flags, experts, weights, factors
+        )
         return Routes(experts, weights)
 
     def expert_sums(
@@ -218,15 +237,18 @@ class CpuBackend:
     def add_norm(
         self,
         stream: Stream,
-        weight: Array,
+        weight: Array | None,
         eps: float,
         sums: Array | None = None,
         bias: Array | None = None,
         post_norm: Array | None = None,
+        joining: Joining | None = None,
     ) -> Array:
+        joined = (joining.side, joining.outer_norm, joining.scale) if joining else ()
         out = self._result("add_norm", stream.residual.shape, np.uint16)
         self._device.add_norm(
-            stream.residual, stream.flags, stream.checksums, sums, bias, post_norm, weight, eps, out
+            *(stream.residual, stream.flags, stream.checksums),
+            *(sums, bias, post_norm, weight, eps, out, *joined),
         )
         return out
 
@@ -256,6 +278,8 @@ class CpuBackend:
             cache,
             stream.flags,
             queries,
+            shape.reads_only,
+            shape.value_norm,
         )
         return queries
 
@@ -276,6 +300,31 @@ class CpuBackend:
             shape.sinks,
             out,
         )
+        return out
+
+    def delta_rule(
+        self, mixed: Array, gates: Array, weights: DeltaWeights, states: States, layout: Layout
+    ) -> Array:
+        shape = len(mixed), len(weights.rates) * weights.head.value_size
+        out = self._result("delta_rule", shape, np.uint16)
+        self._device.delta_rule(
+            *(mixed, gates, weights.filters, weights.rates, weights.biases, weights.norm),
+            *(weights.eps, states.pool, states.first, states.per_page),
+            *(layout.starts, layout.tables, layout.slots, out),
+        )
+        return out
+
+    def gated(
+        self,
+        gates: Array,
+        values: Array,
+        first: int,
+        activation: Gating,
+        added: Array | None = None,
+        scale: float = 1.0,
+    ) -> Array:
+        out = self._result("gated", gates.shape, np.uint16)
+        self._device.gated(gates, values, first, _GATINGS[activation], added, scale, out)
         return out
 
     def join_columns(self, shards: Array, width: int) -> Array:

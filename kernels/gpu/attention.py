@@ -16,7 +16,7 @@ from lockstep.kernels.gpu.attention_plan import (
     first_visible,
     segments_seen,
 )
-from lockstep.kernels.gpu.cache import BLOCK, page_of
+from lockstep.kernels.gpu.cache import BLOCK, LARGEST_HEAD, block_stride, page_of
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.gpu.functions import (
     INFINITY,
@@ -135,7 +135,9 @@ def _attend(
     spare: tl.tensor,
     slots: tl.tensor,
     window: tl.tensor,
+    stride: tl.tensor,
     cap: tl.tensor,
+    SHARES_PAGES: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     VALUES: tl.constexpr,
@@ -174,11 +176,14 @@ def _attend(
     own_slot = tl.where(lanes > 1, slot_0 + earliest // SEGMENT, -1)
     tl.store(first_slots + start + query // group, own_slot, query < count)
 
-    depth, within = tl.arange(0, PADDED), tl.arange(0, BLOCK)
+    DEPTH: tl.constexpr = min(PADDED, LARGEST_HEAD)
+    depth, within = tl.arange(0, DEPTH), tl.arange(0, BLOCK)
     column = tl.arange(0, VALUES)[None, :]
     if VALUES < PADDED:
         column += tl.program_id(1) // kv_heads * VALUES
     q = tl.load(queries + head_row * SIZE + depth[None, :], real & (depth[None, :] < SIZE), 0.0)
+    if PADDED > DEPTH:
+        upper_q = tl.load(queries + head_row * SIZE + DEPTH + depth[None, :], real, 0.0)
     table = tables + sequence.to(tl.int64) * table_width
     all_sums, all_top, all_total = _start(sinks, head, real, QUERIES, VALUES)
     lines = within.to(tl.int64) * SIZE  # As int32, addresses would take more instructions.
@@ -189,10 +194,14 @@ def _attend(
         # The table is read a block ahead. Or Triton gives it stages that the cache's loads need.
         entry = tl.load(table + first_block)
         for block in range(first_block, end_block):
-            page, units_at = page_of(entry, kv_head, kv_heads, SIZE)
+            page, units_at = page_of(entry, kv_head, stride, SIZE)
             entry = tl.load(table + block + 1, block + 1 < end_block, 0)
             keys_at = cache + page + depth[:, None] + lines[None, :]
             scores = exact_dot(q, tl.load(keys_at, depth[:, None] < SIZE, 0.0), TENSOR_CORES)
+            if PADDED > DEPTH:
+                scores = tl.fma(
+                    exact_dot(upper_q, tl.load(keys_at + DEPTH), TENSOR_CORES), 1.0, scores
+                )
             if cap is not None:
                 scores = soft_cap(scores, cap)
             at = block * BLOCK
@@ -202,8 +211,13 @@ def _attend(
                 scores = tl.where(visible, scores, -INFINITY)
             # What no query sees is finite, so a probability of zero hides it.
             integers_at = cache_integers + page + column + lines[:, None]
-            integers = tl.load(integers_at, (column < SIZE) | (SIZE == PADDED), 0.0)
-            units = tl.load(cache_floats + units_at + within)[None, :]
+            inside = (column < SIZE) | (SIZE == PADDED)
+            if SHARES_PAGES:  # Or it is made so.
+                integers = tl.load(integers_at, inside & (at + within[:, None] <= last), 0.0)
+                units = tl.load(cache_floats + units_at + within, at + within <= last, 0.0)[None, :]
+            else:
+                integers = tl.load(integers_at, inside, 0.0)
+                units = tl.load(cache_floats + units_at + within)[None, :]
             sums, top, total = _with_block(sums, top, total, scores, integers, units, TENSOR_CORES)
         if lanes == 1:
             all_sums, all_top, all_total = _fold(all_sums, all_top, all_total, sums, top, total)
@@ -251,7 +265,7 @@ def _merge(
 
 def _tile_queries(gpu: Gpu, tensor_cores: bool, padded: int, each: int) -> int:
     """`each` is the mean number of queries that a sequence has for one head of the cache."""
-    if not tensor_cores:
+    if not tensor_cores or padded > grid.LARGEST_HEAD:
         return 16
     if not has_mma_sync_only(gpu):
         return 64
@@ -297,7 +311,8 @@ def attention(
         ),
         *(layout.starts, layout.positions, layout.tables, out, parts, first_slots, sequences),
         *(table_width, heads, kv_heads, group, spare, slots),
-        *(shape.window, float(shape.softcap) or None),
+        *(shape.window, block_stride(cache), float(shape.softcap) or None),
+        SHARES_PAGES=shape.shares_pages,
         SIZE=size,
         PADDED=padded,
         VALUES=values,

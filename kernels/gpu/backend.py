@@ -9,9 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lockstep.kernels.delta import DeltaWeights, States
 from lockstep.kernels.experts import ExpertWeights, Router, Routes
 from lockstep.kernels.gpu import attention, matmul, projection, rowwise, sampler, tiles
-from lockstep.kernels.gpu.cache import new_cache, rotate_and_cache
+from lockstep.kernels.gpu.cache import cache_words, new_pool, rotate_and_cache
+from lockstep.kernels.gpu.delta import delta_rule
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.gpu.experts import expert_sums
 from lockstep.kernels.gpu.experts.routing import GpuRoutes, route
@@ -27,6 +29,8 @@ from lockstep.kernels.interface import (
     Activation,
     Array,
     AttentionShape,
+    Gating,
+    Joining,
     Layout,
     Linear,
     Stream,
@@ -82,7 +86,16 @@ class GpuBackend:
         return GpuExperts(self.gpu, weights)
 
     def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
-        return new_cache(self.gpu, blocks, heads, head_dim)
+        return self.cache_in(self.pool(blocks, cache_words(heads, head_dim)), heads, head_dim)
+
+    def pool(self, pages: int, words: int) -> Array:
+        return new_pool(self.gpu, pages, words)
+
+    def cache_words(self, heads: int, head_dim: int) -> int:
+        return cache_words(heads, head_dim)
+
+    def cache_in(self, columns: Array, heads: int, head_dim: int) -> Array:
+        return columns.view(torch.bfloat16).unflatten(1, (heads, -1))
 
     def embed(self, table: GpuMatrix, rows: Array, scale: float) -> Stream:
         return rowwise.embed(table.weights, rows, float(scale))
@@ -90,7 +103,9 @@ class GpuBackend:
     def as_int64(self, values: Array) -> Array:
         return values.view(torch.int64)
 
-    def matmul(self, x: Array, matrix: GpuMatrix, softcap: float = 0.0) -> Array:
+    def matmul(
+        self, x: Array, matrix: GpuMatrix, softcap: float = 0.0, beside: bool = False
+    ) -> Array:
         return matmul.matmul(self.gpu, self.tensor_cores, x, matrix, float(softcap))
 
     def gated_matmul(self, x: Array, matrix: GpuMatrix, activation: Activation) -> Array:
@@ -106,8 +121,9 @@ class GpuBackend:
         correction: Array | None,
         stream: Stream,
         layout: Layout,
+        factors: Array | None = None,
     ) -> GpuRoutes:
-        return route(logits, router, correction, stream.flags, layout.slots)
+        return route(logits, router, correction, stream.flags, layout.slots, factors)
 
     def expert_sums(
         self, x: Array, held: Sequence[GpuExperts], routes: Routes, stream: Stream
@@ -121,13 +137,16 @@ class GpuBackend:
     def add_norm(
         self,
         stream: Stream,
-        weight: Array,
+        weight: Array | None,
         eps: float,
         sums: Array | None = None,
         bias: Array | None = None,
         post_norm: Array | None = None,
+        joining: Joining | None = None,
     ) -> Array:
-        return rowwise.add_norm(stream, weight, float(eps), sums, bias, post_norm)
+        return rowwise.add_norm(
+            stream, weight, float(eps), sums, bias, post_norm, joining or Joining()
+        )
 
     def rotate_and_cache(
         self,
@@ -153,6 +172,22 @@ class GpuBackend:
         return attention.attention(
             self.gpu, queries, cache, layout, shape, group, self.tensor_cores
         )
+
+    def delta_rule(
+        self, mixed: Array, gates: Array, weights: DeltaWeights, states: States, layout: Layout
+    ) -> Array:
+        return delta_rule(mixed, gates, weights, states, layout)
+
+    def gated(
+        self,
+        gates: Array,
+        values: Array,
+        first: int,
+        activation: Gating,
+        added: Array | None = None,
+        scale: float = 1.0,
+    ) -> Array:
+        return rowwise.gated(gates, values, first, activation, added, float(scale))
 
     def join_columns(self, shards: Array, width: int) -> Array:
         return shards.transpose(0, 1).flatten(1)[:, :width].contiguous()

@@ -22,13 +22,23 @@ from lockstep.kernels.gpu.grids import TOO_LARGE, multiples, top_exponent, two_t
 from lockstep.kernels.interface import AttentionShape, Layout
 
 BLOCK = tl.constexpr(grid.BLOCK)
+LARGEST_HEAD = tl.constexpr(grid.LARGEST_HEAD)
 _ELEMENTS = 2048  # that a program takes
 
 
-def new_cache(gpu: Gpu, blocks: int, heads: int, head_dim: int) -> torch.Tensor:
-    """Attention reads whole blocks, so every slot must be finite. All that is written here is."""
-    shape = blocks, heads, grid.BLOCK * (2 * head_dim + 2)
-    return torch.zeros(shape, dtype=torch.bfloat16, device=gpu.where)
+def new_pool(gpu: Gpu, pages: int, words: int) -> torch.Tensor:
+    """Attention reads whole blocks, unless it `shares_pages`, so every slot must be finite. All
+    that is written here is."""
+    return torch.zeros((pages, words), dtype=torch.float32, device=gpu.where)
+
+
+def cache_words(heads: int, head_dim: int) -> int:
+    return heads * grid.BLOCK * (head_dim + 1)
+
+
+def block_stride(cache: torch.Tensor) -> int:
+    """In float32."""
+    return cache.stride(0) // 2
 
 
 def parts(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -38,9 +48,9 @@ def parts(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor
 
 
 @inline
-def page_of(block: tl.tensor, head: tl.tensor, heads: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def page_of(block: tl.tensor, head: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Where a page begins, counted in bf16, and where its units do, counted in float32."""
-    floats = (block.to(tl.int64) * heads + head) * (BLOCK * (SIZE + 1))
+    floats = block.to(tl.int64) * stride + head * (BLOCK * (SIZE + 1))
     return 2 * floats, floats + BLOCK * SIZE
 
 
@@ -59,7 +69,9 @@ def _rotate_and_cache(
     rows: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
+    stride: tl.tensor,
     eps: tl.tensor,
+    VALUE_NORM: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -73,8 +85,10 @@ def _rotate_and_cache(
     inside = (row < rows) & (column < SIZE)
     x = tl.load(qkv + nth * SIZE + column, inside, 0.0)
     own, partner = x, tl.load(qkv + nth * SIZE + opposite, inside, 0.0)
-    if query_norm is not None or key_norm is not None:
+    if query_norm is not None or key_norm is not None or VALUE_NORM:
         scale = inverse_rms(x, SIZE, eps)
+    if VALUE_NORM:
+        x = tl.where(inside, x * scale, 0.0)
     if query_norm is not None:
         own = tl.where(is_query, own * scale * tl.load(query_norm + column % SIZE), own)
         partner = tl.where(is_query, partner * scale * tl.load(query_norm + opposite), partner)
@@ -92,11 +106,18 @@ def _rotate_and_cache(
     too_large = top >= TOO_LARGE
     tl.store(flags + row, 1, too_large & (slot >= 0))
     x, top = tl.where(too_large, 0.0, x), tl.where(too_large, -50, top)
-    x = multiples(x, tl.where(is_value, top - 8, unit_exponent(x, top)))
+    if PADDED > LARGEST_HEAD:
+        halves = tl.reshape(x, (2 * ROWS, LARGEST_HEAD))
+        halves = multiples(halves, unit_exponent(halves, top_exponent(halves)))
+        x = tl.where(is_value, multiples(x, top - 8), tl.reshape(halves, (ROWS, PADDED)))
+    else:
+        x = multiples(x, tl.where(is_value, top - 8, unit_exponent(x, top)))
     x = tl.where(is_value, x * two_to(8 - top), x).to(tl.bfloat16)
 
     tl.store(queries + (row * heads + head) * SIZE + column, x, inside & is_query)
-    page, units_at = page_of(slot // BLOCK, (head - heads) % kv_heads, kv_heads, SIZE)
+    page, units_at = page_of(
+        slot // BLOCK, head - heads - tl.where(is_value, kv_heads, 0), stride, SIZE
+    )
     line = tl.where(is_value, BLOCK, 0) + slot % BLOCK
     tl.store(cache + page + line * SIZE + column, x, inside & ~is_query & (slot >= 0))
     tl.store(cache_floats + units_at + slot % BLOCK, two_to(top - 8), is_value & (slot >= 0))
@@ -112,14 +133,15 @@ def rotate_and_cache(
     norms: tuple[torch.Tensor | None, torch.Tensor | None],
     eps: float,
 ) -> torch.Tensor:
-    rows, heads, kv_heads = len(qkv), len(shape.head_map), cache.shape[1]
+    rows, heads, kv_heads = len(qkv), len(shape.head_map), cache.shape[1] * (not shape.reads_only)
     queries = cache.new_empty((rows, heads * shape.head_dim))
     padded = power_of_two(shape.head_dim)
     launch(
         _rotate_and_cache,
         (ceil_div(rows * (heads + 2 * kv_heads), _ELEMENTS // padded),),
         *(qkv, angles, shape.gains, layout.slots, *norms, cache, cache.view(torch.float32)),
-        *(flags, queries, rows, heads, kv_heads, eps),
+        *(flags, queries, rows, heads, kv_heads, block_stride(cache), eps),
+        VALUE_NORM=shape.value_norm,
         SIZE=shape.head_dim,
         PADDED=padded,
         ROWS=_ELEMENTS // padded,

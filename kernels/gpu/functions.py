@@ -71,6 +71,22 @@ def exp2(x: tl.tensor) -> tl.tensor:
 
 
 @inline
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.div_rn(1.0, 1.0 + exp(-x))
+
+
+@inline
+def activated(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "sigmoid":
+        x = sigmoid(x)
+    elif KIND == "silu":
+        x = tl.div_rn(x, 1.0 + exp(-x))
+    else:
+        x = tl.div_rn(x, 1.0 + exp(-(x * tl.fma(x * x, 0.0713548163, 1.5957691216))))
+    return x
+
+
+@inline
 def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
     y = tl.div_rn(x, cap)
     return cap * (1.0 - tl.div_rn(2.0, exp(y + y) + 1.0))

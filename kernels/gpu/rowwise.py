@@ -7,6 +7,7 @@ from lockstep.kernels import interface
 from lockstep.kernels.gpu.formats.decoding import multiplied_out
 from lockstep.kernels.gpu.formats.loading import Weights
 from lockstep.kernels.gpu.functions import (
+    activated,
     bits_of,
     ceil_div,
     inline,
@@ -16,10 +17,11 @@ from lockstep.kernels.gpu.functions import (
     launch,
     own_rows,
     power_of_two,
+    to_bf16,
 )
 from lockstep.kernels.gpu.grids import GROUP, on_grid
 from lockstep.kernels.grid import FRACTION_BITS
-from lockstep.kernels.interface import Stream, WideNorms
+from lockstep.kernels.interface import Gating, Joining, Stream, WideNorms
 
 _TAIL = tl.constexpr(interface.TAIL)
 _FRACTION = tl.constexpr(2.0**-FRACTION_BITS)
@@ -83,6 +85,9 @@ def _add_norm(
     sums: tl.tensor,
     bias: tl.tensor,
     post_norm: tl.tensor,
+    side: tl.tensor,
+    outer_norm: tl.tensor,
+    scale: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
@@ -103,13 +108,24 @@ def _add_norm(
         if post_norm is not None:
             delta *= inverse_rms(delta, WIDTH, eps)
             delta *= tl.load(post_norm + column, column < WIDTH, 0.0)
-        before = bits_of(x)
-        x += delta
+        if outer_norm is not None:
+            delta += tl.load(side + row * WIDTH + column, inside, 0.0)
+            delta *= inverse_rms(delta, WIDTH, eps)
+            delta *= tl.load(outer_norm + column, column < WIDTH, 0.0)
+        if side is not None and outer_norm is None:
+            tl.store(side + row * WIDTH + column, delta, inside)
+        else:
+            before = bits_of(x)
+            x += delta
+            bits = tl.sum(tl.where(is_finite(x), before + 2 * bits_of(x), 0), 1, keep_dims=True)
+            tl.store(
+                checksums + row, tl.load(checksums + row, row < rows, 0) * 31 + bits, row < rows
+            )
+        if scale is not None:
+            x *= tl.load(scale)
         tl.store(residual + row * WIDTH + column, x, inside)
-        bits = tl.where(is_finite(x), before + 2 * bits_of(x), 0)
-        checksum = tl.load(checksums + row, row < rows, 0) * 31 + tl.sum(bits, 1, keep_dims=True)
-        tl.store(checksums + row, checksum, row < rows)
-    x = x * inverse_rms(x, WIDTH, eps) * tl.load(weight + column, column < WIDTH, 0.0)
+    if weight is not None:
+        x = x * inverse_rms(x, WIDTH, eps) * tl.load(weight + column, column < WIDTH, 0.0)
     if PADDED > GROUP:
         x = tl.reshape(x, (ROWS * PADDED // GROUP, GROUP))
     tl.store(out + row * WIDTH + column, tl.reshape(on_grid(x), (ROWS, PADDED)), inside)
@@ -117,17 +133,62 @@ def _add_norm(
 
 def add_norm(
     stream: Stream,
-    weight: torch.Tensor,
+    weight: torch.Tensor | None,
     eps: float,
     sums: torch.Tensor | None,
     bias: torch.Tensor | None,
     post_norm: torch.Tensor | None,
+    joining: Joining,
 ) -> torch.Tensor:
     rows, width = stream.residual.shape
-    out = weight.new_empty((rows, width), dtype=torch.bfloat16)
+    out = stream.residual.new_empty((rows, width), dtype=torch.bfloat16)
     grid, sizes = _blocks(rows, width)
     state = stream.residual, stream.flags, stream.checksums
-    launch(_add_norm, grid, *state, sums, bias, post_norm, weight, out, rows, eps, **sizes)
+    added = sums, bias, post_norm, joining.side, joining.outer_norm, joining.scale
+    launch(_add_norm, grid, *state, *added, weight, out, rows, eps, **sizes)
+    return out
+
+
+@kernel("count")
+def _gated(
+    gates: tl.tensor,
+    values: tl.tensor,
+    added: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    stride: tl.tensor,
+    first: tl.tensor,
+    scale: tl.tensor,
+    KIND: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
+    value = tl.load(values + at // width * stride + first + at % width, at < count, 0.0)
+    value = value.to(tl.float32)
+    if added is not None:
+        value += tl.load(added + at, at < count, 0.0) * scale
+    gate = activated(tl.load(gates + at, at < count, 0.0), KIND)
+    tl.store(out + at, to_bf16(gate * value), at < count)
+
+
+def gated(
+    gates: torch.Tensor,
+    values: torch.Tensor,
+    first: int,
+    activation: Gating,
+    added: torch.Tensor | None,
+    scale: float,
+) -> torch.Tensor:
+    out, count = values.new_empty(gates.shape), gates.numel()
+    launch(
+        _gated,
+        (ceil_div(count, _ELEMENTS),),
+        *(gates, values, added, out, count, gates.shape[1], values.shape[1], first, scale),
+        KIND=activation,
+        ELEMENTS=_ELEMENTS,
+        num_warps=8,
+    )
     return out
 
 

@@ -67,7 +67,7 @@ def attend(
     sink: Any = None,
 ) -> Any:
     """`keys`, `integers` and `units` are of the positions from 0 to the last query's."""
-    scores = numbers.exact(queries, keys)
+    scores = numbers.dot(queries, keys, numbers.head_borders(keys.shape[1]))
     scores = numbers.soft_cap(scores, cap) if cap else scores
     behind = positions[:, None] - np.arange(len(keys))
     visible = (behind >= 0) & (behind < (window or len(keys)))

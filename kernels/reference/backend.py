@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16, host
+from lockstep.kernels.delta import DeltaWeights, States
 from lockstep.kernels.experts import ExpertWeights, Router, Routes
 from lockstep.kernels.grid import BLOCK, FRACTION_BITS, SPAN, group_borders
 from lockstep.kernels.interface import (
@@ -17,6 +18,8 @@ from lockstep.kernels.interface import (
     Activation,
     Array,
     AttentionShape,
+    Gating,
+    Joining,
     Layout,
     Linear,
     Stream,
@@ -24,6 +27,7 @@ from lockstep.kernels.interface import (
 )
 from lockstep.kernels.reference import experts, numbers, sampler
 from lockstep.kernels.reference.attention import attend, split_values
+from lockstep.kernels.reference.delta import delta_rule
 from lockstep.kernels.reference.matrices import ReferenceExpert, ReferenceMatrix
 from lockstep.kernels.reference.numbers import F
 from lockstep.kernels.sampling import SampleBatch, Samples
@@ -42,6 +46,13 @@ def _add_slice(sums: NDArray[np.int64], rows: Any, part: NDArray[F]) -> None:
     sums[rows, outputs] |= ~good.all(1)
     whole = np.rint(np.ldexp(np.where(good, part, 0), FRACTION_BITS))
     sums[rows, :outputs] += whole.astype(np.int64)
+
+
+def _add(stream: Stream, delta: NDArray[F]) -> None:
+    residual, before = stream.residual, stream.residual.view(np.uint32).copy()
+    residual += delta
+    words = np.where(np.isfinite(residual), before + 2 * residual.view(np.uint32), 0)
+    stream.checksums[:] = stream.checksums * 31 + words.sum(1, np.uint32)
 
 
 class ReferenceBackend:
@@ -88,8 +99,17 @@ class ReferenceBackend:
         ]
 
     def cache(self, blocks: int, heads: int, head_dim: int) -> Array:
+        return self.cache_in(self.pool(blocks, self.cache_words(heads, head_dim)), heads, head_dim)
+
+    def pool(self, pages: int, words: int) -> Array:
+        return np.zeros((pages, words), F)
+
+    def cache_words(self, heads: int, head_dim: int) -> int:
+        return BLOCK * heads * (2 * head_dim + 1)
+
+    def cache_in(self, columns: Array, heads: int, head_dim: int) -> Array:
         """For each slot and head: the key, the value's integers and the value's unit."""
-        return np.zeros((blocks * BLOCK, heads, 2 * head_dim + 1), F)
+        return columns.reshape(len(columns), BLOCK, heads, 2 * head_dim + 1)
 
     @_quiet
     def embed(self, table: ReferenceMatrix, rows: Array, scale: float) -> Stream:
@@ -101,7 +121,9 @@ class ReferenceBackend:
         return values.view(np.int64)
 
     @_quiet
-    def matmul(self, x: Array, matrix: ReferenceMatrix, softcap: float = 0.0) -> Array:
+    def matmul(
+        self, x: Array, matrix: ReferenceMatrix, softcap: float = 0.0, beside: bool = False
+    ) -> Array:
         x, y = bf16.widen(x), np.zeros((len(x), len(matrix.weights)), F)
         for begin in range(0, x.shape[1], SPAN):
             y += matrix.dot(x, begin, begin + SPAN)
@@ -127,10 +149,11 @@ class ReferenceBackend:
         correction: Array | None,
         stream: Stream,
         layout: Layout,
+        factors: Array | None = None,
     ) -> Routes:
         bad = ~np.isfinite(logits).all(1)
         stream.flags |= bad
-        return experts.route(np.where(bad[:, None], F(0), logits), router, correction)
+        return experts.route(np.where(bad[:, None], F(0), logits), router, correction, factors)
 
     @_quiet
     def expert_sums(
@@ -156,23 +179,28 @@ class ReferenceBackend:
     def add_norm(
         self,
         stream: Stream,
-        weight: Array,
+        weight: Array | None,
         eps: float,
         sums: Array | None = None,
         bias: Array | None = None,
         post_norm: Array | None = None,
+        joining: Joining | None = None,
     ) -> Array:
-        residual, width = stream.residual, stream.residual.shape[1]
+        residual, width, joining = stream.residual, stream.residual.shape[1], joining or Joining()
         if sums is not None:
             stream.flags |= sums[:, width] != 0
             delta = np.ldexp(sums[:, :width].astype(F), -FRACTION_BITS)
             delta = delta if bias is None else delta + bias
             delta = delta if post_norm is None else numbers.norm(delta, post_norm, eps)
-            before = residual.view(np.uint32).copy()
-            residual += delta
-            words = np.where(np.isfinite(residual), before + 2 * residual.view(np.uint32), 0)
-            stream.checksums[:] = stream.checksums * 31 + words.sum(1, np.uint32)
-        normed = numbers.norm(residual, weight, eps)
+            if joining.outer_norm is not None:
+                _add(stream, numbers.norm(joining.side + delta, joining.outer_norm, eps))
+            elif joining.side is not None:
+                joining.side[:] = delta
+            else:
+                _add(stream, delta)
+            if joining.scale is not None:
+                residual *= joining.scale
+        normed = residual if weight is None else numbers.norm(residual, weight, eps)
         return bf16.narrow(numbers.grids(normed, group_borders([0, width])))
 
     @_quiet
@@ -188,11 +216,13 @@ class ReferenceBackend:
         key_norm: Array | None,
         eps: float,
     ) -> Array:
-        heads, kv_heads = len(shape.head_map), cache.shape[1]
+        heads, kv_heads = len(shape.head_map), 0 if shape.reads_only else cache.shape[2]
         x = qkv.reshape(len(qkv), -1, shape.head_dim).copy()
         queries, keys, values = np.split(x, [heads, heads + kv_heads], 1)
         for own, weight in ((queries, query_norm), (keys, key_norm)):
             own[:] = own if weight is None else numbers.norm(own, weight, eps)
+        if shape.value_norm:
+            values[:] = numbers.norm(values, F(1), eps)
         turned = x[:, : heads + kv_heads]
         (a, b), (cos, sin) = np.split(turned, 2, 2), np.split(angles[:, None], 2, 2)
         a[:], b[:] = (a * cos - b * sin) * shape.gains, (b * cos + a * sin) * shape.gains
@@ -200,8 +230,11 @@ class ReferenceBackend:
         bad = numbers.too_large(x)
         stream.flags |= bad.any((1, 2))
         x[:] = np.where(bad, F(0), x)
-        cache[layout.slots] = np.concatenate([numbers.grid(keys), *split_values(values)], 2)
-        return bf16.narrow(numbers.grid(queries)).reshape(len(x), -1)
+        borders = numbers.head_borders(shape.head_dim)
+        if kv_heads:
+            kept = np.concatenate([numbers.grids(keys, borders), *split_values(values)], 2)
+            cache[divmod(layout.slots, BLOCK)] = kept
+        return bf16.narrow(numbers.grids(queries, borders)).reshape(len(x), -1)
 
     @_quiet
     def attention(
@@ -214,7 +247,7 @@ class ReferenceBackend:
             if not len(positions):
                 continue
             seen = np.arange(positions[-1] + 1)
-            held = cache[table[seen // BLOCK] * BLOCK + seen % BLOCK]
+            held = cache[table[seen // BLOCK], seen % BLOCK]
             # What lies before every query's window may be anything.
             held[: max(positions[0] - shape.window + 1, 0) if shape.window else 0] = 0
             for head, kv_head in enumerate(shape.head_map):
@@ -225,6 +258,26 @@ class ReferenceBackend:
                     None if shape.sinks is None else shape.sinks[head],
                 )
         return bf16.narrow(x).reshape(queries.shape)
+
+    @_quiet
+    def delta_rule(
+        self, mixed: Array, gates: Array, weights: DeltaWeights, states: States, layout: Layout
+    ) -> Array:
+        return bf16.narrow(delta_rule(mixed, gates, weights, states, layout))
+
+    @_quiet
+    def gated(
+        self,
+        gates: Array,
+        values: Array,
+        first: int,
+        activation: Gating,
+        added: Array | None = None,
+        scale: float = 1.0,
+    ) -> Array:
+        own = bf16.widen(values[:, first : first + gates.shape[1]])
+        own = own if added is None else own + added * F(scale)
+        return bf16.narrow(numbers.activate(gates, activation) * own)
 
     def join_columns(self, shards: Array, width: int) -> Array:
         return np.concatenate(list(shards), 1)[:, :width].copy()

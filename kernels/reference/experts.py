@@ -5,11 +5,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.kernels.experts import Clamp, Router, Routes
-from lockstep.kernels.reference.numbers import F, exp, tree
-
-
-def _sigmoid(x: Any) -> Any:
-    return F(1) / (F(1) + exp(-x))
+from lockstep.kernels.reference.numbers import F, exp, sigmoid, tree
 
 
 def _best(scores: Any, count: int) -> Any:
@@ -28,13 +24,13 @@ def _in_best_groups(merits: Any, router: Router) -> Any:
     return np.where(kept.repeat(router.experts // router.groups, 1), merits, F(-np.inf))
 
 
-def route(logits: Any, router: Router, correction: Any) -> Routes:
+def route(logits: Any, router: Router, correction: Any, factors: Any = None) -> Routes:
     """For finite logits."""
     merits = own = logits[:, : router.experts]
     if router.scoring == "softmax":
         scores = exp(own - own.max(1, keepdims=True))
     else:
-        scores = _sigmoid(own)
+        scores = sigmoid(own)
         merits = scores if correction is None else scores + correction
         merits = merits if router.groups == 1 else _in_best_groups(merits, router)
     ids = _best(merits, router.chosen)
@@ -44,8 +40,10 @@ def route(logits: Any, router: Router, correction: Any) -> Routes:
     elif router.scoring == "softmax":
         weights /= tree(scores)
     weights *= F(router.scale)
+    if factors is not None:
+        weights *= factors[ids]
     if router.shared != "none":
-        gate = _sigmoid(logits[:, -1:]) if router.shared == "gated" else np.ones_like(own[:, :1])
+        gate = sigmoid(logits[:, -1:]) if router.shared == "gated" else np.ones_like(own[:, :1])
         ids = np.hstack([ids, np.full((len(ids), 1), router.experts)])
         weights = np.hstack([weights, gate])
     return Routes(ids.astype(np.int32), weights)

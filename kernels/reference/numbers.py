@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from lockstep.kernels import bf16
-from lockstep.kernels.grid import TOO_LARGE
-from lockstep.kernels.interface import Activation
+from lockstep.kernels.grid import LARGEST_HEAD, TOO_LARGE
+from lockstep.kernels.interface import Gating
 
 F = np.float32
 
@@ -57,7 +57,13 @@ def soft_cap(x: Any, cap: float) -> Any:
     return F(cap) * (F(1) - F(2) / (exp(y + y) + F(1)))
 
 
-def activate(x: Any, kind: Activation) -> Any:
+def sigmoid(x: Any) -> Any:
+    return F(1) / (F(1) + exp(-x))
+
+
+def activate(x: Any, kind: Gating) -> Any:
+    if kind == "sigmoid":
+        return sigmoid(x)
     z = x if kind == "silu" else x * fma(x * x, F(0.0713548163), F(1.5957691216))
     return x / (F(1) + exp(-z))
 
@@ -104,6 +110,10 @@ def unit_exponent(x: Any) -> Any:
 def grid(x: Any) -> Any:
     """Put one group of bf16 values on its grid."""
     return np.where(too_large(x), F(np.nan), multiples(x, unit_exponent(x)))
+
+
+def head_borders(size: int) -> list[int]:
+    return [*range(0, size, LARGEST_HEAD), size]
 
 
 def grids(x: Any, borders: Sequence[int]) -> Any:

@@ -10,8 +10,8 @@ from lockstep.cluster.replica.rank_check import answer_of
 from lockstep.cluster.replica.recompute import recompute, standard_check
 from lockstep.cluster.replica.wire import Command, Faulted
 from lockstep.cluster.settings import Settings
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Request, Sampling
-from lockstep.scheduler.scheduler import Limits
 from lockstep.workers.collectives import TorchGroup
 from tests.threaded import ThreadedRanks
 

@@ -1,6 +1,6 @@
 from lockstep.cluster.fleet.router import Router
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Request, Sampling, Score, Update
-from lockstep.scheduler.scheduler import Limits
 
 
 def limits(max_requests=8):

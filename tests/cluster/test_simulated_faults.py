@@ -4,7 +4,7 @@ import pytest
 
 from lockstep import NoCapacityError, RankLostError, RankMismatchError
 from lockstep.cluster.fleet import events
-from lockstep.scheduler.scheduler import Limits
+from lockstep.scheduler.limits import Limits
 from tests.cluster.simulator import model
 from tests.cluster.simulator.cluster import Machine
 from tests.cluster.simulator.engine import Engine

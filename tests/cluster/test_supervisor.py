@@ -18,7 +18,7 @@ from lockstep.cluster.replica.blueprint import Blueprint, Endpoint, Host, Profil
 from lockstep.cluster.replica.launch import Diagnosis, Launched, StartFailure
 from lockstep.cluster.replica.sockets import Listener
 from lockstep.cluster.settings import Settings
-from lockstep.scheduler.scheduler import Limits
+from lockstep.scheduler.limits import Limits
 from lockstep.workers.loading.identity import Identity
 from lockstep.workers.model.spec import ModelError, UnfitError
 from lockstep.workers.startup.sizing import DoesNotFitError
@@ -105,8 +105,8 @@ def pinned(blocks, identities=(IDENTITY, IDENTITY)):
 @pytest.mark.parametrize(("blocks", "least"), [((99, 5), 5), ((99, 20), 16)])
 def test_the_smallest_cache_limits_requests_and_later_groups_must_hold_them(caplog, blocks, least):
     profile, blueprints = pinned(blocks)
-    assert profile.limits.blocks == blocks[1]
-    assert [(b.setup.least_blocks, b.pinned) for b in blueprints] == [(least, IDENTITY)] * 2
+    assert profile.limits.pages == blocks[1]
+    assert [(b.setup.least_pages, b.pinned) for b in blueprints] == [(least, IDENTITY)] * 2
     warning = "replica 1 (cpu) has the smallest KV cache, so it limits every request to 320 tokens"
     assert caplog.messages == [warning] * (least == 5)
 

@@ -212,7 +212,7 @@ def test_the_models_result_tells_a_changed_weight_and_not_what_follows_an_overfl
 def test_the_probe_finds_bits_that_depend_on_the_step():
     decoder = loaded(spoilt("exact_matmul", lambda x, *_: len(x) == 1))
     probe = Probe(decoder, 30)
-    decoder.allocate(probe.blocks)
+    decoder.allocate(probe.pages)
 
     def forward(tokens, layout, _):
         return decoder.forward(decoder.inputs(tokens, layout))

@@ -95,7 +95,7 @@ def test_ranks_of_two_device_classes_are_refused(other):
 def test_the_smallest_rank_decides_the_size_of_the_cache():
     plan = Blueprint([Settings()], 0, WorkerSetup(ModelSource("m"), SMALL, 4096, device="cuda"))
     ranks = [Readiness(Identity(1, "cuda-sm90", "c", "w"), n, 64, []) for n in (900, 700, 800)]
-    assert profile_of(ranks, plan).limits.blocks == 700
+    assert profile_of(ranks, plan).limits.pages == 700
 
 
 @pytest.mark.parametrize(

@@ -270,7 +270,7 @@ def test_the_cache_gets_what_the_measured_peak_leaves_of_the_share(small):
             ranks = gpu_ranks(small, **SHORT | changes)
         assert steps == [8]
         size = 64 * footprint(ranks.spec, 1, 2).kv_bytes_per_token
-        return ranks.workers[0].readiness.blocks, size
+        return ranks.workers[0].readiness.pages, size
 
     count, size = blocks(gpu_memory_utilization=0.5)
     assert count == (total // 2 - peak - WORKING_MEMORY) // size + 3  # The trial had three blocks.

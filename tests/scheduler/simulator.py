@@ -1,18 +1,20 @@
-"""Drives the real scheduler with a made-up model that can only be right if the blocks are.
+"""Drives the real scheduler with a made-up model that can only be right if the pages are.
 
-A slot of its cache holds a hash of the whole prefix, and each row reads every earlier slot through
-the block table, as attention does. A run replays from its seed.
+A slot of its cache holds a hash of the whole prefix, as does a recurrent state. A chunk reads all
+that each kind of layer would, and fails unless it finds its own. A run replays from its seed.
 """
 
 import random
 from collections import deque
 
+from lockstep.scheduler.cache.kinds import Kind, pages_of_block, pages_of_state
 from lockstep.scheduler.drafts import Speculation
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Failure, Outcome, Request, Sampling, Score
-from lockstep.scheduler.scheduler import Limits, Scheduler
+from lockstep.scheduler.scheduler import Scheduler
 
 EOS, TOKENS = 0, 4
-POISON = 9  # A prompt token that overflows, and spoils its slot.
+POISON = 9  # A prompt token that overflows.
 
 
 def slot(earlier, token):
@@ -67,32 +69,70 @@ class CountingGrammar:
 class FakeRank:
     def __init__(self, limits):
         self.size, self.requests = limits.block_size, {}
-        self.cache = [["stale"] * limits.block_size for _ in range(limits.blocks)]
+        self.kinds = [
+            kind for kind in limits.kinds if not kind.recurrent for _ in range(kind.pages)
+        ]
+        self.state_pages = pages_of_state(limits.kinds)
+        self.cache = [["stale"] * limits.block_size for _ in range(limits.pages)]
 
     def run(self, step):
         for request in step.dropped:
             del self.requests[request]
         for admission in step.admitted:
             assert admission.request not in self.requests
-            self.requests[admission.request] = admission, list(admission.tokens), []
-        return [self.compute(chunk) for chunk in step.chunks]
+            self.requests[admission.request] = admission, list(admission.tokens), [], []
+        outcomes, self.touched, written = [], set(), set()
+        for chunk in step.chunks:
+            self.read, self.written = set(), set()
+            outcomes.append(self.compute(chunk))
+            assert not (self.written & self.touched or self.read & written), "two chunks race"
+            self.touched |= self.read | self.written
+            written |= self.written
+        return outcomes
+
+    def use_blocks(self, chunk, pages, slots):
+        """`slots` is what belongs at each position."""
+        for nth, kind in enumerate(self.kinds):
+            first = max(chunk.start + 1 - kind.window, 0) if kind.window else 0
+            for position in range(first, len(slots)):
+                block, within = divmod(position, self.size)
+                page = pages[block * len(self.kinds) + nth]
+                if position >= chunk.start:
+                    self.cache[page][within] = nth, slots[position]
+                (self.written if position >= chunk.start else self.read).add(page)
+                assert self.cache[page][within] == (nth, slots[position]), "another's keys"
+
+    def use_state(self, chunk, slots):
+        plan, pages = chunk.recurrence, range(self.state_pages)
+        found = [self.cache[page][0] for page in plan.source]
+        assert found == [("state", n, slots[chunk.start - 1]) for n in pages if chunk.start]
+        self.read.update(plan.source)
+        assert len(dict(plan.writes)) == len(plan.writes), "a row is written twice"
+        assert all(own != plan.source for _, own in plan.writes[:-1])
+        for end, own in plan.writes:
+            assert chunk.start < end <= len(slots)
+            self.written.update(own)
+            for nth, page in zip(pages, own, strict=True):
+                self.cache[page] = [("state", nth, slots[end - 1])] * self.size
 
     def compute(self, chunk):
-        admission, tokens, blocks = self.requests[chunk.request]
-        blocks += chunk.new_blocks
+        admission, tokens, pages, slots = self.requests[chunk.request]
+        pages += chunk.new_pages
         tokens += [0] * (chunk.start == len(tokens))  # It was to be fed a draw that failed.
         assert chunk.token in (None, tokens[chunk.start])
         guessed, known, outcome = tokens + chunk.drafts, len(tokens), Outcome([])
-        slots = [self.cache[blocks[p // self.size]][p % self.size] for p in range(chunk.start)]
         end, going = chunk.start + chunk.count, True
+        del slots[chunk.start :]
+        for token in guessed[len(slots) : end]:
+            slots.append(slot(slots, token))
+        self.use_blocks(chunk, pages, slots)
+        if self.state_pages:
+            self.use_state(chunk, slots)
         for position in range(chunk.start, end):
-            poisoned = guessed[position] == POISON
-            slots.append("spoilt" if poisoned else slot(slots, guessed[position]))
-            self.cache[blocks[position // self.size]][position % self.size] = slots[-1]
-            if going and poisoned:
+            if going and guessed[position] == POISON:
                 outcome.failure, going = Failure(position, "overflow"), False
             if going and position >= end - chunk.scored:
-                token, logprob = predict(slots, admission.sampling.seed)
+                token, logprob = predict(slots[: position + 1], admission.sampling.seed)
                 if position + 1 >= known:
                     if chunk.masks:
                         drawn = len(tokens) - admission.prompt_length
@@ -100,7 +140,8 @@ class FakeRank:
                     tokens.append(token)
                     going = guessed[position + 1 : position + 2] == [token]
                 else:
-                    logprob = prompt_score(slots, tokens[position + 1], admission.sampling)
+                    following = tokens[position + 1]
+                    logprob = prompt_score(slots[: position + 1], following, admission.sampling)
                 outcome.scores.append(Score(tokens[position + 1], logprob))
         return outcome
 
@@ -119,13 +160,23 @@ def random_request(rng, number, prefixes):
     return Request(number, prompt, sampling, rng.choice(["", "", "salt"]))
 
 
+def random_kinds(rng):
+    """A third of the models have only full attention."""
+    recurrent = Kind(rng.randint(1, 3), recurrent=True)
+    window, full = Kind(rng.randint(1, 2), rng.randint(2, 9)), Kind(rng.randint(1, 2))
+    mixed = [(window,), (window, full), (recurrent, full), (recurrent, full)]
+    return rng.choice([*mixed, (recurrent, window, full), (window, Kind(1, 12)), *[(full,)] * 3])
+
+
 def simulate(seed, scheduler_type=Scheduler):
-    """Returns how many preemptions, prefix hits, right drafts, fed tokens, chunks that came to
-    nothing and full pipelines the run had."""
+    """Returns the events that the run had, each with every kind of cache that its model has."""
     rng = random.Random(seed)
     size = rng.choice([1, 2, 4])
+    kinds = random_kinds(rng)
+    states = pages_of_state(kinds) * rng.randint(2, 9)
     limits = Limits(
-        blocks=rng.randint(10, 70) // size,
+        pages=rng.randint(10, 70) // size * pages_of_block(kinds) + states,
+        kinds=kinds,
         block_size=size,
         max_requests=rng.randint(1, 6),
         token_budget=rng.choice([1, 2, 7, 64]),
@@ -168,8 +219,9 @@ def simulate(seed, scheduler_type=Scheduler):
                     assert limits.ahead and limits.stages == 1 and chunk.count == 1
                     assert not any(c.drafts for s, _ in flights for c in s.chunks)
                     fed += 1
-            # The rank is as far ahead as it can be, and overwrites blocks at once.
+            # The rank is as far ahead as it can be, and overwrites pages at once.
             flights.append((step, rank.run(step)))
+            assert rank.touched <= scheduler.pool._holders.keys(), "a page is used once it is free"
         assert len(flights) <= limits.steps_in_flight
         if not flights:
             assert not live, "a request was lost"
@@ -189,6 +241,9 @@ def simulate(seed, scheduler_type=Scheduler):
                 del live[update.request]
 
     assert len(scheduler) == 0
-    taken = sorted(scheduler.pool.take() for _ in range(scheduler.pool.available))
-    assert taken == list(range(limits.blocks)), "a block leaked"
-    return scheduler.preemptions, hits, right_drafts, fed, wasted, full
+    taken = sorted(scheduler.pool.take(scheduler.pool.available))
+    assert taken == list(range(limits.pages)), "a page leaked"
+    seen = {"preemptions": scheduler.preemptions, "hits": hits, "right drafts": right_drafts}
+    seen |= {"fed tokens": fed, "chunks that came to nothing": wasted, "full pipelines": full}
+    names = {"states" if kind.recurrent else "windows" if kind.window else "all" for kind in kinds}
+    return {(name, what) for name in names for what, count in seen.items() if count}

@@ -10,12 +10,14 @@ from lockstep import SamplingParams
 from lockstep.api.request import prompt_uses
 from lockstep.api.request.backlog import Backlog
 from lockstep.scheduler import sharing
+from lockstep.scheduler.cache.kinds import pages_of_block, pages_of_state
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Request, Sampling
-from lockstep.scheduler.scheduler import Limits, Scheduler
+from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.seeds import Seeds
 from lockstep.workers.step.sequence_lists import SequenceLists
 from tests.bits import bits
-from tests.scheduler.simulator import FakeRank, alone, random_request
+from tests.scheduler.simulator import FakeRank, alone, random_kinds, random_request
 
 LONG = Sampling(0, 50, 4, ignore_eos=True)
 
@@ -64,6 +66,9 @@ def test_every_request_of_every_group_ends_as_it_would_alone():
     for seed in range(300):
         rng, flights = random.Random(seed), []
         limits = Limits(rng.randint(22, 60), 2, rng.randint(1, 9), 16, share=rng.choice([1, 3, 16]))
+        kinds = random_kinds(rng)
+        pages = limits.pages * pages_of_block(kinds) + 3 * pages_of_state(kinds)
+        limits = replace(limits, pages=pages, kinds=kinds)
         limits = replace(limits, stages=rng.choice([1, 1, 1, 3]), ahead=rng.random() < 0.6)
         scheduler, rank, live = Scheduler(limits), FakeRank(limits), {}
         prefixes = [rng.choices(range(4), k=24)]
@@ -84,7 +89,7 @@ def test_every_request_of_every_group_ends_as_it_would_alone():
                 if update.finish_reason:
                     assert (scores, tokens, update.finish_reason) == alone(request), seed
                     del live[update.request]
-        assert (len(scheduler), scheduler.pool.available) == (0, limits.blocks)
+        assert (len(scheduler), scheduler.pool.available) == (0, limits.pages)
         preemptions += scheduler.preemptions
     assert preemptions > 150
 

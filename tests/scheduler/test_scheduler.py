@@ -4,14 +4,15 @@ import sys
 import pytest
 
 from lockstep.api.request.prompt_uses import PromptUses
-from lockstep.scheduler.block_pool import BlockPool
+from lockstep.scheduler.cache.pool import Pool
 from lockstep.scheduler.drafts import Drafter, Speculation
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Request, Sampling
-from lockstep.scheduler.scheduler import Limits, Scheduler
+from lockstep.scheduler.scheduler import Scheduler
 from lockstep.scheduler.seeds import SEED_LIMIT, Seeds
 from tests.scheduler.simulator import FakeRank, alone
 
-LIMITS = Limits(blocks=64, block_size=4, max_requests=4, token_budget=8)
+LIMITS = Limits(pages=64, block_size=4, max_requests=4, token_budget=8)
 
 
 def run(scheduler, rank, steps=10**9):
@@ -32,7 +33,7 @@ def test_a_salt_keeps_prefixes_apart():
 
 @pytest.mark.parametrize("asked", [None, 1])
 def test_endings_that_arrive_together_compute_their_shared_blocks_once(asked):
-    limits = Limits(blocks=64, block_size=4, max_requests=8, token_budget=200)
+    limits = Limits(pages=64, block_size=4, max_requests=8, token_budget=200)
     scheduler, rank, rows = Scheduler(limits), FakeRank(limits), []
     prompts = [[1] * 22 + [ending + 4] for ending in range(4)] + [[2] * 9]
     requests = [
@@ -50,16 +51,16 @@ def test_endings_that_arrive_together_compute_their_shared_blocks_once(asked):
 
 
 def test_the_least_recently_used_prefix_is_evicted_and_spare_blocks_go_first():
-    pool = BlockPool(3)
-    blocks = [pool.take() for _ in range(3)]
-    for block, name in zip(blocks, [b"a", b"b"], strict=False):
-        pool.publish(block, name)
-    for block in blocks:
-        pool.release([block])
-    pool.share(pool.find([b"a"]))
-    pool.release([blocks[0]])
-    assert [pool.take(), pool.take()] == [blocks[2], blocks[1]]
-    assert (pool.find([b"a"]), pool.find([b"b"])) == ([blocks[0]], [])
+    pool = Pool(3)
+    pages = pool.take(3)
+    for page, name in zip(pages, [b"a", b"b"], strict=False):
+        pool.publish([page], name)
+    for page in pages:
+        pool.release([page])
+    pool.share(pool.find(b"a"))
+    pool.release([pages[0]])
+    assert pool.take(2) == [pages[2], pages[1]]
+    assert (pool.find(b"a"), pool.find(b"b")) == ([pages[0]], ())
 
 
 def test_a_request_that_could_never_fit_is_refused():

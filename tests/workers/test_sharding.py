@@ -6,7 +6,7 @@ from lockstep.workers.model.blocks.attention import AttentionShard
 from lockstep.workers.model.blocks.gated_mlp import GatedMlpShard
 from lockstep.workers.model.families import read_config
 from lockstep.workers.model.sharding import Shard
-from lockstep.workers.startup.sizing import DoesNotFitError, cache_blocks, footprint
+from lockstep.workers.startup.sizing import DoesNotFitError, cache_pages, footprint
 
 FIELDS = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 FIELDS += ("num_attention_heads", "num_key_value_heads")
@@ -63,6 +63,6 @@ def test_a_model_that_does_not_fit_says_so_with_the_plans_numbers():
     with pytest.raises(
         DoesNotFitError, match=r"6\.7 GiB of weights.* 64\.0 KiB each.* 4\.0 GiB free"
     ):
-        cache_blocks(needs, 64, 4 << 30, None, 0.5, 1)
-    assert cache_blocks(needs, 64, 8 << 30, 1 << 30, 0.5, 1) == 256
-    assert 120 < cache_blocks(needs, 64, 8 << 30, None, 0.5, 1) < 130
+        cache_pages(needs, 64, 4 << 30, None, 0.5, 1)
+    assert cache_pages(needs, 64, 8 << 30, 1 << 30, 0.5, 1) == 256
+    assert 120 < cache_pages(needs, 64, 8 << 30, None, 0.5, 1) < 130

@@ -6,8 +6,8 @@ import pytest
 from lockstep.cluster.replica.rank_check import answer_of
 from lockstep.cluster.replica.recompute import recompute
 from lockstep.scheduler.drafts import Speculation
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Sampling
-from lockstep.scheduler.scheduler import Limits
 from tests.cluster.test_rank_check import lowest_bit, mismatch_of, spoil
 from tests.models import VOCABULARY
 from tests.threaded import ThreadedRanks

@@ -37,7 +37,7 @@ whole = "-ep" in sys.argv
 arithmetic = 2 if spec.mixture else 1
 setup = worker.WorkerSetup(found, spec, length, arithmetic=arithmetic, expert_parallel=whole)
 rank = worker.Worker(setup, group, worker.Seat(2))
-rank.allocate(rank.readiness.blocks)
+rank.allocate(rank.readiness.pages)
 time.sleep(0.02)
 print(peak, sharding.Shard(spec, 0, group.size, None, whole).weight_bytes)
 """

@@ -16,10 +16,11 @@ from lockstep.kernels.quantised import Quantised
 from lockstep.workers.loading.files import FLOATS, Entry, open_file, wrong_type
 from lockstep.workers.loading.layouts import Layouts, as_stored
 from lockstep.workers.loading.quantised import Modules, quantised_views, settled, sort_out
+from lockstep.workers.model.blocks import UNROUNDED
 from lockstep.workers.model.blocks.attention import SINKS
 from lockstep.workers.model.blocks.block import Part
 from lockstep.workers.model.blocks.experts import CORRECTION
-from lockstep.workers.model.sharding import Shard
+from lockstep.workers.model.sharding import LAYER_SCALAR, Shard
 from lockstep.workers.model.spec import ModelError, ModelSpec
 
 logger = logging.getLogger("lockstep")
@@ -66,7 +67,7 @@ def checked_views(entry: Entry, layouts: Layouts, wanted: Mapping[str, Part]) ->
             check_shape(part.shape)
         # No kernel flags a row for these, so a NaN would go unnoticed.
         if (
-            name.endswith((SINKS, CORRECTION))
+            name.endswith((SINKS, *UNROUNDED))
             and not abs(bf16.as_float32(tensor)).max() < TOO_LARGE
         ):
             raise entry.error("has a value that is not finite, or is huge")
@@ -96,7 +97,7 @@ class Checkpoint:
             missing = as_stored(missing, stored_names)
             where = files[0] if len(files) == 1 else f"{files[0]} and the files beside it"
             more = f", with {len(missing) - 1} more" if len(missing) > 1 else ""
-            if entries is not None and missing[0].endswith(CORRECTION):
+            if entries is not None and missing[0].endswith((CORRECTION, LAYER_SCALAR)):
                 more += "; it is a buffer, which state_dict() has and named_parameters() has not"
             raise ModelError(f"{missing[0]} is missing from {where}{more}")
         if spec.is_stored_quantised:
@@ -140,6 +141,6 @@ class Checkpoint:
         kinds = {
             tensor.dtype
             for name, tensor in self.tensors.items()
-            if not (name.endswith(CORRECTION) or isinstance(tensor, Quantised))
+            if not (name.endswith(UNROUNDED) or isinstance(tensor, Quantised))
         }
         return sorted(kind.name for kind in kinds if kind.kind == "f")

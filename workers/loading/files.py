@@ -33,7 +33,11 @@ _TYPES: dict[str, tuple[np.dtype[Any], str]] = {
 }
 _FROM_TORCH = {f"torch.{name}": kind for kind, (_, name) in _TYPES.items()}
 _LARGEST_HEADER = 100 << 20
-UNUSED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.|.*\.rotary_emb\.inv_freq$")
+_OTHER_MODELS = (
+    "vision_tower|multi_modal_projector|visual|vision_embedder|embed_vision"
+    "|audio_tower|embed_audio|mtp"
+)
+UNUSED = re.compile(rf"(model\.)?({_OTHER_MODELS})\.|.*\.rotary_emb\.inv_freq$")
 
 
 class Entry(NamedTuple):

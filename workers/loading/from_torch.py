@@ -10,7 +10,7 @@ import torch
 
 from lockstep.kernels import bf16
 from lockstep.workers.loading.files import UNUSED, Entry
-from lockstep.workers.model.blocks.experts import CORRECTION
+from lockstep.workers.model.blocks import UNROUNDED
 from lockstep.workers.model.spec import ModelError
 
 _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrapped_module\.")
@@ -57,7 +57,7 @@ def as_entry(where: Path, name: str, tensor: torch.Tensor) -> Entry:
 
 def as_rounded_entry(where: Path, name: str, tensor: torch.Tensor) -> Entry:
     """The same in half the bytes, which is all one to arithmetic 2."""
-    if name.endswith(CORRECTION) or tensor.dtype == torch.bfloat16:
+    if name.endswith(UNROUNDED) or tensor.dtype == torch.bfloat16:
         return as_entry(where, name, tensor)
     entry = as_entry(where, name, tensor.float().bfloat16())
     if (entry.values & 0x7FFF == bf16.narrow(np.array([_LEAST], np.float32))).any():

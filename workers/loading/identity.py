@@ -17,7 +17,7 @@ from lockstep.kernels import bf16, host
 from lockstep.kernels.interface import Linear, Stored
 from lockstep.kernels.quantised import Quantised
 from lockstep.workers.loading.checkpoint import Checkpoint
-from lockstep.workers.model.blocks.experts import CORRECTION
+from lockstep.workers.model.blocks import UNROUNDED
 from lockstep.workers.model.spec import ModelSpec
 
 _CLOCK_TICK = 2.0
@@ -124,7 +124,7 @@ def hash_tensors(tensors: dict[str, Linear], arithmetic: int) -> str:
     def describe(name: str) -> object:
         if isinstance(tensor := tensors[name], Quantised):
             return _as_unpacked(tensor)
-        if name.endswith(CORRECTION):
+        if name.endswith(UNROUNDED):
             return _as_stored(bf16.as_float32(tensor))
         return _as_stored(tensor) if arithmetic == 1 else _as_rounded(tensor)
 

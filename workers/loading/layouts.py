@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lockstep.kernels.interface import Stored
+from lockstep.workers.model.blocks.layer_embedding import MIX, MIX_NORM, TABLE
+from lockstep.workers.model.sharding import layer_prefix
 from lockstep.workers.model.spec import ModelSpec
 
 _TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
@@ -25,8 +27,10 @@ _RENAMED = {
     ".mlp.router.": ".mlp.gate.",
     ".mlp.shared_experts.": ".mlp.shared_expert.",  # GLM
 }
+_OF_GEMMA_4 = {".experts.": ".mlp.experts.", ".router.proj.": ".mlp.gate."}
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 _FUSED = re.compile(r"(.*\.mlp\.experts\.(?:gate_up|down)_proj)(_\w+|)")
+_OUTSIDE_LAYERS = re.compile(rf"layers\.\d+\.(?=({TABLE}|{MIX}|{MIX_NORM})\.)")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -65,10 +69,36 @@ def _fused(spec: ModelSpec) -> dict[str, Fused]:
     }
 
 
+class OfAllLayers(NamedTuple):
+    """A tensor outside the layers, of which each layer reads a part under the same name."""
+
+    shape: tuple[int, ...]
+    parts: dict[str, tuple[slice, ...]]
+
+
+def _of_all_layers(spec: ModelSpec) -> dict[str, OfAllLayers]:
+    size, count, whole = spec.layer_embedding_size, len(spec.layers), slice(None)
+    runs = [slice(at * size, (at + 1) * size) for at in range(count)]
+    stored: dict[str, tuple[tuple[int, ...], list[tuple[slice, ...]]]] = {
+        TABLE: ((spec.vocab_size, count * size), [(whole, run) for run in runs]),
+        MIX: ((count * size, spec.hidden_size), [(run, whole) for run in runs]),
+        MIX_NORM: ((size,), [(whole,)] * count),
+    }
+    return {
+        f"model.{module}.weight": OfAllLayers(
+            shape, {f"{layer_prefix(at)}{module}.weight": own for at, own in enumerate(parts)}
+        )
+        for module, (shape, parts) in stored.items()
+        if size
+    }
+
+
 class Layouts:
     def __init__(self, spec: ModelSpec, stored_names: Iterable[str]) -> None:
         self._renamed, self._fused = _RENAMED if spec.mixture else {}, _fused(spec)
-        self._mixture = spec.mixture
+        if any("side_experts" in layer.further for layer in spec.layers):
+            self._renamed = _OF_GEMMA_4
+        self._mixture, self.of_all_layers = spec.mixture, _of_all_layers(spec)
         self.transposes_experts = bool(spec.mixture and spec.mixture.clamp)
         # GLM adds a layer that drafts a further token. It is told by the tensor that only such a
         # layer has, since configs keep num_nextn_predict_layers whether or not it was saved.
@@ -76,9 +106,16 @@ class Layouts:
         self._unused = tuple(
             found[0] for found in drafting if found and int(found[1]) >= len(spec.layers)
         )
+        # Gemma 4's checkpoints have keys and values even in the layers that read another's.
+        self._unused += tuple(
+            f"{layer_prefix(at)}self_attn.{letter}_"
+            for at, layer in enumerate(spec.layers)
+            if layer.mixer == "shared_attention"
+            for letter in "kv"
+        )
 
     def is_unused(self, stored_name: str) -> bool:
-        return stored_name.startswith(self._unused)
+        return self._name(stored_name).startswith(self._unused)
 
     def _name(self, stored_name: str) -> str:
         name = _TEXT_MODEL.sub("", stored_name)
@@ -109,12 +146,15 @@ class Layouts:
         ]
 
     def fused_shape(self, stored_name: str) -> tuple[int, ...] | None:
-        fused = self._fused.get(self._name(stored_name).partition(".mlp.experts.")[2])
+        name = self._name(stored_name)
+        fused = self._fused.get(name.partition(".mlp.experts.")[2]) or self.of_all_layers.get(name)
         return fused.shape if fused else None
 
     def views(self, stored_name: str, tensor: Stored) -> dict[str, Stored]:
         """What blocks read of it. If it is fused, it must have its `fused_shape`."""
         name = self._name(stored_name)
+        if shared := self.of_all_layers.get(name):
+            return {own: tensor[index] for own, index in shared.parts.items()}
         layer, experts, rest = name.partition(".mlp.experts.")
         if (fused := self._fused.get(rest)) is None:
             return {name: tensor}
@@ -133,4 +173,5 @@ def as_stored(missing: Iterable[str], stored_names: Mapping[str, str]) -> list[s
         numbers = iter(_NUMBER.findall(name))
         return _NUMBER.sub(lambda _: next(numbers), likes.get(_NUMBER.sub("{}", name), name))
 
-    return list(dict.fromkeys(map(stored, missing)))
+    names = (_OUTSIDE_LAYERS.sub("", name) for name in missing)
+    return list(dict.fromkeys(map(stored, names)))

@@ -58,16 +58,19 @@ def quantised_views(
     """For each module, one of its tensors, and what blocks read of it."""
     for module, entries in modules.items():
         first, fused = next(iter(entries.values())), layouts.fused_rows(module)
-        if (
-            part := wanted.get(name := next(iter(fused[0])) if fused else f"{module}.weight")
-        ) is None:
+        shared = layouts.of_all_layers.get(name := f"{module}.weight")
+        name = next(iter(fused[0] if fused else shared.parts if shared else [name]))
+        if (part := wanted.get(name)) is None:
             raise first.uncalled_for()
         if (scheme := spec.scheme_of(name)) is None:
             raise first.error("belongs to a quantised module, which config.json leaves unquantised")
         if not fused:
-            matrix = packed_matrix(entries, scheme, part.shape)
+            matrix = packed_matrix(entries, scheme, shared.shape if shared else part.shape)
+            views = (
+                {own: matrix[at] for own, at in shared.parts.items()} if shared else {name: matrix}
+            )
             # A router is small, and may be stacked with a gate that is not quantised.
-            yield first, {name: matrix if part.borders else dequantised(matrix)}
+            yield first, {own: m if part.borders else dequantised(m) for own, m in views.items()}
             continue
         if layouts.transposes_experts and scheme.layout != "gpt_oss":
             raise first.error("is quantised, and Lockstep reads gpt-oss's experts only in MXFP4")

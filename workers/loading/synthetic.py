@@ -65,8 +65,9 @@ def _deviation(spec: ModelSpec, name: str, inputs: int) -> float:
 
 
 def _tensor(spec: ModelSpec, name: str, shape: tuple[int, ...]) -> Stored:
-    if len(shape) == 1:
+    if len(shape) != 2:
         centre = 1 - spec.norm_offset if "norm" in name else 0
+        centre = 1 if name.endswith(("scale", "scalar", "linear_attn.norm.weight")) else centre
         return bf16.narrow(made_up(name, *shape) + np.float32(centre))
     rows, inputs = shape
     scale = np.float32(math.sqrt(12) * _deviation(spec, name, inputs))

@@ -38,6 +38,11 @@ class Fields:
             raise self._wrong(name, f"an integer of at least {least}")
         return value
 
+    def at_most(self, name: str, most: int, why: str = "Lockstep takes at most") -> int:
+        if (value := self.integer(name)) > most:
+            raise ModelError(f"{self.title(name)} is {value}, but {why} {most}")
+        return value
+
     def even(self, name: str, default: int | None = None) -> int:
         if (value := self.integer(name, default)) % 2:
             raise ModelError(f"{self.stored_as(name)} is {value}; Lockstep needs an even size")

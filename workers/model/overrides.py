@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.workers.model.config_fields import Fields
+from lockstep.workers.model.spec import MULTIMODAL
 
 _FULL, _SLIDING = _LAYER_TYPES = "full_attention", "sliding_attention"
 _ROTARY = ("rope_scaling", "rope_parameters", "rope_theta", "rope_local_base_freq")
@@ -31,11 +32,11 @@ def _by_layer_type(table: dict[str, Any], meant: tuple[str, ...]) -> dict[str, d
     return dict.fromkeys(meant, table)
 
 
-def _rotary(config: Mapping[str, Any], overrides: Mapping[str, Any], gemma3: bool) -> Any:
+def _rotary(config: Mapping[str, Any], overrides: Mapping[str, Any], two_tables: bool) -> Any:
     """The value of `rope_parameters` that says it all."""
     own, asked = Fields(config), Fields(overrides)
-    # Gemma 3's windowed layers have a table of their own, which a plain setting does not mean.
-    meant = (_FULL,) if gemma3 else _LAYER_TYPES
+    # Gemma's windowed layers have a table of their own, which a plain setting does not mean.
+    meant = (_FULL,) if two_tables else _LAYER_TYPES
     tables: dict[str, dict[str, Any]] = {_FULL: {}, _SLIDING: {}}
     tables |= _by_layer_type(own.table("rope_parameters"), _LAYER_TYPES)
     for kind in meant:
@@ -44,34 +45,35 @@ def _rotary(config: Mapping[str, Any], overrides: Mapping[str, Any], gemma3: boo
             tables[kind] |= scaling
         if asked.get("rope_theta") is not None:
             tables[kind] = tables[kind] | {"rope_theta": overrides["rope_theta"]}
-    if gemma3 and asked.get("rope_local_base_freq") is not None:
+    if two_tables and asked.get("rope_local_base_freq") is not None:
         tables[_SLIDING] = tables[_SLIDING] | {"rope_theta": overrides["rope_local_base_freq"]}
     for name in ("rope_parameters", "rope_scaling"):
         if name in overrides and overrides[name] != {}:
             for kind, change in _by_layer_type(asked.table(name), meant).items():
                 tables[kind] = _merged(tables[kind], change, replaces=name == "rope_scaling")
-    return tables if gemma3 or tables[_FULL] != tables[_SLIDING] else tables[_FULL]
+    return tables if two_tables or tables[_FULL] != tables[_SLIDING] else tables[_FULL]
 
 
 def _of_text_model(
-    config: Mapping[str, Any], overrides: Mapping[str, Any], gemma3: bool
+    config: Mapping[str, Any], overrides: Mapping[str, Any], two_tables: bool
 ) -> dict[str, Any]:
     result = {**config, **overrides}
     if overrides.keys() & _ROTARY:
-        result["rope_parameters"] = _rotary(config, overrides, gemma3)
+        result["rope_parameters"] = _rotary(config, overrides, two_tables)
         result.pop("rope_scaling", None)
     return result
 
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     kind = overrides.get("model_type", config.get("model_type"))
-    if kind != "gemma3":
-        return _of_text_model(config, overrides, kind == "gemma3_text")
+    two_tables = str(kind).startswith(("gemma3", "gemma4"))
+    if kind not in MULTIMODAL:
+        return _of_text_model(config, overrides, two_tables)
     # Only the text model of a multimodal one runs, so an override is meant for that.
     outer = ("model_type", "architectures", "text_config")
     inner = {name: value for name, value in overrides.items() if name not in outer}
     inner |= Fields(overrides).table("text_config")
-    text = _of_text_model(Fields(config).table("text_config"), inner, gemma3=True)
+    text = _of_text_model(Fields(config).table("text_config"), inner, two_tables)
     plain = {name: value for name, value in overrides.items() if name not in _ROTARY}
     return {**config, **plain, "text_config": text}
 

@@ -5,21 +5,29 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from lockstep.kernels.grid import BLOCK
 from lockstep.kernels.interface import TAIL
 from lockstep.workers.model.blocks import EXPERT_PARALLEL_KINDS, KINDS
+from lockstep.workers.model.blocks.attention import source_of
 from lockstep.workers.model.blocks.block import BlockShard, Part, bytes_of, elements_of, norms
 from lockstep.workers.model.spec import ModelError, ModelSpec
 
 EMBEDDING = "model.embed_tokens"
+LAYER_SCALAR = "layer_scalar"
 
 
-def _kinds(spec: ModelSpec, expert_parallel: bool) -> dict[str, type[BlockShard]]:
-    kinds = EXPERT_PARALLEL_KINDS if expert_parallel else KINDS
-    return {name: kinds[name] for layer in spec.layers for name in layer.blocks}
+def _kinds(expert_parallel: bool) -> dict[str, type[BlockShard]]:
+    return EXPERT_PARALLEL_KINDS if expert_parallel else KINDS
 
 
-def _slice_counts(spec: ModelSpec, expert_parallel: bool) -> dict[type[BlockShard], int]:
-    return {kind: len(kind.slices(spec)) - 1 for kind in _kinds(spec, expert_parallel).values()}
+def _slice_counts(spec: ModelSpec, expert_parallel: bool) -> dict[tuple[str, str], int]:
+    """The fewest that a block has, by what it and its pieces are called."""
+    counts: dict[tuple[str, str], int] = {}
+    for layer in dict.fromkeys(spec.layers):
+        for kind in map(_kinds(expert_parallel).__getitem__, layer.blocks):
+            count = len(kind.slices(spec.of_layer(layer))) - 1
+            counts[kind.name, kind.pieces] = min(count, counts.get((kind.name, kind.pieces), count))
+    return counts
 
 
 def most_ranks(spec: ModelSpec, expert_parallel: bool = False) -> int:
@@ -32,7 +40,7 @@ def check_ranks(spec: ModelSpec, ranks: int, expert_parallel: bool = False) -> N
     if 1 <= ranks <= (most := most_ranks(spec, expert_parallel)):
         return
     counts = _slice_counts(spec, expert_parallel).items()
-    each = " and ".join(f"its {kind.name} has {count} {kind.pieces}" for kind, count in counts)
+    each = " and ".join(f"its {name} has {count} {pieces}" for (name, pieces), count in counts)
     remedy = ""
     if (otherwise := most_ranks(spec, not expert_parallel)) > most:
         word = "Without" if expert_parallel else "With"
@@ -41,6 +49,12 @@ def check_ranks(spec: ModelSpec, ranks: int, expert_parallel: bool = False) -> N
         f"tensor_parallel_size is {ranks}, but this model allows 1 to {most}: {each}, and each "
         f"rank needs one of each{remedy}"
     )
+
+
+def _last_border(spec: ModelSpec) -> int:
+    """The last stage must start by here, since a layer cannot read another stage's cache."""
+    readers = [at for at, layer in enumerate(spec.layers) if layer.mixer == "shared_attention"]
+    return min((source_of(spec, at) for at in readers), default=len(spec.layers) - 1)
 
 
 def _equal_work(spec: ModelSpec, stages: int) -> list[int]:
@@ -53,17 +67,18 @@ def _equal_work(spec: ModelSpec, stages: int) -> list[int]:
     each, borders = (work[-1] + spec.vocab_size * spec.hidden_size / 2) / stages, [0]
     for nth in range(1, stages):
         even = round(float(np.interp(each * nth, work, range(total + 1))))
-        borders.append(min(max(even, borders[-1] + 1), total - stages + nth))
+        borders.append(min(max(even, borders[-1] + 1), _last_border(spec) + 1 - stages + nth))
     return [*borders, total]
 
 
 def stage_layers(spec: ModelSpec, stages: int, counts: Sequence[int] | None = None) -> list[range]:
     """The layers of each stage of a pipeline: as many as `counts` says, or else equal work."""
-    total = len(spec.layers)
-    if not 1 <= stages <= total:
+    total, border = len(spec.layers), _last_border(spec)
+    sharing = f"the last {total - border} layers share keys and values, and must be in one stage"
+    if not 1 <= stages <= border + 1:
         raise ModelError(
-            f"pipeline_parallel_size is {stages}, but this model allows 1 to {total}: each stage "
-            "needs a layer"
+            f"pipeline_parallel_size is {stages}, but this model allows 1 to {border + 1}: each "
+            "stage needs a layer" + f", and {sharing}" * (border + 1 < total)
         )
     if counts is None:
         return [range(*borders) for borders in pairwise(_equal_work(spec, stages))]
@@ -72,6 +87,8 @@ def stage_layers(spec: ModelSpec, stages: int, counts: Sequence[int] | None = No
             f"pipeline_layers is {list(counts)}, but it must give each of {stages} stages at least "
             f"one layer, and add up to the model's {total}"
         )
+    if total - counts[-1] > border:
+        raise ModelError(f"pipeline_layers is {list(counts)}, but {sharing}")
     return [range(*borders) for borders in pairwise(accumulate(counts, initial=0))]
 
 
@@ -89,10 +106,13 @@ class Shard:
         self.spec, self.rank, self.ranks, self.expert_parallel = spec, rank, ranks, expert_parallel
         self.layers = layers = layers or range(len(spec.layers))
         self.first, self.last = layers.start == 0, layers.stop == len(spec.layers)
-        kinds = {
-            name: kind(spec, rank, ranks) for name, kind in _kinds(spec, expert_parallel).items()
+        self.embeds = self.first or bool(spec.layer_embedding_size)
+        kinds = _kinds(expert_parallel)
+        alike = {
+            layer: [kinds[name](spec.of_layer(layer), rank, ranks) for name in layer.blocks]
+            for layer in set(spec.layers)
         }
-        self.blocks = [(at, kinds[name]) for at in layers for name in spec.layers[at].blocks]
+        self.blocks = [(at, block) for at in layers for block in alike[spec.layers[at]]]
         """Each block with its layer, in the order that they run."""
         # Equal on every rank, for the all-gather. The last ones are padded.
         self.vocab_width = -(-spec.vocab_size // ranks)
@@ -102,18 +122,20 @@ class Shard:
     def lm_head(self) -> str:
         return EMBEDDING if self.spec.tied_embeddings else "lm_head"
 
-    def _outside_layers(self) -> dict[str, Part]:
+    def _outside_blocks(self) -> dict[str, Part]:
         spec = self.spec
         vocab = slice(self.vocab_start, self.vocab_start + self.vocab_width)
         table = Part((spec.vocab_size, spec.hidden_size), (vocab,), (0, spec.hidden_size))
-        parts = {f"{EMBEDDING}.weight": table} if self.first else {}
+        parts = {f"{EMBEDDING}.weight": table} if self.embeds else {}
+        if spec.layer_scalars:
+            parts |= {layer_prefix(layer) + LAYER_SCALAR: Part((1,)) for layer in self.layers}
         if self.last:
             parts |= norms(spec.hidden_size, "model.norm") | {f"{self.lm_head}.weight": table}
         return parts
 
     def parts(self) -> dict[str, Part]:
         """Every tensor that it needs, by its name in a checkpoint."""
-        parts = self._outside_layers()
+        parts = self._outside_blocks()
         for layer, block in self.blocks:
             parts |= {layer_prefix(layer) + name: part for name, part in block.parts().items()}
         return parts
@@ -122,16 +144,18 @@ class Shard:
     def weight_bytes(self) -> int:
         """Unquantised weights count as bf16."""
         in_layers = sum(block.weight_bytes(layer_prefix(layer)) for layer, block in self.blocks)
-        return bytes_of(self._outside_layers(), self.spec) + in_layers
+        return bytes_of(self._outside_blocks(), self.spec) + in_layers
 
     @property
     def active_weights(self) -> int:
         """How many, without the experts that a token does not choose."""
         in_layers = sum(block.active_elements for _, block in self.blocks)
-        return elements_of(self._outside_layers()) + in_layers
+        return elements_of(self._outside_blocks()) + in_layers
 
     def kv_bytes_per_token(self, arithmetic: int) -> int:
-        return sum(block.cache_bytes_per_token(arithmetic) for _, block in self.blocks)
+        """Of all layers with keys and values, whatever their windows."""
+        kept = (block.cells(self.spec.layers[layer]) for layer, block in self.blocks)
+        return sum(own.nbytes(arithmetic) for own in kept if own and not own.recurrent) // BLOCK
 
     @property
     def wire_bytes_per_token(self) -> int:

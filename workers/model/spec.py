@@ -4,11 +4,17 @@ import re
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from lockstep.kernels.delta import DeltaHead
 from lockstep.kernels.experts import Clamp, Router
+from lockstep.kernels.grid import DOUBLE_HEAD, LARGEST_HEAD
 from lockstep.kernels.interface import Activation
 from lockstep.kernels.quantised import Format
 from lockstep.kernels.rotary import Rope
+
+MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
+"""The types of model of which only the `text_config` runs. Its type has "_text" added."""
 
 _NOT_OF_A_KEY = re.compile(r"(?<=\.experts)\.\d+|\.weight$")
 
@@ -28,10 +34,23 @@ class LayerSpec(Struct, frozen=True):
     window: int = 0  # how many positions a token sees, itself included; 0 for all
     mixer: str = "attention"
     feed_forward: str = "gated_mlp"
+    further: tuple[str, ...] = ()  # blocks
+    # These are 0 where the layer has the model's own.
+    head_dim: int = 0
+    kv_heads: int = 0
+    intermediate_size: int = 0
 
     @property
-    def blocks(self) -> tuple[str, str]:
-        return self.mixer, self.feed_forward
+    def blocks(self) -> tuple[str, ...]:
+        return self.mixer, self.feed_forward, *self.further
+
+
+class Delta(Struct, frozen=True):
+    """What the layers of Gated DeltaNet have in common."""
+
+    heads: int  # of keys
+    head: DeltaHead
+    fused: bool = False  # Its inputs are stored in two matrices, by key head, rather than in four.
 
 
 class Mixture(Struct, frozen=True):
@@ -96,6 +115,33 @@ class ModelSpec(Struct, frozen=True):
     # Of the quantised matrices, by `scheme_key`. It follows from the field above and the model's
     # shape, or else from the checkpoint, and is itself no part of the fingerprint.
     schemes: dict[str, Scheme] | None = None
+    delta: Delta | None = None
+    gated_attention: bool = False  # Each query head has a gate for its result.
+    value_norm: bool = False
+    balanced: bool = True  # whether arithmetic 2 evens out queries and keys
+    layer_scalars: bool = False  # The residual is multiplied by one after each layer.
+    layer_embedding_size: int = 0  # of the embedding that each layer has of its own
+
+    def of_layer(self, layer: LayerSpec) -> "ModelSpec":
+        """With that layer's sizes."""
+        names = "head_dim", "kv_heads", "intermediate_size"
+        own = {name: size for name in names if (size := getattr(layer, name))}
+        return replace(self, **own) if own else self
+
+    @property
+    def head_dims(self) -> list[int]:
+        return sorted({layer.head_dim or self.head_dim for layer in self.layers})
+
+    @property
+    def has_mixed_cells(self) -> bool:
+        """Whether a page of its cache may have held something of another shape."""
+        return bool(self.delta) or any(layer.head_dim or layer.kv_heads for layer in self.layers)
+
+    @property
+    def head_past_arithmetic_2(self) -> int | None:
+        """A size of head that arithmetic 2 does not take."""
+        sizes = (size for size in self.head_dims if size > LARGEST_HEAD and size != DOUBLE_HEAD)
+        return next(sizes, None)
 
     def scheme_of(self, name: str) -> Scheme | None:
         return self.schemes.get(scheme_key(name)) if self.schemes else None
@@ -110,5 +156,7 @@ class ModelSpec(Struct, frozen=True):
 
     @property
     def needs_arithmetic_2(self) -> bool:
+        later: tuple[object, ...]
         later = self.mixture, self.logit_divisor, self.wide_qk_norm, self.sinks, self.is_quantised
-        return any(later) or any(layer.rope.unturned for layer in self.layers)
+        later += self.delta, self.gated_attention, self.value_norm
+        return any(later) or any(layer.rope.unturned or layer.rope.still for layer in self.layers)

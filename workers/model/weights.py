@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
 
 from lockstep.kernels.interface import Array, Backend, Linear, Matrix
 from lockstep.workers.model.blocks.block import Block, Reader
-from lockstep.workers.model.sharding import EMBEDDING, Shard, layer_prefix
+from lockstep.workers.model.sharding import EMBEDDING, LAYER_SCALAR, Shard, layer_prefix
 
 
 class Tensors(Protocol):
@@ -24,7 +25,7 @@ class Weights:
     blocks: list[Block]
     final_norm: Array | None  # Only a pipeline's last stage has this and the next.
     lm_head: Matrix | None
-    embedding: Matrix | None  # Only the first has this.
+    embedding: Matrix | None  # Only the first has this, unless each layer reads it.
 
     def pieces(self) -> list[Any]:
         return [*self.blocks, self.embedding, self.lm_head, self.final_norm]
@@ -38,9 +39,15 @@ def load_pieces(checkpoint: Tensors, shard: Shard, backend: Backend) -> Iterator
     def table(module: str) -> Matrix:
         return backend.matrix([reader.weight(module)], outputs=shard.vocab_width)
 
-    for layer, block in shard.blocks:
-        yield block.load(replace(reader, prefix=layer_prefix(layer)), layer)
-    yield table(EMBEDDING) if shard.first else None
+    for layer, blocks in groupby(shard.blocks, lambda pair: pair[0]):
+        own = replace(reader, prefix=layer_prefix(layer))
+        *firsts, last = (block for _, block in blocks)
+        yield from (block.load(own, layer) for block in firsts)
+        loaded = last.load(own, layer)
+        if shard.spec.layer_scalars:
+            loaded.scale = backend.upload(own.rounded(LAYER_SCALAR))
+        yield loaded
+    yield table(EMBEDDING) if shard.embeds else None
     if not shard.last:
         yield from (None, None)
         return

@@ -23,7 +23,7 @@ from lockstep.workers.startup.probe import Probe, extras_of
 from lockstep.workers.startup.sizing import (
     WORKING_MEMORY,
     DoesNotFitError,
-    cache_blocks,
+    cache_pages,
     footprint,
     in_units,
 )
@@ -109,7 +109,7 @@ class GpuStart:
         """Load the model through this, so that its matmuls can be checked."""
 
     def finish(self, decoder: Decoder) -> tuple[GpuRunner, int]:
-        """The runner, and the most blocks that fit beside the weights and the largest step."""
+        """The runner, and the most pages that fit beside the weights and the largest step."""
         setup = self._setup
         rows = setup.token_budget if setup.graph_rows is None else setup.graph_rows
         sizes = (
@@ -128,22 +128,23 @@ class GpuStart:
             ) from None
         finally:
             runner.release()
-        shard, size = decoder.shard, self._backend.block_size
-        needs = footprint(shard.spec, shard.ranks, 2, shard.layers, shard.expert_parallel)
-        held = needs.weight_bytes + probe.blocks * size * needs.kv_bytes_per_token
+        shard = decoder.shard
+        place = shard.layers, shard.expert_parallel, setup.device, setup.max_length
+        needs = footprint(shard.spec, shard.ranks, 2, *place)
+        held = needs.weight_bytes + probe.pages * needs.page_bytes
         # The margin is for the sampler's arguments and split attention, which the trial lacks.
         working = max(0, taken - held) + WORKING_MEMORY
-        return runner, cache_blocks(
-            needs, size, self.allowed, setup.kv_cache_bytes, 1, setup.least_blocks, working
+        return runner, cache_pages(
+            needs, self.allowed, setup.kv_cache_bytes, 1, setup.room, working
         )
 
     def _keep_promise(self, decoder: Decoder, runner: GpuRunner, probe: Probe) -> None:
         backend = self._backend
 
         def check() -> list[Finding]:
-            runner.allocate(probe.blocks)  # A graph keeps the kernels that it was captured with.
-            head = check_head(backend, decoder.spec.head_dim)
-            return head + check_model(self.loader, decoder, runner, probe)
+            runner.allocate(probe.pages)  # A graph keeps the kernels that it was captured with.
+            heads = [each for size in decoder.spec.head_dims for each in check_head(backend, size)]
+            return heads + check_model(self.loader, decoder, runner, probe)
 
         # One rank's fault reaches every rank's sums, so all of them fall back.
         if failed := self._of_any_rank(decoder, check()):

@@ -53,7 +53,7 @@ def _check_shared_rows(decoder: Decoder, runner: GpuRunner) -> list[Finding]:
 def check_wire(decoder: Decoder, runner: GpuRunner, probe: Probe, wanted: Trace) -> list[Finding]:
     """`wanted` is the probe's trace in 64 bits. All ranks must call this together."""
     if decoder.wire is None:
-        return []
+        return _check_shared_rows(decoder, runner)
     assert isinstance(decoder.group, TorchGroup)
     usual, decoder.narrow_rows = decoder.narrow_rows, 1
     narrow = probe.trace(runner.eager)

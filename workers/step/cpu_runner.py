@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels.cpu.backend import CpuBackend
-from lockstep.kernels.interface import Array, Layout, Stream
+from lockstep.kernels.interface import Array, Stream
+from lockstep.workers.model.cache.placement import Placement
 from lockstep.workers.model.decoder import Decoder
 from lockstep.workers.step.runner import Runner
 from lockstep.workers.step.work import StepWork
@@ -31,26 +32,26 @@ class CpuRunner(Runner):
     def __init__(self, decoder: Decoder, backend: CpuBackend) -> None:
         super().__init__(decoder)
         self._cpu = backend
-        self._recordings: dict[tuple[int, ...], _Recording] = {}
+        self._recordings: dict[tuple[object, ...], _Recording] = {}
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, pages: int) -> None:
         self._recordings = {}  # They hold the old cache.
-        super().allocate(blocks)
+        super().allocate(pages)
 
     def release(self) -> None:
         self._recordings = {}
         super().release()
 
     def forward(
-        self, tokens: NDArray[np.int32], layout: Layout, handed: Array | None = None
+        self, tokens: NDArray[np.int32], layout: Placement, handed: Array | None = None
     ) -> tuple[Array, Stream]:
         if len(tokens) > _MOST_ROWS:
             return super().forward(tokens, layout, handed)
-        decoder, sizes = self._decoder, (len(tokens), *layout.tables.shape)
+        decoder, sizes = self._decoder, (len(tokens), *(own.tables.shape for own in layout.layouts))
         inputs = decoder.inputs(tokens, layout, handed)
-        stream, layout = decoder.embed(inputs), inputs.layout
-        arrays = [*inputs.angles, layout.starts, layout.positions, layout.slots, layout.tables]
-        arrays += [stream.residual, stream.flags, stream.checksums]
+        stream = decoder.embed(inputs)
+        arrays = [*inputs.arrays, stream.residual, stream.flags, stream.checksums]
+        arrays += [] if inputs.embedded is None else [inputs.embedded]
         if recording := self._recordings.pop(sizes, None):
             for kept, new in zip(recording.inputs, arrays, strict=True):
                 kept[...] = new

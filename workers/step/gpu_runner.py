@@ -12,7 +12,8 @@ from lockstep.kernels.gpu.backend import GpuBackend
 from lockstep.kernels.gpu.transfers import Staging
 from lockstep.kernels.interface import Array, Layout, Stream
 from lockstep.kernels.sampling import SampleBatch
-from lockstep.workers.model.decoder import Decoder, Inputs
+from lockstep.workers.model.cache.placement import Placement
+from lockstep.workers.model.decoder import Decoder
 from lockstep.workers.step.graphs import Feed, Graphs
 from lockstep.workers.step.runner import Runner
 from lockstep.workers.step.work import StepWork
@@ -45,28 +46,29 @@ class GpuRunner(Runner):
     def on_device(self) -> AbstractContextManager[object]:
         return self.backend.gpu.current()
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, pages: int) -> None:
         """All ranks must call this together, since graphs hold collectives."""
-        gpu, width = self.backend.gpu, -(-self._max_length // self.backend.block_size)
+        gpu = self.backend.gpu
         with gpu.current():
             self.release()
-            super().allocate(blocks)
+            super().allocate(pages)
             if self.graph_sizes:
-                self._graphs = Graphs(self._decoder, gpu, self.graph_sizes, width)
+                self._graphs = Graphs(self._decoder, gpu, self.graph_sizes, self._max_length)
             gpu.synchronize()
 
     def eager(
-        self, tokens: NDArray[np.int32], layout: Layout, handed: Array | None = None
+        self, tokens: NDArray[np.int32], layout: Layout | Placement, handed: Array | None = None
     ) -> tuple[Array, Stream]:
-        staging = Staging(self.backend.gpu, self._decoder.host_inputs(tokens, layout))
-        inputs = Inputs.of(staging.send(), handed)
+        on_host = self._decoder.host_inputs(tokens, layout)
+        inputs = on_host.like(Staging(self.backend.gpu, on_host.arrays).send(), handed)
         if self._feed:
             self._feed.into(inputs)
         return self._decoder.forward(inputs)
 
     def forward(
-        self, tokens: NDArray[np.int32], layout: Layout, handed: Array | None = None
+        self, tokens: NDArray[np.int32], layout: Layout | Placement, handed: Array | None = None
     ) -> tuple[Array, Stream]:
+        layout = self._decoder.placed(layout)
         if graph := self._graphs and self._graphs.fitting(layout):
             return graph.forward(tokens, layout, handed, self._feed)
         return self.eager(tokens, layout, handed)

@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.kernels.interface import Array, Layout, Stream
+from lockstep.kernels.interface import Array, Stream
 from lockstep.kernels.sampling import SampleBatch, Samples
 from lockstep.scheduler.messages import Reply, Step
+from lockstep.workers.model.cache.placement import Placement
 from lockstep.workers.model.decoder import Decoder
 from lockstep.workers.pipeline import Links
 from lockstep.workers.step.sequence import Sequence, sample_batch
@@ -38,8 +39,8 @@ class Runner:
         """From now on, steps come from the stage before and go to the next."""
         self._links = links
 
-    def allocate(self, blocks: int) -> None:
-        self._decoder.allocate(blocks)
+    def allocate(self, pages: int) -> None:
+        self._decoder.allocate(pages)
 
     def release(self) -> None:
         """Give back the cache, and whatever holds its addresses or the weights'."""
@@ -106,7 +107,7 @@ class Runner:
         return self.finish()
 
     def forward(
-        self, tokens: NDArray[np.int32], layout: Layout, handed: Array | None = None
+        self, tokens: NDArray[np.int32], layout: Placement, handed: Array | None = None
     ) -> tuple[Array, Stream]:
         return self._decoder.forward(self._decoder.inputs(tokens, layout, handed))
 
@@ -143,13 +144,13 @@ class Runner:
             sibling = None if admission.sibling is None else self._sequences[admission.sibling]
             self._sequences[admission.request] = Sequence(admission, self._width, sibling)
         for chunk in step.chunks:
-            if chunk.new_blocks:
-                self._sequences[chunk.request].blocks.extend(chunk.new_blocks)
+            if chunk.new_pages:
+                self._sequences[chunk.request].pages.extend(chunk.new_pages)
         return [self._sequences[chunk.request] for chunk in step.chunks]
 
     def _launch_forward(self, work: StepWork) -> Array:
         backend, group, links = self._backend, self._decoder.group, self._links
-        tokens, layout = np.array(work.tokens, np.int32), work.layout(backend.block_size)
+        tokens, layout = np.array(work.tokens, np.int32), work.placement(self._decoder.plan.kinds)
         handed = links.receive(backend, group, len(tokens), self._decoder.spec.hidden_size)
         if handed is not None:
             work.received = backend.digests(handed)

@@ -24,7 +24,7 @@ class Sequence:
         tokens = (sibling.tokens[: admission.shared] if sibling else []) + admission.tokens
         self.prompt_length = admission.prompt_length
         self.tokens: list[int] = tokens[: self.prompt_length]
-        self.blocks = array("i")
+        self.pages = array("i")
         self.known = len(tokens)  # Tokens from here on are drafts.
         self.ranks = sampling.logprobs is not None or sampling.prompt_logprobs is not None
         settings = (

@@ -20,7 +20,12 @@ _LEAST_ROWS = 32  # With fewer, the bytes that it saves are not worth a second c
 
 def least_shared_rows(decoder: Decoder) -> int | None:
     """From how many rows on the ranks share them out, if they ever do."""
-    if decoder.wire is None or decoder.group.size <= SAMPLERS:
+    group = decoder.group
+    if (
+        not isinstance(group, TorchGroup)
+        or decoder.backend.arithmetic == 1
+        or group.size <= SAMPLERS
+    ):
         return None
     return _LEAST_ROWS
 

@@ -7,9 +7,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from lockstep.kernels.interface import Layout
 from lockstep.kernels.sampling import NOT_FINITE, Samples
+from lockstep.scheduler.cache.kinds import Kind
 from lockstep.scheduler.messages import Failure, Outcome, Reply, Score, Step
+from lockstep.workers.model.cache.placement import Placement, place
 from lockstep.workers.step.sequence import Sequence
 
 Wanted: TypeAlias = list[tuple[int, int]]
@@ -36,6 +37,8 @@ class StepWork:
             start, end = chunk.start, chunk.start + chunk.count
             if start < sequence.known:
                 self.tokens += sequence.tokens[start : end - len(chunk.drafts)]
+            elif chunk.recurrence and chunk.recurrence.tokens:
+                self.tokens += chunk.recurrence.tokens
             else:
                 self.tokens.append(chunk.token or 0)
                 if chunk.token is None:
@@ -54,16 +57,11 @@ class StepWork:
         self.received: NDArray[Any] | None = None
         self.sent: NDArray[Any] | None = None
 
-    def layout(self, block_size: int) -> Layout:
-        starts = np.array(self.starts, np.int32)
-        counts, held = np.diff(starts), np.array([len(s.blocks) for s in self.sequences])
-        tables = np.zeros((len(held), held.max()), np.int32)
-        blocks = b"".join([sequence.blocks for sequence in self.sequences])
-        tables[np.arange(tables.shape[1]) < held[:, None]] = np.frombuffer(blocks, np.int32)
-        shifts = np.array([chunk.start for chunk in self.chunks], np.int32) - starts[:-1]
-        positions = np.arange(starts[-1], dtype=np.int32) + shifts.repeat(counts)
-        own = tables[np.arange(len(held)).repeat(counts), positions // block_size]
-        return Layout(starts, positions, own * block_size + positions % block_size, tables)
+    def placement(self, kinds: tuple[Kind, ...]) -> Placement:
+        starts, chunks = np.array(self.starts, np.int32), self.chunks
+        plans = [chunk.recurrence for chunk in chunks] if kinds[0].recurrent else []
+        pages = [sequence.pages for sequence in self.sequences]
+        return place(kinds, starts, [chunk.start for chunk in chunks], pages, plans)
 
     def rows_of(self, wanted: Wanted) -> NDArray[np.int32]:
         starts, chunks = self.starts, self.chunks

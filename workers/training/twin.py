@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from lockstep.kernels.interface import Linear
+from lockstep.scheduler.cache.kinds import pages_of_block
 from lockstep.workers.collectives import Alone
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.loading.files import Entry
@@ -111,7 +112,7 @@ class Twin:
             raise ValueError(f"a sequence has {length} tokens, and the context is {self._longest}")
         layout, blocks = sequences.layout(backend.block_size)
         with _on_device(backend):
-            decoder.allocate(blocks)
+            decoder.allocate(blocks * pages_of_block(decoder.plan.kinds))
             hidden, stream = decoder.forward(decoder.inputs(tokens.astype(np.int32), layout))
             decoder.caches = []
             logits = decoder.logits(hidden[backend.upload(wanted.astype(np.int32))])

@@ -13,12 +13,13 @@ namespace lockstep {
 
 using bf16 = uint16_t;
 
-constexpr int kPanel = 16;     // Outputs in a panel, which is laid out [pair][output][2].
-constexpr int kBlock = 64;     // Positions in a block of the KV cache.
-constexpr int kSegment = 512;  // Positions in a segment of attention. Part of the arithmetic.
-constexpr int kTail = 16;      // Integers after each row of sums. The first is the row's flag.
-constexpr int kGroup = 128;    // The most inputs of a matmul on one grid, in arithmetic 2.
-constexpr int kSpan = 1024;    // Inputs of `matmul` that arithmetic 2 adds up apart.
+constexpr int kPanel = 16;          // Outputs in a panel, which is laid out [pair][output][2].
+constexpr int kBlock = 64;          // Positions in a block of the KV cache.
+constexpr int kSegment = 512;       // Positions in a segment of attention. Part of the arithmetic.
+constexpr int kTail = 16;           // Integers after each row of sums. The first is the row's flag.
+constexpr int kGroup = 128;         // The most inputs of a matmul on one grid, in arithmetic 2.
+constexpr int kSpan = 1024;         // Inputs of `matmul` that arithmetic 2 adds up apart.
+constexpr int kLargestGroup = 256;  // Of a head, in arithmetic 2. A head may be two such.
 constexpr int kMostExperts = 1024;
 
 // Group i is inputs [borders[i], borders[i + 1]).
@@ -70,7 +71,7 @@ struct Context {
   }
 };
 
-enum class Activation { kSilu, kGeluTanh, kClamped };
+enum class Activation { kSilu, kGeluTanh, kClamped, kSigmoid };
 
 struct Gate {
   Activation activation;
@@ -119,6 +120,7 @@ struct Route {
   int rows;
   Router router;
   const float* correction;  // Or null.
+  const float* factors;     // Or null.
   int32_t* flags;
   int32_t* experts;  // [rows][choices], as are the weights.
   float* weights;
@@ -149,8 +151,46 @@ struct AddNorm {
   const int64_t* sums;  // Null to normalise the residual as it is.
   const float* bias;
   const float* post_norm;
-  const float* weight;
+  const float* weight;  // Null to leave the residual as it is.
   float eps;
+  bf16* out;
+  float* side;  // These three are `Joining`'s, or null.
+  const float* outer_norm;
+  const float* scale;
+};
+
+struct Gated {
+  const float* gates;
+  int rows;
+  int width;
+  const bf16* values;  // The first that counts.
+  int values_stride;
+  const float* added;  // Or null.
+  float scale;
+  Gate gate;
+  bf16* out;
+};
+
+// As in kernels/delta.py.
+struct DeltaRule {
+  const float* mixed;
+  const float* gates;
+  int rows;
+  int heads, key_size, value_size, values, taps;
+  const float* filters;
+  const float* rates;
+  const float* biases;
+  const float* norm;
+  float eps;
+  float* pool;
+  int pages;
+  size_t page_words, cell_words;
+  int first_cell, per_page;
+  int sequences;
+  const int32_t* starts;
+  const int32_t* reads;  // [rows][table_width], as are the writes.
+  const int32_t* writes;
+  int table_width;
   bf16* out;
 };
 
@@ -178,6 +218,7 @@ struct Cache {
   int heads;
   int head_dim;
   size_t page;
+  size_t stride;  // From one block to the next.
 };
 
 struct RotateAndCache {
@@ -193,6 +234,8 @@ struct RotateAndCache {
   Cache cache;
   int32_t* flags;
   bf16* queries;
+  int kv_heads;  // In the rows: the cache's, or none.
+  bool value_norm;
 };
 
 struct Attention {
@@ -228,6 +271,8 @@ struct Kernels {
   void (*norm_across_heads)(const Context&, const NormAcrossHeads&);
   void (*rotate_and_cache)(const Context&, const RotateAndCache&);
   void (*attention)(const Context&, const Attention&);
+  void (*delta_rule)(const Context&, const DeltaRule&);
+  void (*gated)(const Context&, const Gated&);
   void (*to_grids)(const bf16* x, bf16* out, Groups);
   int (*choose_table)(const uint32_t* panel, int pairs, uint8_t* table);
   void (*compact_panel)(const uint32_t* panel, int pairs, const uint8_t* table, Escape* escapes,

@@ -16,6 +16,7 @@ from lockstep.kernels.gpu.functions import (
     launch,
     own_rows,
     power_of_two,
+    sigmoid,
     tree,
 )
 from lockstep.kernels.gpu.sampler.rows import LAST, logit_of, standing_of
@@ -26,11 +27,6 @@ _ELEMENTS = 1024  # that a program takes
 @dataclass(slots=True)
 class GpuRoutes(Routes):
     router: Router  # It tells how many rows an expert can expect, and so which tile suits.
-
-
-@inline
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.div_rn(1.0, 1.0 + exp(-x))
 
 
 @inline
@@ -61,6 +57,7 @@ def _in_best_groups(
 def _route(
     logits: tl.tensor,
     correction: tl.tensor,
+    factors: tl.tensor,
     slots: tl.tensor,
     flags: tl.tensor,
     ids: tl.tensor,
@@ -89,7 +86,7 @@ def _route(
     if SOFTMAX:
         scores = exp(merits - tl.max(merits, 1, keep_dims=True))
     else:
-        scores = _sigmoid(merits)
+        scores = sigmoid(merits)
         merits = scores
         if correction is not None:
             merits += tl.load(correction + expert, routed, 0.0)
@@ -103,9 +100,12 @@ def _route(
 
     taken = (row < rows) & (place >= 0)
     tl.store(ids + row * choices + place, tl.where(real, expert, -1), taken)
-    tl.store(weights + row * choices + place, scores * scale, taken)
+    scores *= scale
+    if factors is not None:
+        scores *= tl.load(factors + expert, routed, 0.0)
+    tl.store(weights + row * choices + place, scores, taken)
     shared = (row < rows) & (choices > chosen)
-    share = tl.where(width > experts, _sigmoid(tl.where(bad, 0.0, gate)), 1.0)
+    share = tl.where(width > experts, sigmoid(tl.where(bad, 0.0, gate)), 1.0)
     tl.store(ids + row * choices + chosen, tl.where(real, experts, -1), shared)
     tl.store(weights + row * choices + chosen, share, shared)
 
@@ -116,6 +116,7 @@ def route(
     correction: torch.Tensor | None,
     flags: torch.Tensor,
     slots: torch.Tensor,
+    factors: torch.Tensor | None,
 ) -> GpuRoutes:
     """A row of padding chooses no expert, and its logits are not read."""
     rows, padded = len(logits), max(power_of_two(router.experts), 8)
@@ -124,7 +125,7 @@ def route(
     launch(
         _route,
         (ceil_div(rows, together),),
-        *(logits, correction, slots, flags, ids, weights, rows, logits.shape[1]),
+        *(logits, correction, factors, slots, flags, ids, weights, rows, logits.shape[1]),
         *(router.experts, router.chosen, router.choices, router.groups, router.kept_groups),
         *(int(router.renormalised), float(router.scale)),
         SOFTMAX=router.scoring == "softmax",

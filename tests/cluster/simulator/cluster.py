@@ -18,8 +18,8 @@ from lockstep.cluster.replica.recompute import recompute
 from lockstep.cluster.replica.reporter import Reporter
 from lockstep.cluster.replica.wire import Command, Fault, Faulted
 from lockstep.cluster.settings import Settings
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Reply
-from lockstep.scheduler.scheduler import Limits
 from lockstep.scheduler.sharing import thinned
 from tests.cluster.simulator import model
 

@@ -11,8 +11,8 @@ from lockstep.cluster.fleet.router import Router
 from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.replica.recompute import standard_check
 from lockstep.cluster.settings import Settings
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Holding, Request, Sampling, Staged
-from lockstep.scheduler.scheduler import Limits
 from tests.cluster.simulator import model
 from tests.cluster.simulator.cluster import START_SECONDS, Cluster, Kind, Machine
 
@@ -49,7 +49,7 @@ class Engine(Cluster):
         """
         if isinstance(machines, int):
             machines = [Machine(str(number)) for number in range(machines)]
-        limits = limits or Limits(blocks=400, block_size=4, max_requests=32, token_budget=256)
+        limits = limits or Limits(pages=400, block_size=4, max_requests=32, token_budget=256)
         kinds = _kinds(settings, {"limits": limits, "least_ranks": least_ranks})
         super().__init__(random.Random(seed), kinds, machines)
         declared = [kind.settings for kind in kinds]

@@ -8,7 +8,7 @@ from lockstep.cluster.errors import NoCapacityError, RankLostError, RankMismatch
 from lockstep.cluster.fleet import events
 from lockstep.cluster.kinds import size_of
 from lockstep.scheduler.drafts import Speculation
-from lockstep.scheduler.scheduler import Limits
+from lockstep.scheduler.limits import Limits
 from tests.cluster.simulator import model
 from tests.cluster.simulator.cluster import Machine
 from tests.cluster.simulator.engine import Engine

@@ -36,7 +36,7 @@ class Ranks:
         self.weights = weights  # None while asleep
         self.size, self.requests = limits.block_size, {}
         self.budget, self.salt = limits.token_budget, len(device)
-        self.cache = [[-1] * limits.block_size for _ in range(limits.blocks)]
+        self.cache = [[-1] * limits.block_size for _ in range(limits.pages)]
 
     def run(self, step):
         assert sum(chunk.count for chunk in step.chunks) <= self.budget, "a step is too large"
@@ -50,7 +50,7 @@ class Ranks:
 
     def _compute(self, chunk):
         admission, tokens, blocks = self.requests[chunk.request]
-        blocks += chunk.new_blocks
+        blocks += chunk.new_pages
         guessed, known, scores = tokens + chunk.drafts, len(tokens), []
         end, going, size = chunk.start + chunk.count, True, self.size
         block, slot = divmod(chunk.start - 1, size)

@@ -17,7 +17,7 @@ from lockstep.cluster.replica.blueprint import Allowance
 from lockstep.scheduler.messages import Chunk
 from lockstep.workers.model.families import read_config
 from lockstep.workers.model.sharding import Shard, stage_layers
-from lockstep.workers.startup.sizing import cache_blocks
+from lockstep.workers.startup.sizing import cache_pages
 from lockstep.workers.worker import WorkerSetup
 from tests import models
 from tests.cluster.test_kinds import cells
@@ -210,4 +210,4 @@ def test_the_example_fits_gpus_of_80_gb(folder_of):
     model = find_model(args := EngineArgs.from_config(path, model=folder_of(QWEN_235B)))
     needs = model.footprints(2, args)[args.tensor_parallel_size - 1]
     allowed = int(80e9 * args.gpu_memory_utilization)
-    assert 64 * cache_blocks(needs, 64, allowed, None, 1, 1, 4 << 30) > 8 * args.max_model_len
+    assert 64 * cache_pages(needs, 64, allowed, None, 1, 1, 4 << 30) > 8 * args.max_model_len

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16
-from lockstep.kernels.interface import Array, AttentionShape, Backend, WideNorms
+from lockstep.kernels.interface import Array, AttentionShape, WideNorms
 from lockstep.kernels.reference.attention import sink_states
 from lockstep.kernels.rotary import head_runs
 from lockstep.workers.model.blocks.balance import balance, pair_sizes
 from lockstep.workers.model.blocks.block import (
     MOST_SLICES,
+    Block,
     BlockShard,
     Part,
     Reader,
@@ -24,8 +25,9 @@ from lockstep.workers.model.blocks.block import (
     norms,
     row_parallel,
 )
+from lockstep.workers.model.cache.cells import KeysAndValues
 from lockstep.workers.model.config_fields import Fields
-from lockstep.workers.model.spec import ModelError, ModelSpec
+from lockstep.workers.model.spec import LayerSpec, ModelError, ModelSpec
 
 _QUERY, _KEY, _VALUE, _OUTPUT = (f"self_attn.{letter}_proj" for letter in "qkvo")
 _NORM, _QUERY_NORM, _KEY_NORM = "input_layernorm", "self_attn.q_norm", "self_attn.k_norm"
@@ -37,6 +39,7 @@ class AttentionShard(BlockShard):
     """A slice is a run of query heads. Ranks whose heads share a KV head each hold a copy."""
 
     name = "attention output"
+    cached: tuple[str, ...] = _KEY, _VALUE  # the modules that give its keys and its values
 
     def __init__(self, spec: ModelSpec, rank: int = 0, ranks: int = 1) -> None:
         super().__init__(spec, rank, ranks)
@@ -74,25 +77,25 @@ class AttentionShard(BlockShard):
         count = min(spec.heads, spec.kv_heads * (MOST_SLICES // spec.kv_heads) or MOST_SLICES)
         return [i * spec.heads // count for i in range(count + 1)]
 
-    def cache_bytes_per_token(self, arithmetic: int) -> int:
-        """A key and a value in bf16, and in arithmetic 2 the value's unit in float32."""
-        return len(self.kv_heads) * (4 * self.spec.head_dim + 4 * (arithmetic == 2))
+    def cells(self, layer: LayerSpec) -> KeysAndValues | None:
+        kept = KeysAndValues(len(self.kv_heads), self.spec.head_dim, layer.window)
+        return kept if self.cached else None
 
     def parts(self) -> dict[str, Part]:
         spec, hidden, size = self.spec, self.spec.hidden_size, self.spec.head_dim
         all_queries, all_keys, bias = spec.heads * size, spec.kv_heads * size, spec.qkv_bias
-        queries, keys = (slice(own.start, own.stop) for own in (self.queries, self.keys))
+        each = 1 + spec.gated_attention  # A head's gate follows its query.
+        queries = slice(each * self.queries.start, each * self.queries.stop)
+        keys = slice(self.keys.start, self.keys.stop)
         # A norm across all heads needs all of them, on every rank.
         query_rows, key_rows = (slice(None), slice(None)) if spec.wide_qk_norm else (queries, keys)
-        parts = (
-            column_parallel(_QUERY, (all_queries, hidden), query_rows, bias)
-            | column_parallel(_KEY, (all_keys, hidden), key_rows, bias)
-            | column_parallel(_VALUE, (all_keys, hidden), keys, bias)
-            | row_parallel(_OUTPUT, (hidden, all_queries), self.borders, spec.output_bias)
-            | norms(hidden, _NORM, self.post_norm)
-        )
+        parts = column_parallel(_QUERY, (each * all_queries, hidden), query_rows, bias)
+        for module, rows in zip(self.cached, (key_rows, keys), strict=False):
+            parts |= column_parallel(module, (all_keys, hidden), rows, bias)
+        parts |= row_parallel(_OUTPUT, (hidden, all_queries), self.borders, spec.output_bias)
+        parts |= norms(hidden, _NORM, self.post_norm)
         if spec.qk_norm:
-            parts |= norms(size, _QUERY_NORM, _KEY_NORM)
+            parts |= norms(size, _QUERY_NORM, _KEY_NORM if self.cached else None)
         if spec.wide_qk_norm:
             parts |= norms(all_queries, _QUERY_NORM) | norms(all_keys, _KEY_NORM)
         if spec.sinks:
@@ -103,7 +106,29 @@ class AttentionShard(BlockShard):
         return Attention(self, reader, layer)
 
 
-def _gains(shard: AttentionShard, reader: Reader, order: list[int]) -> NDArray[np.float32]:
+class KeysAsValuesShard(AttentionShard):
+    """One projection gives both."""
+
+    cached = _KEY, _KEY
+
+
+class SharedAttentionShard(AttentionShard):
+    """It has only queries, and reads the cache of its `source_of`."""
+
+    cached = ()
+
+
+def source_of(spec: ModelSpec, layer: int) -> int:
+    """The last layer up to this one that has the same window, and keys and values of its own."""
+    window = spec.layers[layer].window
+    return max(
+        at
+        for at, own in enumerate(spec.layers[: layer + 1])
+        if own.window == window and own.mixer != "shared_attention"
+    )
+
+
+def _doublings(shard: AttentionShard, reader: Reader, order: list[int]) -> NDArray[np.int32]:
     """A KV head's balance follows from all its query heads, whichever ranks hold them."""
     spec, input_norm = shard.spec, reader.whole_norm(_NORM)
 
@@ -115,38 +140,59 @@ def _gains(shard: AttentionShard, reader: Reader, order: list[int]) -> NDArray[n
         weights = reader.whole_weight(module)[rows]
         return pair_sizes(weights, bias, input_norm, own_norm, order)
 
-    doublings = balance(
-        sizes(_QUERY, _QUERY_NORM, spec.heads // spec.kv_heads), sizes(_KEY, _KEY_NORM, 1)
-    )
+    each = 1 + spec.gated_attention
+    queries = sizes(_QUERY, _QUERY_NORM, each * spec.heads // spec.kv_heads)[::each]
+    return balance(queries, sizes(_KEY, _KEY_NORM, 1))
+
+
+def _gains(shard: AttentionShard, reader: Reader, order: list[int]) -> NDArray[np.float32]:
+    spec, doublings = shard.spec, np.zeros((len(shard.kv_heads), len(order) // 2), np.int32)
+    if spec.balanced:
+        doublings = _doublings(shard, reader, order)
     queries = np.ldexp(np.float32(spec.score_scale * _LOG2_E), doublings[shard.head_map])
-    return np.concatenate([queries, np.ldexp(np.float32(1), -doublings)])
+    keys = np.ldexp(np.float32(1), -doublings)
+    return np.concatenate([queries, keys]) if shard.cached else queries
 
 
-def _paired(qkv: Sequence[Any], runs: list[range]) -> list[Any]:
-    """Views of the queries', keys' and values' rows, with each turned head's in their order."""
-    if len(runs) == 1:
-        return list(qkv)
-    *turned, values = qkv
-    size = sum(map(len, runs))
-    heads = [rows[at : at + size] for rows in turned for at in range(0, len(rows), size)]
-    return [*(head[run.start : run.stop] for head in heads for run in runs), values]
+def _heads(rows: Any, size: int) -> list[Any]:
+    return [rows[at : at + size] for at in range(0, len(rows), size)]
 
 
-class Attention:
+def _stacks(shard: AttentionShard, stored: Sequence[Any], runs: list[range]) -> list[list[Any]]:
+    """Views of the rows of the queries, keys and values, and those of the gates.
+
+    Each turned head's are in the order of `runs`.
+    """
+    size, (queries, *cached) = shard.spec.head_dim, stored
+    turned, gates = [queries, *cached[:1]], []
+    if shard.spec.gated_attention:
+        both = _heads(queries, size)
+        turned, gates = [*both[::2], *cached[:1]], both[1::2]
+    if len(runs) > 1:
+        heads = [head for rows in turned for head in _heads(rows, size)]
+        turned = [head[run.start : run.stop] for head in heads for run in runs]
+    return [[*turned, *cached[1:]], gates]
+
+
+class Attention(Block):
     def __init__(self, shard: AttentionShard, reader: Reader, layer: int) -> None:
-        spec, backend, qkv = shard.spec, reader.backend, (_QUERY, _KEY, _VALUE)
+        spec, backend, modules = shard.spec, reader.backend, (_QUERY, *shard.cached)
         self._rope, self._eps = spec.layers[layer].rope, spec.norm_eps
-        self._kv_heads = len(shard.kv_heads)
+        self.cache_of = source_of(spec, layer)
         runs = head_runs(self._rope, spec.head_dim)
         order, qk_norms = list(chain(*runs)), (_QUERY_NORM, _KEY_NORM)
         self.norm, self.post_norm = reader.norm(_NORM), reader.norm(shard.post_norm)
-        bias = None
+        biases: list[list[Any]] = [[], []]
         if spec.qkv_bias:
-            bias = np.concatenate(_paired([reader.bias(module) for module in qkv], runs))
-        self._qkv = backend.matrix(_paired([reader.weight(module) for module in qkv], runs), bias)
+            biases = _stacks(shard, [reader.bias(module) for module in modules], runs)
+        weights = _stacks(shard, [reader.weight(module) for module in modules], runs)
+        self._qkv, self._gates = (
+            backend.matrix(own, np.concatenate(bias) if bias else None) if own else None
+            for own, bias in zip(weights, biases, strict=True)
+        )
         self._query_norm, self._key_norm = (
-            backend.upload(reader.whole_norm(norm)[order]) if spec.qk_norm else None
-            for norm in qk_norms
+            backend.upload(reader.whole_norm(norm)[order]) if spec.qk_norm and held else None
+            for norm, held in zip(qk_norms, (True, shard.cached), strict=True)
         )
         self._wide_norms = None
         if spec.wide_qk_norm:
@@ -154,28 +200,28 @@ class Attention:
             self._wide_norms = WideNorms(query_norm, key_norm, shard.queries, shard.keys)
         self._output = backend.projection(reader.weight(_OUTPUT), shard.borders)
         self.bias = reader.bias_on_device(_OUTPUT)
-        self._shape = AttentionShape(
+        self.shape = AttentionShape(
             reader.integers(shard.head_map),
             *(spec.head_dim, spec.score_scale, spec.score_cap, spec.layers[layer].window),
+            value_norm=spec.value_norm and bool(shard.cached),
+            reads_only=not shard.cached,
+            shares_pages=reader.spec.has_mixed_cells,
         )
         if backend.arithmetic == 2:
             gains = backend.upload(_gains(shard, reader, order))
-            self._shape = replace(self._shape, softcap=spec.score_cap * _LOG2_E, gains=gains)
+            self.shape = replace(self.shape, softcap=spec.score_cap * _LOG2_E, gains=gains)
         if spec.sinks:
             scores = bf16.rounded(reader.whole(SINKS)[shard.heads]) * np.float32(_LOG2_E)
-            self._shape = replace(self._shape, sinks=backend.upload(sink_states(scores)))
-
-    def new_cache(self, backend: Backend, blocks: int) -> Array:
-        return backend.cache(blocks, self._kv_heads, self._shape.head_dim)
+            self.shape = replace(self.shape, sinks=backend.upload(sink_states(scores)))
 
     def forward(self, rows: Rows, x: Array, cache: Array) -> Array:
-        backend, layout, shape = rows.backend, rows.layout, self._shape
+        backend, layout, shape = rows.backend, rows.layout, self.shape
         qkv = backend.matmul(x, self._qkv)
         if self._wide_norms:
             qkv = backend.norm_across_heads(qkv, self._wide_norms, self._eps)
         queries = backend.rotate_and_cache(
             qkv,
-            rows.angles[self._rope],
+            rows.angles[self._rope, shape.head_dim],
             cache,
             layout,
             rows.stream,
@@ -185,4 +231,6 @@ class Attention:
             self._eps,
         )
         attended = backend.attention(queries, cache, layout, shape)
+        if self._gates is not None:
+            attended = backend.gated(backend.matmul(x, self._gates), attended, 0, "sigmoid")
         return backend.exact_matmul(attended, self._output, rows.stream)

@@ -1,22 +1,24 @@
-"""What every kind of block provides. A layer is a mixer block and then a feed-forward block."""
+"""What every kind of block provides. A layer is a mixer block and then feed-forward blocks."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lockstep.kernels import bf16
-from lockstep.kernels.interface import Array, Backend, Layout, Linear, Stored, Stream
+from lockstep.kernels.interface import Array, Backend, Joining, Layout, Linear, Stored, Stream
 from lockstep.kernels.quantise import FORMATS, quantised
 from lockstep.kernels.quantised import Format, Quantised
 from lockstep.kernels.rotary import Rope
+from lockstep.workers.collectives import empty_beside
+from lockstep.workers.model.cache.cells import Cells
 from lockstep.workers.model.config_fields import Fields
-from lockstep.workers.model.spec import ModelSpec, Scheme
+from lockstep.workers.model.spec import LayerSpec, ModelSpec, Scheme
 
 MOST_SLICES = 16
 _SCALE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "e4m3": 1, "e8m0": 1}
@@ -115,6 +117,10 @@ class Reader:
     def whole_norm(self, module: str) -> NDArray[np.float32]:
         return bf16.rounded(self.whole(f"{module}.weight")) + np.float32(self.spec.norm_offset)
 
+    def rounded(self, name: str) -> NDArray[np.float32]:
+        """This rank's part of a tensor that is no matrix."""
+        return bf16.rounded(self._own(name))
+
     def _own(self, name: str) -> Stored:
         return self.whole(name)[self.parts[self.prefix + name].index]
 
@@ -125,7 +131,7 @@ class Reader:
         """The modules' biases, end to end, on the host."""
         if f"{self.prefix}{modules[0]}.bias" not in self.parts:
             return None
-        return np.concatenate([bf16.rounded(self._own(f"{module}.bias")) for module in modules])
+        return np.concatenate([self.rounded(f"{module}.bias") for module in modules])
 
     def bias_on_device(self, module: str) -> Array | None:
         return None if (bias := self.bias(module)) is None else self.backend.upload(bias)
@@ -143,25 +149,40 @@ class Rows:
 
     backend: Backend
     stream: Stream
-    layout: Layout
-    angles: dict[Rope, Array]
+    layout: Layout  # in the block's own cache, if it has one
+    angles: dict[tuple[Rope, int], Array]  # for each size of head
+    # For a model whose layers have embeddings of their own:
+    tokens: Array | None = None
+    embedded: Array | None = None  # the residual that the first layer started from
+    _side: Array | None = None
+
+    @property
+    def side(self) -> Array:
+        """Where a block's result waits for that of the block beside it."""
+        if self._side is None:
+            self._side = empty_beside(self.stream.residual, *self.stream.residual.shape)
+        return self._side
 
 
-class Block(Protocol):
+class Block(ABC):
     """One rank's part of a block, on its device.
 
     The decoder normalises the stream with `norm` and calls `forward`. It then adds up all ranks'
     sums, and adds `post_norm(sums + bias)` to the stream.
     """
 
-    norm: Array
-    bias: Array | None
-    post_norm: Array | None
+    norm: Array | None
+    bias: Array | None = None
+    post_norm: Array | None = None
+    scale: Array | None = None  # of the whole residual afterwards
+    cache_of: int | None = None  # the layer whose cache it uses
 
-    def new_cache(self, backend: Backend, blocks: int) -> Array | None: ...
-
-    def forward(self, rows: Rows, x: Array, cache: Array) -> Array:
+    @abstractmethod
+    def forward(self, rows: Rows, x: Array, cache: Any) -> Array:
         """This rank's exact sums. Only kernels may touch an array, since this may be recorded."""
+
+    def joining(self, rows: Rows) -> Joining | None:
+        return None if self.scale is None else Joining(scale=self.scale)
 
 
 class BlockShard(ABC):
@@ -175,6 +196,7 @@ class BlockShard(ABC):
     pieces = "slices"
 
     def __init__(self, spec: ModelSpec, rank: int, ranks: int) -> None:
+        """`spec` has the sizes of the block's layer."""
         self.spec = spec
         self.own = dealt(self.slices(spec), rank, ranks)
         """The borders of this rank's slices."""
@@ -194,8 +216,9 @@ class BlockShard(ABC):
             return 2 * self.elements
         return bytes_of(self.parts(), self.spec, prefix)
 
-    def cache_bytes_per_token(self, arithmetic: int) -> int:
-        return 0
+    def cells(self, layer: LayerSpec) -> Cells | None:
+        """What it keeps of a request between steps."""
+        return None
 
     @staticmethod
     @abstractmethod

@@ -5,12 +5,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lockstep.kernels import bf16
 from lockstep.kernels.experts import MOST_CHOSEN, MOST_EXPERTS, Clamp, ExpertWeights, Router
 from lockstep.kernels.grid import GROUP
-from lockstep.kernels.interface import Array, Backend, Experts
+from lockstep.kernels.interface import Array, Experts
 from lockstep.workers.model.blocks.block import (
+    Block,
     BlockShard,
     Part,
     Reader,
@@ -30,13 +32,7 @@ from lockstep.workers.model.spec import Mixture, ModelError, ModelSpec
 _NORM, _ROUTER = "post_attention_layernorm", "mlp.gate"
 _SHARED, _SHARED_GATE = "mlp.shared_expert", "mlp.shared_expert_gate"
 CORRECTION = f"{_ROUTER}.e_score_correction_bias"
-"""The one tensor that is not rounded to bf16: its values are large and close together."""
-
-
-def _at_most(fields: Fields, name: str, most: int, why: str) -> int:
-    if (value := fields.integer(name)) > most:
-        raise ModelError(f"config.json's {fields.stored_as(name)} is {value}, but {why} {most}")
-    return value
+"""It is not rounded to bf16: its values are large and close together."""
 
 
 def _read_groups(fields: Fields, experts: int) -> tuple[int, int]:
@@ -46,16 +42,16 @@ def _read_groups(fields: Fields, experts: int) -> tuple[int, int]:
             f"config.json's n_group is {groups}, which does not divide {experts} experts into "
             "equal groups of at least 2"
         )
-    kept = _at_most(fields, "topk_group", groups, "n_group is")
+    kept = fields.at_most("topk_group", groups, "n_group is")
     return (1, 1) if kept == groups else (groups, kept)
 
 
 def _read_mixture(fields: Fields) -> Mixture:
-    experts = _at_most(fields, "num_experts", MOST_EXPERTS, "Lockstep takes at most")
+    experts = fields.at_most("num_experts", MOST_EXPERTS)
     groups, kept = _read_groups(fields, experts)
-    _at_most(fields, "num_experts_per_tok", MOST_CHOSEN, "Lockstep takes at most")
+    fields.at_most("num_experts_per_tok", MOST_CHOSEN)
     among = "the number of experts is" if groups == 1 else "the best topk_group groups hold only"
-    chosen = _at_most(fields, "num_experts_per_tok", experts // groups * kept, among)
+    chosen = fields.at_most("num_experts_per_tok", experts // groups * kept, among)
     inner, shared_size = fields.even("moe_intermediate_size"), 0
     shared: Any = "none"
     if fields.get("shared_expert_intermediate_size") is not None:
@@ -121,9 +117,15 @@ class ExpertsShard(BlockShard):
     def _routed(self, number: int) -> dict[str, Part]:
         return self._mlp(_expert(number), self.mixture.inner_size, self.borders)
 
+    def _norms(self) -> dict[str, Part]:
+        return norms(self.spec.hidden_size, _NORM)
+
+    def routers_norm(self, reader: Reader) -> NDArray[np.float32]:
+        return reader.whole_norm(_NORM)
+
     def _for_every_row(self) -> dict[str, Part]:
         hidden, router = self.spec.hidden_size, self.mixture.router
-        parts = norms(hidden, _NORM) | {f"{_ROUTER}.weight": Part((router.experts, hidden))}
+        parts = self._norms() | {f"{_ROUTER}.weight": Part((router.experts, hidden))}
         if self.spec.mlp_bias:
             parts[f"{_ROUTER}.bias"] = Part((router.experts,))
         if router.scoring == "sigmoid":
@@ -198,11 +200,11 @@ def _load_experts(
     return reader.backend.experts(held)
 
 
-class ExpertBlock:
+class ExpertBlock(Block):
     def __init__(self, shard: ExpertsShard, reader: Reader) -> None:
         spec, backend, ids = shard.spec, reader.backend, shard.experts
         self._router = router = shard.mixture.router
-        self.norm, self.bias, self.post_norm = reader.norm(_NORM), None, None
+        self.norm = backend.upload(shard.routers_norm(reader))
         gates = [_ROUTER, _SHARED_GATE] if router.shared == "gated" else [_ROUTER]
         self._logits = backend.matrix([reader.weight(g) for g in gates], reader.bias(_ROUTER))
         self._correction = None
@@ -211,9 +213,6 @@ class ExpertBlock:
         self._held = [_load_experts(spec, reader, [*map(_expert, ids)], ids.start, shard.borders)]
         if len(borders := shard.shared_borders) > 1:
             self._held.append(_load_experts(spec, reader, [_SHARED], router.experts, borders))
-
-    def new_cache(self, backend: Backend, blocks: int) -> None:
-        return None
 
     def forward(self, rows: Rows, x: Array, cache: Array) -> Array:
         backend, stream = rows.backend, rows.stream

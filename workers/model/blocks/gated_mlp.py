@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from lockstep.kernels.interface import Activation, Array, Backend
+from lockstep.kernels.interface import Activation, Array, Joining
 from lockstep.workers.model.blocks.block import (
+    Block,
     BlockShard,
     Part,
     Reader,
@@ -73,7 +74,7 @@ class GatedMlpShard(BlockShard):
         return GatedMlp(self, reader)
 
 
-class GatedMlp:
+class GatedMlp(Block):
     def __init__(self, shard: GatedMlpShard, reader: Reader) -> None:
         backend, weight = reader.backend, reader.weight
         self.norm, self.post_norm = reader.norm(shard.norm), reader.norm(shard.post_norm)
@@ -81,9 +82,22 @@ class GatedMlp:
         self._down = backend.projection(weight(_DOWN), shard.borders)
         self.bias, self._activation = reader.bias_on_device(_DOWN), shard.spec.activation
 
-    def new_cache(self, backend: Backend, blocks: int) -> None:
-        return None
-
     def forward(self, rows: Rows, x: Array, cache: Array) -> Array:
         inner = rows.backend.gated_matmul(x, self._gate_up, self._activation)
         return rows.backend.exact_matmul(inner, self._down, rows.stream)
+
+
+class SideMlpShard(GatedMlpShard):
+    """Gemma 4's, in a layer with experts. Its result waits to be added to theirs."""
+
+    def __init__(self, spec: ModelSpec, rank: int = 0, ranks: int = 1) -> None:
+        super().__init__(spec, rank, ranks)
+        self.post_norm = "post_feedforward_layernorm_1"
+
+    def load(self, reader: Reader, layer: int) -> "SideMlp":
+        return SideMlp(self, reader)
+
+
+class SideMlp(GatedMlp):
+    def joining(self, rows: Rows) -> Joining:
+        return Joining(rows.side)

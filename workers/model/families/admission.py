@@ -1,11 +1,11 @@
 """Finds a config's family, and refuses by its field whatever Lockstep would get wrong."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from lockstep.workers.model.config_fields import Fields
 from lockstep.workers.model.families.table import FAMILIES, NEUTRAL, Family
-from lockstep.workers.model.spec import ModelError
+from lockstep.workers.model.spec import MULTIMODAL, ModelError
 
 _SUPPORTED = "Lockstep runs " + ", ".join(f.name for f in FAMILIES.values())
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -22,7 +22,7 @@ _UNSUPPORTED_FIELDS = (
 _OTHER_MIXTURES = {
     "kv_lora_rank": "latent attention",
     "mamba_d_state": "Mamba layers",
-    "linear_num_value_heads": "linear attention",
+    "linear_num_value_heads": "another kind of linear attention",
     "shared_intermediate_size": "Granite's shared MLP",
     "interleave_moe_layer_step": "Llama 4's experts",
     "input_jitter_noise": "Phi-MoE's router",
@@ -30,10 +30,10 @@ _OTHER_MIXTURES = {
 }
 
 
-def _other_mixture(config: Mapping[str, Any]) -> str | None:
+def _other_mixture(config: Mapping[str, Any], own: Container[str] = ()) -> str | None:
     text = config.get("text_config")
     for name, what in _OTHER_MIXTURES.items():
-        if config.get(name) or (isinstance(text, dict) and text.get(name)):
+        if name not in own and (config.get(name) or (isinstance(text, dict) and text.get(name))):
             return f"sets {name}, for {what}, which Lockstep does not implement"
     return None
 
@@ -54,7 +54,7 @@ def _name_of_count(config: Mapping[str, Any], family: Family) -> dict[str, str]:
     """Makers and versions of transformers differ in what they call the number of experts."""
     counts = {name: config[name] for name in _EXPERT_COUNTS if config.get(name) is not None}
     for name, count in counts.items():
-        if count and family.feed_forward != "experts":
+        if count and family.feed_forward != "experts" and not family.layers_differ:
             raise ModelError(f"config.json sets {name}, but {family.name} has no experts")
         if count and count != next(iter(counts.values())):
             raise ModelError(f"config.json's {' and '.join(counts)} differ; give only one")
@@ -62,7 +62,7 @@ def _name_of_count(config: Mapping[str, Any], family: Family) -> dict[str, str]:
 
 
 def _refuse_variants(config: Mapping[str, Any], family: Family, implied: Mapping[str, Any]) -> None:
-    if other := _other_mixture(config):
+    if other := _other_mixture(config, family.defaults):
         raise ModelError(f"config.json {other}")
     for name, own in implied.items():
         if (value := config.get(name)) not in (None, own) and (value or own):
@@ -73,18 +73,31 @@ def _refuse_variants(config: Mapping[str, Any], family: Family, implied: Mapping
             )
 
 
-def family_and_fields(config: Mapping[str, Any]) -> tuple[Family, Fields]:
-    if config.get("model_type") == "gemma3":  # multimodal
-        outer = Fields(config)
-        text = outer.table("text_config") | {"model_type": "gemma3_text", "architectures": None}
-        tied = {"tie_word_embeddings": config.get("tie_word_embeddings") is not False}
-        return family_and_fields(text | tied)
-    family = _family(config)
+def _text_model(config: Mapping[str, Any]) -> dict[str, Any]:
+    kind = f"{config['model_type']}_text"
+    text = Fields(config).table("text_config") | {"model_type": kind, "architectures": None}
+    if (tied := config.get("tie_word_embeddings")) is not None or FAMILIES[kind].gemma:
+        text["tie_word_embeddings"] = tied is not False
+    return text
+
+
+def _refuse_unsupported(config: Mapping[str, Any], family: Family) -> None:
     for name in _UNSUPPORTED_FIELDS:
-        if config.get(name):
+        # Only images would look ahead.
+        harmless = name == "per_layer_config" or config.get(name) == "vision"
+        if config.get(name) and not (family.layers_differ and harmless):
             raise ModelError(f"config.json sets {name}, which Lockstep does not implement")
-    if config.get("is_causal") is False:
-        raise ModelError("config.json sets is_causal to false, which Lockstep does not implement")
+    gated = family.features.get("gated_attention")
+    for name in ("is_causal", "attn_output_gate") if gated else ("is_causal",):
+        if config.get(name) is False:
+            raise ModelError(f"config.json sets {name} to false, which Lockstep does not implement")
+
+
+def family_and_fields(config: Mapping[str, Any]) -> tuple[Family, Fields]:
+    if config.get("model_type") in MULTIMODAL:
+        return family_and_fields(_text_model(config))
+    family = _family(config)
+    _refuse_unsupported(config, family)
     implied = {name: value for name, value in NEUTRAL.items() if name not in family.defaults}
     implied |= family.implied
     if family.feed_forward == "experts":

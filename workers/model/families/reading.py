@@ -7,6 +7,7 @@ from typing import Any
 from lockstep.workers.model.blocks import KINDS
 from lockstep.workers.model.config_fields import Fields
 from lockstep.workers.model.families.admission import family_and_fields
+from lockstep.workers.model.families.gemma4 import gemma4_layers
 from lockstep.workers.model.families.rope import read_rope
 from lockstep.workers.model.families.table import FAMILIES, Family
 from lockstep.workers.model.quantisation import with_schemes
@@ -14,8 +15,12 @@ from lockstep.workers.model.spec import LayerSpec, ModelError, ModelSpec
 
 
 def _layer_types(family: Family, fields: Fields, count: int, window: int) -> list[str]:
-    kinds = fields.get("layer_types")
-    if kinds is None:
+    kinds, other = fields.get("layer_types"), "sliding_attention"
+    if "full_attention_interval" in family.defaults:
+        other, period = "linear_attention", fields.integer("full_attention_interval")
+        if kinds is None:
+            kinds = [other if (i + 1) % period else "full_attention" for i in range(count)]
+    elif kinds is None:
         border = fields.integer("max_window_layers", 0, least=0)
         period = fields.integer("sliding_window_pattern", count + 1)
         allowed = range(border) if family.windows_first else range(border, count)
@@ -24,8 +29,10 @@ def _layer_types(family: Family, fields: Fields, count: int, window: int) -> lis
     if not isinstance(kinds, list) or len(kinds) != count:
         raise ModelError(f"config.json's layer_types must name each of the {count} layers")
     for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
+        if kind not in ("full_attention", other):
             raise ModelError(f"config.json has layer_types {kind!r}, which Lockstep lacks")
+    if set(kinds) == {"linear_attention"}:
+        raise ModelError("config.json has no layer with full_attention, and Lockstep needs one")
     return kinds
 
 
@@ -39,17 +46,19 @@ def _feed_forwards(family: Family, fields: Fields, count: int) -> list[str]:
     ]
 
 
-def _layers(family: Family, fields: Fields, head_dim: int) -> tuple[LayerSpec, ...]:
+def _layers(family: Family, fields: Fields, model: dict[str, Any]) -> tuple[LayerSpec, ...]:
     count = fields.integer("num_hidden_layers")
     windowed = fields.get("sliding_window") and fields.flag("use_sliding_window")
     window = fields.integer("sliding_window") if windowed else 0
     kinds = _layer_types(family, fields, count, window)
+    if family.layers_differ:
+        return gemma4_layers(fields, kinds, model)
     partial = "partial_rotary_factor" in family.defaults
     return tuple(
         LayerSpec(
-            read_rope(fields, kind, head_dim, partial),
+            read_rope(fields, kind, model["head_dim"], partial),
             window if kind == "sliding_attention" else 0,
-            family.mixer,
+            "delta" if kind == "linear_attention" else family.mixer,
             feed_forward,
         )
         for kind, feed_forward in zip(kinds, _feed_forwards(family, fields, count), strict=True)
@@ -60,9 +69,10 @@ def read_config(config: Mapping[str, Any]) -> tuple[ModelSpec, int]:
     """The spec and the longest context, or a `ModelError` for what Lockstep would get wrong."""
     family, fields = family_and_fields(config)
     hidden = fields.even("hidden_size")
-    of_blocks: dict[str, Any] = {"intermediate_size": 0} | KINDS[family.mixer].read(fields)
-    layers = _layers(family, fields, of_blocks["head_dim"])
-    for kind in dict.fromkeys(layer.feed_forward for layer in layers):
+    of_blocks: dict[str, Any] = {"intermediate_size": 0, "norm_offset": float(family.gemma)}
+    of_blocks |= KINDS[family.mixer].read(fields)
+    layers = _layers(family, fields, of_blocks)
+    for kind in dict.fromkeys(kind for layer in layers for kind in layer.blocks):
         of_blocks |= KINDS[kind].read(fields)
     embedded = math.sqrt(hidden) if family.gemma else fields.number("embedding_multiplier", 1)
     # Granite multiplies each block's result by this. The residual is kept divided by it instead,
@@ -78,7 +88,6 @@ def read_config(config: Mapping[str, Any]) -> tuple[ModelSpec, int]:
         layers=layers,
         norm_eps=fields.number("rms_norm_eps") / (damping * damping),
         tied_embeddings=fields.flag("tie_word_embeddings"),
-        norm_offset=1.0 if family.gemma else 0.0,
         embedding_scale=embedded / damping,
         logit_cap=fields.number("final_logit_softcapping", 0.0),
         logit_divisor=fields.number("logits_scaling", 0.0),

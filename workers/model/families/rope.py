@@ -10,11 +10,13 @@ from lockstep.workers.model.spec import ModelError
 
 _SHARE = "partial_rotary_factor"
 _COMMON = {"rope_type", "type", "rope_theta", _SHARE, "finetuned"}
+_OF_IMAGES = {"mrope_section", "mrope_interleaved"}  # A text has one position on all three axes.
 _ORIGINAL = "original_max_position_embeddings"
 _YARN = {"attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"}
 _KEYS = {
     "default": {"factor", _ORIGINAL},
     "linear": {"factor", _ORIGINAL},
+    "proportional": {"factor"},
     "llama3": {"factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", _ORIGINAL, *_YARN},
 }
@@ -36,7 +38,11 @@ def _parameters(config: Fields, layer_type: str) -> dict[str, Any]:
 def read_rope(config: Fields, layer_type: str, head_dim: int, partial: bool) -> Rope:
     """`partial` says that the family may turn only the first part of a head."""
     parameters = _parameters(config, layer_type)
+    if partial:
+        parameters = {name: value for name, value in parameters.items() if name not in _OF_IMAGES}
     rope, share = _of_whole_heads(config, parameters), Fields(parameters).number(_SHARE, 1)
+    if _kind(parameters) == "proportional" and share <= 1:
+        return replace(rope, still=head_dim // 2 - int(share * head_dim // 2))
     if share != 1 and not partial:
         raise ModelError(
             f"config.json sets {_SHARE}, which Lockstep does not implement for this family"
@@ -50,9 +56,12 @@ def read_rope(config: Fields, layer_type: str, head_dim: int, partial: bool) -> 
     return replace(rope, unturned=head_dim - turned)
 
 
+def _kind(parameters: dict[str, Any]) -> Any:
+    return parameters.get("rope_type") or parameters.get("type") or "default"
+
+
 def _of_whole_heads(config: Fields, parameters: dict[str, Any]) -> Rope:
-    fields = Fields(parameters)
-    kind = fields.get("rope_type") or fields.get("type") or "default"
+    fields, kind = Fields(parameters), _kind(parameters)
     if not isinstance(kind, str) or kind not in _KEYS:
         raise ModelError(
             f"config.json's rope_type is {kind!r}; Lockstep implements {', '.join(_KEYS)}"
@@ -65,6 +74,8 @@ def _of_whole_heads(config: Fields, parameters: dict[str, Any]) -> Rope:
         raise ModelError(f"config.json's rope_theta must be above 1, not {theta}")
     if kind == "default":
         return Rope(theta)
+    if kind == "proportional":
+        return Rope(theta, factor=fields.number("factor", 1))
     if kind == "linear":
         return Rope(theta, "linear", fields.number("factor"))
 

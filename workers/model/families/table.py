@@ -48,6 +48,7 @@ class Family:
     feed_forward: str = "gated_mlp"
     implied: Mapping[str, Any] = field(default_factory=dict)  # where it differs from `NEUTRAL`
     windows_first: bool = False  # windows end at max_window_layers, rather than start there
+    layers_differ: bool = False  # in the ways of Gemma 4's
 
 
 def _sizes(vocab: int, hidden: int, inner: int, layers: int, heads: int, length: int) -> Any:
@@ -103,6 +104,56 @@ _GRANITE = _sizes(32000, 4096, 11008, 32, 32, 2048) | dict.fromkeys(
     ["attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"], 1.0
 )
 _GPT_OSS_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+
+_HYBRID = {
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_HYBRID_MOE = _HYBRID | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+_HYBRID_FIXED = (
+    _PLAIN_SCORES | _NO_MLP_BIAS | {"sliding_window": None, "fused_linear_inputs": False}
+)
+_HYBRID_FEATURES = {"qk_norm": True, "gated_attention": True, "norm_offset": 1.0}
+
+_GEMMA_4 = _sizes(262144, 2304, 9216, 30, 8, 131072) | _GEMMA
+_GEMMA_4 |= {
+    "num_key_value_heads": 4,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "sliding_window": 512,
+    "global_head_dim": 512,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 1e6,
+        },
+    },
+}
+
+
+def _gemma_4(name: str, architecture: str, defaults: Any, fixed: Any) -> Family:
+    scores = {"query_pre_attn_scalar": 1, "attn_logit_softcapping": None}
+    pattern = {"sliding_window_pattern": 6, "rope_local_base_freq": None}
+    features = dict.fromkeys(["qk_norm", "post_norms", "value_norm", "layer_scalars"], True)
+    return Family(
+        name,
+        architecture,
+        _GEMMA_4 | defaults,
+        _NO_MLP_BIAS | _NO_SWITCH | scores | pattern | fixed,
+        features | {"norm_offset": 0.0, "balanced": False},
+        {"hidden_act": "hidden_activation", "num_experts_per_tok": "top_k_experts"},
+        gemma=True,
+        layers_differ=True,
+    )
+
 
 FAMILIES = {
     "llama": Family(
@@ -238,5 +289,43 @@ FAMILIES = {
         {"sinks": True},
         _ONE_WIDTH,
         feed_forward="experts",
+    ),
+    "qwen3_next": Family(
+        "Qwen3-Next",
+        "Qwen3NextForCausalLM",
+        _sizes(151936, 2048, 5632, 48, 16, 32768)
+        | _HYBRID_MOE
+        | _experts(512, 10)
+        | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None},
+        _HYBRID_FIXED | {"fused_linear_inputs": True},
+        _HYBRID_FEATURES,
+        feed_forward="experts",
+    ),
+    "qwen3_5_text": Family(
+        "Qwen 3.5",
+        "Qwen3_5ForCausalLM",
+        _sizes(248320, 4096, 12288, 32, 16, 32768) | _HYBRID | {"num_key_value_heads": 4},
+        _HYBRID_FIXED,
+        _HYBRID_FEATURES,
+    ),
+    "qwen3_5_moe_text": Family(
+        "Qwen3.5-MoE",
+        "Qwen3_5MoeForCausalLM",
+        _sizes(248320, 2048, 0, 40, 16, 32768) | _HYBRID_MOE | _experts(256, 8),
+        _HYBRID_FIXED,
+        _HYBRID_FEATURES,
+        feed_forward="experts",
+    ),
+    "gemma4_text": _gemma_4(
+        "Gemma 4",
+        "Gemma4ForCausalLM",
+        {"vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256},
+        {},
+    ),
+    "gemma4_unified_text": _gemma_4(
+        "Gemma 4 Unified",
+        "Gemma4UnifiedForCausalLM",
+        {"max_position_embeddings": 262144, "sliding_window": 1024},
+        {"hidden_size_per_layer_input": 0, "enable_moe_block": False},
     ),
 }

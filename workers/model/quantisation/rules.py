@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lockstep.kernels.quantised import ALIGNMENT
+from lockstep.workers.model.blocks.layer_embedding import MIX, TABLE
 from lockstep.workers.model.config_fields import Fields
-from lockstep.workers.model.spec import ModelError, Scheme
+from lockstep.workers.model.spec import MULTIMODAL, ModelError, Scheme
 
 Names = Sequence[str]
 """What checkpoints may call one module."""
@@ -27,15 +28,24 @@ _STORED_AS = {
     },
     "glm4_moe": {"shared_expert": "shared_experts"},
     "gpt_oss": {r"\.gate$": ".router"},
+    "gemma4": {
+        r"\.mlp\.experts": ".experts",
+        r"\.mlp\.gate$": ".router.proj",
+        rf"layers\.\d+\.(?={TABLE}|{MIX})": "",
+    },
 }
 
 
 def stored_names(model_type: str, module: str) -> Names:
-    for old, new in _STORED_AS.get(model_type, {}).items():
+    for old, new in _STORED_AS.get(model_type.removesuffix("_text"), {}).items():
         module = re.sub(old, new, module)
-    if model_type != "gemma3":
+    if model_type not in MULTIMODAL:
         return [module]
-    return [module, f"language_model.{module}", module.replace("model.", "model.language_model.")]
+    return [
+        module,
+        f"language_model.{module}",
+        module.replace("model.", "model.language_model.", 1),
+    ]
 
 
 def is_head(names: Names) -> bool:
@@ -43,7 +53,7 @@ def is_head(names: Names) -> bool:
 
 
 def is_embedding(names: Names) -> bool:
-    return names[0] == "model.embed_tokens"
+    return names[0] in ("model.embed_tokens", f"model.{TABLE}")
 
 
 def pattern(text: str, field: str) -> re.Pattern[str]:

@@ -13,7 +13,7 @@ from lockstep.workers.model.quantisation.rules import stored_names
 from lockstep.workers.model.sharding import EMBEDDING, Shard
 from lockstep.workers.model.spec import ModelError, ModelSpec, Scheme, scheme_key
 
-_STACKED = re.compile(r"\.([qkv]|gate|up)_proj$")
+_STACKED = re.compile(r"\.(([qkv]|gate|up)_proj|in_proj_(qkv|z))$")
 
 
 def matrices(spec: ModelSpec) -> Iterator[tuple[str, Part]]:

@@ -10,8 +10,10 @@ import numpy as np
 
 from lockstep.cluster.doctor.cpu import cpu_name
 from lockstep.kernels.checks.findings import Finding, digest_of, same_bits
+from lockstep.scheduler.cache.kinds import pages_for
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Outcome, Request, Sampling, Score
-from lockstep.scheduler.scheduler import Limits, Scheduler
+from lockstep.scheduler.scheduler import Scheduler
 from lockstep.workers.pipeline import Links
 from lockstep.workers.worker import Worker, WorkerSetup
 
@@ -39,12 +41,10 @@ class Answers:
     ) -> None:
         """A made-up prompt of each length, all at once."""
         size, width = worker.readiness.block_size, setup.spec.vocab_size
-        blocks = len(lengths) * -(-setup.max_length // size)
-        worker.allocate(blocks)
+        kinds, stages = worker.readiness.kinds, links.stages if links else 1
+        worker.allocate(pages := len(lengths) * pages_for(kinds, size, setup.max_length))
         scheduler = Scheduler(
-            Limits(
-                blocks, size, len(lengths), setup.token_budget, stages=links.stages if links else 1
-            )
+            Limits(pages, size, len(lengths), setup.token_budget, stages=stages, kinds=kinds)
         )
         self.prompts = [
             np.random.default_rng(nth).integers(1, width, length).tolist()

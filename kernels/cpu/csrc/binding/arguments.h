@@ -144,15 +144,28 @@ inline int page_size(int head_dim, int version) {
   return 2 * kBlock * (panels_of(head_dim) * kPanel + (version == 2));
 }
 
+// Its blocks may lie apart, in the pages of a pool.
 struct CacheBuffer {
-  CacheBuffer(Array array, int head_dim, int version)
-      : buffer("cache", array, {kAny, kAny, page_size(head_dim, version)}),
-        cache{buffer.data(), buffer.size(), buffer.size(1), head_dim, size_t(buffer.size(2))} {
-    require(version == 1 || head_dim <= 256, "arithmetic 2 takes heads of up to 256");
-    require(head_dim > 0 && head_dim % 2 == 0 && cache.heads > 0, "heads must have an even size");
+  CacheBuffer(Array array, int head_dim, int version) : raw(array, PyBUF_STRIDES | PyBUF_WRITABLE) {
+    require(version == 1 || head_dim <= kLargestGroup || head_dim == 2 * kLargestGroup,
+            "arithmetic 2 takes heads of up to 256, or of 512");
+    require(head_dim > 0 && head_dim % 2 == 0, "heads must have an even size");
+    const Py_buffer& view = raw.view;
+    const int64_t page = page_size(head_dim, version);
+    require(view.itemsize == 2 && view.ndim == 3 && view.shape[0] <= INT32_MAX &&
+                view.shape[1] > 0 && view.shape[2] == page && view.strides[2] == 2 &&
+                (view.shape[1] == 1 || view.strides[1] == 2 * page) && view.strides[0] >= 0 &&
+                view.strides[0] % 4 == 0,
+            "cache has the wrong shape or item size");
+    cache = {static_cast<bf16*>(view.buf),
+             int(view.shape[0]),
+             int(view.shape[1]),
+             head_dim,
+             size_t(page),
+             size_t(view.strides[0] / 2)};
   }
 
-  Buffer<bf16> buffer;
+  RawBuffer raw;
   Cache cache;
 };
 

@@ -47,14 +47,26 @@ inline void check_indices(const RotateAndCache& op) {
           "a slot lies outside the cache");
 }
 
+inline void check_starts(const int32_t* starts, int sequences, int rows) {
+  require(
+      starts[0] == 0 && starts[sequences] == rows && std::is_sorted(starts, starts + sequences + 1),
+      "the sequences must cover the rows");
+}
+
+inline void check_indices(const DeltaRule& op) {
+  check_starts(op.starts, op.sequences, op.rows);
+  for (const int32_t* table : {op.reads, op.writes})
+    require(std::all_of(table, table + int64_t(op.rows) * op.table_width,
+                        [&](int32_t page) { return page < op.pages; }),
+            "a state lies outside the pool");
+}
+
 inline void check_indices(const Attention& op) {
   require(op.window >= 0 && all_below(op.head_map, op.heads, op.cache.heads) &&
               all_below(op.tables, int64_t(op.sequences) * op.table_width, op.cache.blocks) &&
               all_below(op.positions, op.rows, int64_t(op.table_width) * kBlock),
           "a head, block or position lies outside the cache");
-  require(op.starts[0] == 0 && op.starts[op.sequences] == op.rows &&
-              std::is_sorted(op.starts, op.starts + op.sequences + 1),
-          "the sequences must cover the rows");
+  check_starts(op.starts, op.sequences, op.rows);
   for (int s = 0; s < op.sequences; ++s)
     for (int row = op.starts[s] + 1; row < op.starts[s + 1]; ++row)
       require(op.positions[row] == op.positions[row - 1] + 1, "positions must be consecutive");

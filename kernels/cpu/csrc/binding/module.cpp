@@ -128,7 +128,7 @@ class Device {
   }
 
   void route(Array logits_in, const Router& router, Array correction_in, Array flags_in,
-             Array experts_in, Array weights_in) {
+             Array experts_in, Array weights_in, Array factors_in) {
     const Buffer<const float> logits("logits", logits_in,
                                      {kAny, router.experts + (router.shared == Shared::kGated)});
     const int rows = logits.size(), choices = router.chosen + (router.shared != Shared::kNone);
@@ -136,8 +136,9 @@ class Device {
     const Buffer<int32_t> flags("flags", flags_in, {rows});
     const Buffer<int32_t> experts("experts", experts_in, {rows, choices});
     const Buffer<float> weights("weights", weights_in, {rows, choices});
-    call(kernels_.route, Route{logits.data(), rows, router, correction.data(), flags.data(),
-                               experts.data(), weights.data()});
+    const Buffer<const float> factors("factors", factors_in, {router.experts});
+    call(kernels_.route, Route{logits.data(), rows, router, correction.data(), factors.data(),
+                               flags.data(), experts.data(), weights.data()});
   }
 
   void expert_sums(Array x_in, const PackedExperts& held, Array experts_in, Array weights_in,
@@ -180,7 +181,8 @@ class Device {
   }
 
   void add_norm(Array residual_in, Array flags_in, Array checksums_in, Array sums_in, Array bias_in,
-                Array post_norm_in, Array weight_in, float eps, Array out_in) {
+                Array post_norm_in, Array weight_in, float eps, Array out_in, Array side_in,
+                Array outer_norm_in, Array scale_in) {
     const Buffer<float> residual("residual", residual_in, {kAny, kAny});
     const int rows = residual.size(), width = residual.size(1);
     require(width > 0, "rows must not be empty");
@@ -191,22 +193,98 @@ class Device {
     const Buffer<const float> post_norm("post_norm", post_norm_in, {width});
     const Buffer<const float> weight("weight", weight_in, {width});
     const Buffer<bf16> out("out", out_in, {rows, width});
-    call(kernels_.add_norm,
-         AddNorm{residual.data(), flags.data(), checksums.data(), rows, width, sums.data(),
-                 bias.data(), post_norm.data(), weight.data(), eps, out.data()});
+    const Buffer<float> side("side", side_in, {rows, width});
+    const Buffer<const float> outer_norm("outer_norm", outer_norm_in, {width});
+    const Buffer<const float> scale("scale", scale_in, {1});
+    require(outer_norm_in.is_none() || !side_in.is_none(), "an outer norm needs a side");
+    call(kernels_.add_norm, AddNorm{residual.data(), flags.data(), checksums.data(), rows, width,
+                                    sums.data(), bias.data(), post_norm.data(), weight.data(), eps,
+                                    out.data(), side.data(), outer_norm.data(), scale.data()});
+  }
+
+  void gated(Array gates_in, Array values_in, int first, int activation, Array added_in,
+             float scale, Array out_in) {
+    const Buffer<const float> gates("gates", gates_in, {kAny, kAny});
+    const int rows = gates.size(), width = gates.size(1);
+    const Buffer<const bf16> values("values", values_in, {rows, kAny});
+    require(width > 0 && first >= 0 && first <= values.size(1) - width,
+            "the gates' columns lie outside the values");
+    const Buffer<const float> added("added", added_in, {rows, width});
+    const Buffer<bf16> out("out", out_in, {rows, width});
+    call(kernels_.gated, Gated{gates.data(),
+                               rows,
+                               width,
+                               values.data() + first,
+                               values.size(1),
+                               added.data(),
+                               scale,
+                               {Activation(activation)},
+                               out.data()});
+  }
+
+  void delta_rule(Array mixed_in, Array gates_in, Array filters_in, Array rates_in, Array biases_in,
+                  Array norm_in, float eps, Array pool_in, int first_cell, int per_page,
+                  Array starts_in, Array reads_in, Array writes_in, Array out_in) {
+    const Buffer<const float> filters("filters", filters_in, {kAny, kAny, kAny});
+    const Buffer<const float> rates("rates", rates_in, {kAny}), norm("norm", norm_in, {kAny});
+    const int heads = filters.size(), taps = filters.size(1), channels = filters.size(2);
+    require(heads > 0 && taps > 0 && rates.size() % heads == 0, "the heads are not whole");
+    const int values = rates.size() / heads, value_size = norm.size();
+    const int64_t width = int64_t(values) * value_size, key_size = (channels - width) / 2;
+    require(width > 0 && key_size > 0 && key_size <= 256 && 2 * key_size + width == channels,
+            "the filters are not of keys of up to 256");
+    const Buffer<const float> mixed("mixed", mixed_in, {kAny, heads * (channels + width)});
+    const int rows = mixed.size();
+    const Buffer<const float> gates("gates", gates_in, {rows, 2 * rates.size()});
+    const Buffer<const float> biases("biases", biases_in, {rates.size()});
+    const Buffer<float> pool("pool", pool_in, {kAny, kAny});
+    const Buffer<const int32_t> starts("starts", starts_in, {kAny});
+    const Buffer<const int32_t> reads("reads", reads_in, {rows, kAny});
+    const Buffer<const int32_t> writes("writes", writes_in, {rows, reads.size(1)});
+    const int64_t cell_words = (width * key_size + int64_t(taps - 1) * channels + 15) / 16 * 16;
+    require(starts.size() > 0 && first_cell >= 0 && per_page > 0 &&
+                per_page * cell_words <= pool.size(1) &&
+                int64_t(first_cell) + heads <= int64_t(per_page) * reads.size(1),
+            "the cells do not fit their pages");
+    const Buffer<bf16> out("out", out_in, {rows, heads * width});
+    call(kernels_.delta_rule, DeltaRule{mixed.data(),
+                                        gates.data(),
+                                        rows,
+                                        heads,
+                                        int(key_size),
+                                        value_size,
+                                        values,
+                                        taps,
+                                        filters.data(),
+                                        rates.data(),
+                                        biases.data(),
+                                        norm.data(),
+                                        eps,
+                                        pool.data(),
+                                        pool.size(),
+                                        size_t(pool.size(1)),
+                                        size_t(cell_words),
+                                        first_cell,
+                                        per_page,
+                                        starts.size() - 1,
+                                        starts.data(),
+                                        reads.data(),
+                                        writes.data(),
+                                        reads.size(1),
+                                        out.data()});
   }
 
   void rotate_and_cache(Array qkv_in, Array angles_in, Array gains_in, Array slots_in,
                         Array query_norm_in, Array key_norm_in, float eps, Array cache_in,
-                        Array flags_in, Array queries_in) {
+                        Array flags_in, Array queries_in, bool reads_only, bool value_norm) {
     const Buffer<const float> angles("angles", angles_in, {kAny, kAny});
     const int rows = angles.size(), size = angles.size(1);
     const CacheBuffer kv(cache_in, size, context_.version);
     const Buffer<bf16> queries("queries", queries_in, {rows, kAny});
     require(queries.size(1) > 0 && queries.size(1) % size == 0, "queries must be whole heads");
-    const int heads = queries.size(1) / size;
-    const Buffer<const float> qkv("qkv", qkv_in, {rows, (heads + 2 * kv.cache.heads) * size});
-    const Buffer<const float> gains("gains", gains_in, {heads + kv.cache.heads, size / 2});
+    const int heads = queries.size(1) / size, kv_heads = reads_only ? 0 : kv.cache.heads;
+    const Buffer<const float> qkv("qkv", qkv_in, {rows, (heads + 2 * kv_heads) * size});
+    const Buffer<const float> gains("gains", gains_in, {heads + kv_heads, size / 2});
     require(gains_in.is_none() == (context_.version == 1), "gains are for arithmetic 2");
     const Buffer<const int32_t> slots("slots", slots_in, {rows});
     const Buffer<const float> query_norm("query_norm", query_norm_in, {size});
@@ -215,7 +293,7 @@ class Device {
     call(kernels_.rotate_and_cache,
          RotateAndCache{qkv.data(), rows, heads, angles.data(), gains.data(), slots.data(),
                         query_norm.data(), key_norm.data(), eps, kv.cache, flags.data(),
-                        queries.data()});
+                        queries.data(), kv_heads, value_norm});
   }
 
   void attention(Array queries_in, Array head_map_in, Array cache_in, Array starts_in,
@@ -384,14 +462,18 @@ NB_MODULE(_cpu, m) {
       .def("gated_matmul", &Device::gated_matmul)
       .def("exact_matmul", &Device::exact_matmul)
       .def("route", &Device::route, "logits"_a, "router"_a, "correction"_a.none(), "flags"_a,
-           "experts"_a, "weights"_a)
+           "experts"_a, "weights"_a, "factors"_a = nb::none())
       .def("expert_sums", &Device::expert_sums)
       .def("norm_across_heads", &Device::norm_across_heads)
       .def("add_norm", &Device::add_norm, "residual"_a, "flags"_a, "checksums"_a, "sums"_a.none(),
-           "bias"_a.none(), "post_norm"_a.none(), "weight"_a, "eps"_a, "out"_a)
+           "bias"_a.none(), "post_norm"_a.none(), "weight"_a.none(), "eps"_a, "out"_a,
+           "side"_a = nb::none(), "outer_norm"_a = nb::none(), "scale"_a = nb::none())
+      .def("gated", &Device::gated, "gates"_a, "values"_a, "first"_a, "activation"_a,
+           "added"_a.none(), "scale"_a, "out"_a)
+      .def("delta_rule", &Device::delta_rule)
       .def("rotate_and_cache", &Device::rotate_and_cache, "qkv"_a, "angles"_a, "gains"_a.none(),
            "slots"_a, "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "cache"_a, "flags"_a,
-           "queries"_a)
+           "queries"_a, "reads_only"_a = false, "value_norm"_a = false)
       .def("attention", &Device::attention, "queries"_a, "head_map"_a, "cache"_a, "starts"_a,
            "positions"_a, "tables"_a, "scale"_a, "softcap"_a, "window"_a, "sinks"_a.none(), "out"_a)
       .def("sample", &Device::sample);

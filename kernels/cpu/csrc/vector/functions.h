@@ -40,6 +40,8 @@ LOCKSTEP_INLINE Floats exp(Floats x) {
   return one[0];
 }
 
+LOCKSTEP_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+
 LOCKSTEP_INLINE Floats soft_cap(Floats x, float cap) {
   const Floats y = x / cap;
   return cap * (1.0f - 2.0f / (exp(y + y) + 1.0f));
@@ -85,15 +87,19 @@ inline Floats tree_of_squares(const float* x, int width, int at = 0, int step = 
   return (v[0] * v[0] + v[2] * v[2]) + (v[1] * v[1] + v[3] * v[3]);
 }
 
+inline float sum_of_squares(const float* x, int width) {
+  return fold(tree_of_squares(x, width), [](auto a, auto b) { return a + b; });
+}
+
+// A null `weight` is all ones.
 inline void normalise(int version, const float* x, int width, const float* weight, float eps,
                       float* out) {
-  const float squares = version == 1
-                            ? sum16_of_squares(x, width)
-                            : fold(tree_of_squares(x, width), [](auto a, auto b) { return a + b; });
+  const float squares = version == 1 ? sum16_of_squares(x, width) : sum_of_squares(x, width);
   const float scale = 1.0f / __builtin_sqrtf(squares / float(width) + eps);
   for (int i = 0; i < width; i += kLanes) {
     const int left = width - i;
-    store(out + i, load<Floats>(x + i, left) * scale * load<Floats>(weight + i, left), left);
+    const Floats scaled = load<Floats>(x + i, left) * scale;
+    store(out + i, weight ? scaled * load<Floats>(weight + i, left) : scaled, left);
   }
 }
 

@@ -16,6 +16,7 @@
 #pragma once
 
 #include "attention/attention.h"
+#include "delta.h"
 #include "logits.h"
 #include "matmul/experts.h"
 #include "matmul/matmul.h"
@@ -25,11 +26,12 @@
 namespace lockstep {
 namespace {
 
-constexpr Kernels kAllKernels = {matmul,      gated_matmul,    exact_matmul,      route,
-                                 expert_sums, add_norm,        norm_across_heads, rotate_and_cache,
-                                 attention,   to_listed_grids, choose_table,      compact_panel,
-                                 expand,      expand_codes,    unit_of_grid,      extremes,
-                                 shares,      total_weight,    first_above};
+constexpr Kernels kAllKernels = {
+    matmul,       gated_matmul,      exact_matmul,     route,         expert_sums,
+    add_norm,     norm_across_heads, rotate_and_cache, attention,     delta_rule,
+    gated,        to_listed_grids,   choose_table,     compact_panel, expand,
+    expand_codes, unit_of_grid,      extremes,         shares,        total_weight,
+    first_above};
 
 }  // namespace
 }  // namespace lockstep

@@ -6,8 +6,6 @@
 namespace lockstep {
 namespace {
 
-LOCKSTEP_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
-
 // The halving tree, in place. `x` has room for a power of two.
 inline float tree_sum(float* x, int count) {
   int size = 1;
@@ -74,6 +72,7 @@ inline void route_row(const Route& op, float* merits, int32_t* ids, float* weigh
     total = tree_sum(scores, count);
   }
   for (int nth = 0; nth < chosen; ++nth) weights[nth] = weights[nth] / total * router.scale;
+  for (int nth = 0; op.factors && nth < chosen; ++nth) weights[nth] *= op.factors[ids[nth]];
 }
 
 void route(const Context& context, const Route& op) {

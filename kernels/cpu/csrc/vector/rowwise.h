@@ -65,13 +65,40 @@ void add_norm(const Context& context, const AddNorm& op) {
       if (op.bias)
         for (int i = 0; i < width; ++i) buffer[i] += op.bias[i];
       if (op.post_norm) normalise(version, buffer, width, op.post_norm, op.eps, buffer);
-      op.checksums[row] = op.checksums[row] * 31 + add_to_residual(residual, buffer, width);
+      if (op.outer_norm) {
+        for (int i = 0; i < width; ++i) buffer[i] += op.side[row * width + i];
+        normalise(version, buffer, width, op.outer_norm, op.eps, buffer);
+      }
+      if (op.side && !op.outer_norm)
+        __builtin_memcpy(op.side + row * width, buffer, width * sizeof(float));
+      else
+        op.checksums[row] = op.checksums[row] * 31 + add_to_residual(residual, buffer, width);
+      if (op.scale)
+        for (int i = 0; i < width; ++i) residual[i] *= *op.scale;
     }
-    normalise(version, residual, width, op.weight, op.eps, buffer);
+    if (op.weight) normalise(version, residual, width, op.weight, op.eps, buffer);
+    const float* result = op.weight ? buffer : residual;
     for (int i = 0; i < width; i += kLanes)
-      store(op.out + row * width + i, narrow(round_to_bf16(load<Floats>(buffer + i, width - i))),
+      store(op.out + row * width + i, narrow(round_to_bf16(load<Floats>(result + i, width - i))),
             width - i);
     if (version == 2) to_even_grids(op.out + row * width, width, kGroup);
+  });
+}
+
+void gated(const Context& context, const Gated& op) {
+  for_rows(context.pool, op.rows, op.width, [&](size_t row, float*) {
+    for (int i = 0; i < op.width; i += kLanes) {
+      const size_t at = row * op.width + i;
+      const int left = op.width - i;
+      Floats gate[] = {load<Floats>(op.gates + at, left)};
+      if (op.gate.activation == Activation::kSigmoid)
+        gate[0] = sigmoid(gate[0]);
+      else
+        activate(gate, op.gate);
+      Floats value = widen(load<Halves>(op.values + row * op.values_stride + i, left));
+      if (op.added) value += load<Floats>(op.added + at, left) * op.scale;
+      store(op.out + at, narrow(round_to_bf16(gate[0] * value)), left);
+    }
   });
 }
 

@@ -25,13 +25,17 @@ struct Bundle {
 class Attender {
  public:
   Attender(const Context& context, const Attention& op)
-      : context_(context), op_(op), size_(op.cache.head_dim), padded_(round_up(size_, kPanel)) {}
+      : context_(context),
+        op_(op),
+        size_(op.cache.head_dim),
+        padded_(round_up(size_, kPanel)),
+        halves_(context.version == 2 && size_ > kLargestGroup ? 2 : 1) {}
 
   // A query's result for one segment is its value chains, then its maximum and its denominator.
   size_t part_size() const { return padded_ + kPanel; }
 
   size_t workspace_bytes(int queries) const {
-    const size_t floats = kStride + kSegment / kBlock;
+    const size_t floats = kStride + kSegment / kBlock + kBlock * (halves_ - 1);
     return with_padding(queries) * (floats * sizeof(float) + padded_ * sizeof(Input));
   }
 
@@ -81,11 +85,14 @@ class Attender {
                *block,
                size_t(size_ / 2 * kPanel),
                ceil_div(min(kBlock, end - at), kPanel),
-               size_ / 2,
+               size_ / 2 / halves_,
                scores + at,
                kStride,
                false};
-      multiply(c, block + 1);
+      if (halves_ == 1)
+        multiply(c, block + 1);
+      else
+        multiply_halves(c, block + 1, fades + with_padding(queries) * (kSegment / kBlock));
     }
 
     float* part = parts + nth_segment * queries * part_size();
@@ -215,9 +222,20 @@ class Attender {
                           laid_out_as(c, *next)});
   }
 
+  // `c` is the first half's. The second's exact sums go to `spare`, and are then added.
+  void multiply_halves(const Chains& c, const uint32_t* const* next, float* spare) const {
+    Chains first = c, second = c;
+    second.x += kLargestGroup, second.w += c.pairs * kPanel;
+    second.out = spare, second.out_stride = kBlock;
+    multiply(first, next);
+    multiply(second, next);
+    for (int q = 0; q < c.rows; ++q)
+      for (int i = 0; i < c.panels * kPanel; ++i) c.out[q * kStride + i] += spare[q * kBlock + i];
+  }
+
   const Context& context_;
   const Attention& op_;
-  const int size_, padded_;
+  const int size_, padded_, halves_;
 };
 
 void attention(const Context& context, const Attention& op) {

@@ -9,7 +9,7 @@ namespace {
 inline size_t half_block(const Cache& cache) { return kBlock * round_up(cache.head_dim, kPanel); }
 
 inline bf16* keys_of(const Cache& cache, int block, int head) {
-  return cache.data + (size_t(block) * cache.heads + head) * cache.page;
+  return cache.data + block * cache.stride + head * cache.page;
 }
 
 inline float* units_of(const Cache& cache, int block, int head) {
@@ -40,6 +40,12 @@ inline bool clear_non_finite(bf16* x, int count) {
   return true;
 }
 
+// Zeroes each head that has a group of NaN.
+inline void clear_heads(bf16* x, int heads, int size) {
+  for (; heads--; x += size)
+    if (largest_size(x, size) >= 0x7F800000) __builtin_memset(x, 0, size * sizeof(bf16));
+}
+
 // A value head as the cache holds it, in float32.
 struct Value {
   float unit;
@@ -64,8 +70,12 @@ struct Value {
 
 // Returns whether a head was bad. `buffer` has room for two.
 inline bool cache_values(const RotateAndCache& op, int version, size_t row, float* buffer) {
-  const int size = op.cache.head_dim, kv_heads = op.cache.heads;
+  const int size = op.cache.head_dim, kv_heads = op.kv_heads;
   const int width = (op.heads + 2 * kv_heads) * size;
+  const auto value_of = [&](const float* x, float* out) {
+    if (op.value_norm) normalise(version, x, size, nullptr, op.eps, out);
+    return Value(op.value_norm ? out : x, size, version, out);
+  };
   const int slot = op.slots[row], block = slot / kBlock, at = slot % kBlock;
   // Two positions' values share each word, so an even position writes the next one's too, or else
   // clears the stale half.
@@ -75,11 +85,11 @@ inline bool cache_values(const RotateAndCache& op, int version, size_t row, floa
   bool bad = false;
   for (int head = 0; head < kv_heads; ++head) {
     const float* x = op.qkv + row * width + (op.heads + kv_heads + head) * size;
-    const Value value(x, size, version, buffer);
+    const Value value = value_of(x, buffer);
     bad |= value.bad;
     if (version == 2) units_of(op.cache, block, head)[at] = value.unit;
     if (written) continue;
-    if (with_next) Value(x + width, size, version, following);
+    if (with_next) value_of(x + width, following);
     bf16* pairs = values_of(op.cache, block, head) + at / 2 * 2 * kPanel;
     for (int i = 0; i < size; i += kLanes) {
       bf16* to = pairs + i / kPanel * kPanel * kBlock + i % kPanel * 2;
@@ -92,7 +102,7 @@ inline bool cache_values(const RotateAndCache& op, int version, size_t row, floa
 }
 
 void rotate_and_cache(const Context& context, const RotateAndCache& op) {
-  const int size = op.cache.head_dim, kv_heads = op.cache.heads;
+  const int size = op.cache.head_dim, kv_heads = op.kv_heads;
   const int width = (op.heads + 2 * kv_heads) * size;
   for_rows(context.pool, op.rows, width + 2 * kLanes, [&](size_t row, float* buffer) {
     const float* x = op.qkv + row * width;
@@ -104,14 +114,14 @@ void rotate_and_cache(const Context& context, const RotateAndCache& op) {
         rotate(norm ? buffer : x + head * size, op.angles + row * size,
                op.gains ? op.gains + head * size / 2 : nullptr, size, out + (head - first) * size);
       }
-      return context.version == 2 && to_even_grids(out, count * size, size);
+      return context.version == 2 && to_even_grids(out, count * size, min(size, kLargestGroup));
     };
     bf16* queries = op.queries + row * op.heads * size;
     bf16* keys = reinterpret_cast<bf16*>(buffer + size);
     bool bad = turn(0, op.heads, op.query_norm, queries);
-    if (bad) clear_non_finite(queries, op.heads * size);
-    if (turn(op.heads, kv_heads, op.key_norm, keys) || context.version == 1)
-      bad |= clear_non_finite(keys, kv_heads * size);
+    if (bad) clear_heads(queries, op.heads, size);
+    if (turn(op.heads, kv_heads, op.key_norm, keys)) clear_heads(keys, kv_heads, size), bad = true;
+    if (context.version == 1) bad |= clear_non_finite(keys, kv_heads * size);
     const int block = op.slots[row] / kBlock, at = op.slots[row] % kBlock;
     for (int head = 0; head < kv_heads; ++head, keys += size) {
       bf16* key = keys_of(op.cache, block, head) + at / kPanel * kPanel * size + at % kPanel * 2;

@@ -15,7 +15,7 @@ _Key: TypeAlias = tuple[object, ...]
 
 def _key(state: RequestState, index: int, size: int) -> _Key:
     """Names what a request needs of a block. Its last position scores the next block's token."""
-    [name], request = state.block_hashes(index, index + 1, size), state.request
+    name, request = state.block_name(size, index), state.request
     if not state.scores_prompt:
         return (name,)
     asked = request.sampling.prompt_logprobs, request.sampling.logprobs_mode
@@ -25,7 +25,7 @@ def _key(state: RequestState, index: int, size: int) -> _Key:
 def _start_key(state: RequestState, index: int, size: int) -> _Key:
     """Names all blocks that have the same tokens before them, and the same first one."""
     request = state.request
-    before = tuple(state.block_hashes(max(index - 1, 0), index, size))
+    before = state.block_name(size, index - 1) if index else None
     asked = request.sampling.prompt_logprobs, request.sampling.logprobs_mode
     return before, request.cache_salt, request.prompt[index * size], *asked
 
@@ -119,9 +119,11 @@ class Coming:
             if self._by_key.get(key) is state:
                 del self._by_key[key]
 
-    def has(self, state: RequestState, index: int) -> bool:
-        """Whether the block that a request would compute first is on its way."""
-        if index >= self._blocks(state) or state.request.claim is not None:
-            return False
-        other = self._by_key.get(self._own(state, [index])[0])
-        return other is not None and other.computed < (index + 1) * self._size
+    def awaited(self, state: RequestState, blocks: int) -> tuple[RequestState, int] | None:
+        """Who is on the way to the most of its prompt past `blocks`, and how many positions."""
+        last = self._blocks(state) if self._by_key and state.request.claim is None else 0
+        for index in range(last - 1, blocks - 1, -1):
+            if other := self._by_key.get(self._own(state, [index])[0]):
+                end = (index + 1) * self._size
+                return (other, end) if other.computed < end else None
+        return None
