@@ -117,6 +117,7 @@ class InProcess(Deployment):
             0,
             self.blueprint.setup.device,
             tensor_parallel_size=1,
+            kv_usage_by_kind=load.shares(self.profile.limits),
         )
         return Status(
             self.blueprint.settings.model, 1, [replica], self.router.queued, load.preemptions, 0

@@ -51,6 +51,12 @@ class Scheduler:
     def running(self) -> int:
         return len(self._running)
 
+    def pages_by_kind(self) -> dict[str, int]:
+        """Empty for a model with one kind of cache."""
+        if len(self.limits.kinds) == 1:
+            return {}
+        return self._pages.held_by_kind(state.held for state in self._running.values())
+
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         if request.id in self._states:
             raise ValueError(f"request {request.id} is already scheduled")

@@ -1,8 +1,10 @@
 """`lockstep plan`"""
 
 import argparse
+from collections import Counter
 from copy import copy
 from itertools import zip_longest
+from typing import Any
 
 from lockstep.api.cli.common import (
     Commands,
@@ -33,6 +35,19 @@ def _print_formats(model: Model, gpus: bool) -> None:
         print("Unquantised weights are counted as bf16, though CPUs hold most of them in 12 bits")
 
 
+def _print_cache(model: Model) -> None:
+    def kept(layer: Any) -> str:
+        if layer.mixer == "delta":
+            return "a recurrent state"
+        if layer.mixer == "shared_attention":
+            return "nothing of their own"
+        slides = 0 < layer.window < model.max_length
+        return f"the last {layer.window} tokens" if slides else "every token"
+
+    if list(counts := Counter(map(kept, model.spec.layers))) != ["every token"]:
+        print("Layers that keep " + "; ".join(f"{what}: {n}" for what, n in counts.items()))
+
+
 def _print_sizes(settings: Settings, model: Model, arithmetic: int) -> None:
     shardings = {"weights": False}
     if mixture := model.spec.mixture:
@@ -46,13 +61,14 @@ def _print_sizes(settings: Settings, model: Model, arithmetic: int) -> None:
         (kind := copy(settings)).enable_expert_parallel = whole_experts
         columns.append(model.footprints(arithmetic, kind))
     rows: list[tuple[object, ...]] = [
-        ("TP", "heads", "KV heads", *shardings, "KV/token", "wire/token")
+        ("TP", "heads", "KV heads", *shardings, "KV/token", "wire/token", "full context")
     ]
     for sizes in zip_longest(*columns):
         size = sizes[0] or sizes[-1]
         weights = [in_units(own.weight_bytes) if own else "-" for own in sizes]
         per_token = map(in_units, (size.kv_bytes_per_token, size.wire_bytes_per_token))
-        rows.append((size.ranks, size.heads, size.kv_heads, *weights, *per_token))
+        whole = in_units(size.cache_bytes(model.max_length))
+        rows.append((size.ranks, size.heads, size.kv_heads, *weights, *per_token, whole))
     print_table(rows)
 
 
@@ -65,7 +81,9 @@ def _print_kinds(settings: Settings, model: Model, arithmetic: int, gpus: bool) 
         size = model.footprints(arithmetic, kind)[kind.tensor_parallel_size - 1]
         cache, shape = "from free memory", (size.ranks, kind.pipeline_parallel_size)
         if asked := kind.kv_cache_memory_bytes:
-            cache = f"{in_units(asked)}, at most {asked // size.kv_bytes_per_token} tokens"
+            most = size.positions_in(asked, kind.max_num_batched_tokens)
+            unbounded = all(own.window for own in size.kinds) and most >= model.max_length
+            cache = f"{in_units(asked)}, at most {model.max_length if unbounded else most} tokens"
         cpus = f"{kind.cpus_per_rank:g}" if kind.cpus_per_rank else "shared"
         weights = in_units(size.weight_bytes)
         rows.append((at, kind.data_parallel_size, hardware(kind), *shape, cpus, weights, cache))
@@ -94,6 +112,7 @@ def run(args: argparse.Namespace) -> int:
     shown.device = "cuda" if gpus else shown.device
     if len(stages := model.stages(shown)) > 1:
         print(f"{len(stages)} stages, with {', '.join(str(len(own)) for own in stages)} layers")
+    _print_cache(model)
     _print_sizes(shown, model, arithmetic)
     if settings.replicas:
         _print_kinds(settings, model, arithmetic, gpus)

@@ -10,6 +10,9 @@ from lockstep.cluster.settings import Count, Positive
 
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 Names = str | list[str] | None
+ToolParser = Literal[
+    "hermes", "llama3_json", "mistral", "granite", "glm45", "qwen3_coder", "qwen3_xml", "gemma4"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,13 +22,15 @@ class RequestSettings:
     enable_auto_tool_choice: bool = setting(
         False, "Let the model choose whether to call a tool. It needs tool_call_parser."
     )
-    tool_call_parser: Literal["hermes", "llama3_json", "mistral", "granite", "glm45"] | None = (
-        setting(None, "The form in which the model writes tool calls. Qwen's is hermes.")
+    tool_call_parser: ToolParser | None = setting(
+        None,
+        "The form in which the model writes tool calls. Qwen's is hermes up to Qwen 3 and "
+        "Qwen3-Next, and then qwen3_coder, which qwen3_xml is another name for.",
     )
     exclude_tools_when_tool_choice_none: bool = setting(
         False, "Keep tools from the chat template when tool_choice is none."
     )
-    reasoning_parser: Literal["qwen3", "deepseek_r1", "glm45"] | None = setting(
+    reasoning_parser: Literal["qwen3", "deepseek_r1", "glm45", "gemma4"] | None = setting(
         None, "Give what the model writes between its think tags as a message's reasoning."
     )
     default_chat_template_kwargs: dict[str, Any] | None = setting(

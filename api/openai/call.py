@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from lockstep.api.config.server_settings import RequestSettings
 from lockstep.api.openai.requests import ChatRequest, CompletionRequest
+from lockstep.api.reading.rules import CallFormat
 from lockstep.api.request.inputs import Prepared
 from lockstep.api.text.tokenizer import Tokenizer
 
@@ -21,6 +22,10 @@ class Options(RequestSettings):
     receipts: bool = False  # as if every body asked for them
     streaming: bool = True  # whether a body may ask for it
     model_names: Sequence[str] = ()  # the only ones that a body may name; by default, any
+
+    @property
+    def call_format(self) -> CallFormat | None:
+        return "qwen3_coder" if self.tool_call_parser == "qwen3_xml" else self.tool_call_parser
 
 
 @dataclass(slots=True, kw_only=True)

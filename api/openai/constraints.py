@@ -13,7 +13,8 @@ from lockstep.api.openai.tools import call_grammars
 from lockstep.api.openai.tools.tagged import free_types
 from lockstep.api.openai.tools.use import signatures, tool_use
 from lockstep.api.reading import Reading, end_of_prompt
-from lockstep.api.reading.tags import CLOSE, FORMATS
+from lockstep.api.reading.rules import ThoughtFormat
+from lockstep.api.reading.tags import FORMATS, THOUGHTS
 from lockstep.api.request.structured import (
     LONGEST_PREFILL,
     continuing,
@@ -73,7 +74,7 @@ def _with_tools(
 ) -> Constraints:
     if (use := tool_use(request, options)) is None:
         return asked
-    parser, trials = options.tool_call_parser, engine.preparer.grammars
+    parser, trials = options.call_format, engine.preparer.grammars
     with blaming("tools", structured_outputs="tools"):
         if use.forced and not (parser and FORMATS[parser].forced_as_written):
             wanted = call_grammars.forced_calls(signatures(use, trials), use.several)
@@ -83,7 +84,7 @@ def _with_tools(
         # A regex, choice or grammar describes the whole answer, with any calls that it may have.
         either = bool(content and _is_json(content))
         names = tuple(f.name for f in use.functions) if either or use.restricted else None
-        types = free_types(use.functions) if format.tagged else ()
+        types = free_types(use.functions, parser) if format.tagged else ()
         reading = Reading(tools=parser, parallel=use.several, names=names, either=either)
         if not (use.forced or either or (use.restricted and not content)):
             return asked._replace(reading=replace(reading, types=types))
@@ -104,11 +105,13 @@ def chat_constraints(
     continued = ""
     if request.continue_final_message:
         continued = text_of(request.messages[-1].model_dump()["content"])
-    thinking, prefill = end_of_prompt(prompt, continued, bool(options.reasoning_parser))
+    thoughts: ThoughtFormat = "gemma4" if options.reasoning_parser == "gemma4" else "think"
+    tags = THOUGHTS[thoughts]
+    thinking, prefill = end_of_prompt(prompt, continued, tags if options.reasoning_parser else None)
     with blaming("messages", structured_outputs=asked.field):
         wanted, field, reading = _with_tools(asked, request, engine, options)
     own = asked.wanted if wanted is asked.wanted and wanted and not _is_json(wanted) else None
-    spells_tag, glm = CLOSE in str(own), options.reasoning_parser == "glm45"
+    spells_tag, glm = tags.closer in str(own), options.reasoning_parser == "glm45"
     if options.reasoning_parser == "deepseek_r1" and thinking == "may start" and not prefill:
         thinking = "may have started" if not wanted or spells_tag else thinking
     with blaming("messages", structured_outputs=field):
@@ -117,12 +120,14 @@ def chat_constraints(
         elif wanted:  # The format starts here, after whatever the message has so far.
             prefill = ""
             if thinking:
-                wanted = call_grammars.after_reasoning(wanted, thinking, engine, on_new_line=glm)
+                wanted = call_grammars.after_reasoning(wanted, thinking, tags, engine, glm)
     # JSON may start with blank space, and a regex or a choice may not.
     gap = call_grammars.GAP if own and thinking and not spells_tag else 0
     if len(prefill) > LONGEST_PREFILL:  # Only a call that is still open matters.
         prefill = f"...{prefill[-LONGEST_PREFILL:]}"
     prefill = prefill if reading.tools else ""
-    if glm and thinking and reading.tools and not wanted:  # A grammar waits for the closing tag.
+    abrupt = glm or reading.tools in ("qwen3_coder", "gemma4")
+    if abrupt and thinking and reading.tools and not wanted:  # A grammar waits for the closing tag.
         reading = replace(reading, call_ends_thinking=True)
-    return Constraints(wanted, field, replace(reading, thinking=thinking, prefill=prefill, gap=gap))
+    reading = replace(reading, thinking=thinking, thoughts=thoughts, prefill=prefill, gap=gap)
+    return Constraints(wanted, field, reading)

@@ -72,4 +72,5 @@ def invalid(error: ValidationError, body: Any) -> ApiError:
     steps, message = max((f for f in faults if f[0][:1] == field), key=lambda f: len(f[0]))
     param = "".join(f"[{s}]" if isinstance(s, int) else f".{s:.60}" for s in steps).lstrip(".")
     message = message.removeprefix("Value error, ")
-    return ApiError(f"{param or 'the body'}: {message[:1].lower()}{message[1:300]}", param or None)
+    first = message[:1] if message.startswith("Lockstep") else message[:1].lower()
+    return ApiError(f"{param or 'the body'}: {first}{message[1:300]}", param or None)

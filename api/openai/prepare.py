@@ -40,7 +40,7 @@ def model_name(request: Body, engine: LLMEngine, options: Options) -> str:
 
 
 def _short_ids(options: Options) -> bool:
-    return bool(options.tool_call_parser and FORMATS[options.tool_call_parser].short_ids)
+    return bool(options.call_format and FORMATS[options.call_format].short_ids)
 
 
 def render(request: Conversation, body: Any, engine: LLMEngine, options: Options) -> str:

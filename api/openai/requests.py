@@ -3,10 +3,11 @@
 Ranges of sampling fields are checked by `SamplingParams`.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator
 
 from lockstep.api.openai.errors import ApiError, invalid
 
@@ -15,6 +16,7 @@ _Item = TypeVar("_Item")
 Items: TypeAlias = Annotated[list[_Item], Field(fail_fast=True)]
 TokenIds: TypeAlias = Items[StrictInt]
 
+_MEDIA = re.compile("image|audio|video|file|document")
 _LACKING: Mapping[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "modalities": (["text"],),
@@ -123,10 +125,25 @@ class CompletionRequest(GenerationRequest):
     logprobs: int | None = None
 
 
+def refuse_media(kind: object) -> object:
+    """Given the type of a part of a message."""
+    if isinstance(kind, str) and (medium := _MEDIA.search(kind)):
+        raise ValueError(
+            f"Lockstep reads only text, and this is {medium[0]} input; of a multimodal "
+            "checkpoint it runs the text model"
+        )
+    return kind
+
+
 class Part(Open):
     type: Literal["text", "input_text", "output_text", "refusal"]
     text: str | None = None
     refusal: str | None = None
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _text_only(cls, kind: object) -> object:
+        return refuse_media(kind)
 
 
 class CalledFunction(Open):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lockstep.api.reading.rules import Reading
-from lockstep.api.reading.tags import FORMATS, Part, before_partial
+from lockstep.api.reading.tags import FORMATS, FUNCTION, Part, before_partial
 
 
 class CallPiece(NamedTuple):
@@ -80,7 +80,7 @@ class CallParser:
     def __init__(self, reading: Reading) -> None:
         assert reading.tools
         self._reading, self._format = reading, FORMATS[reading.tools]
-        self._openers = self._format.openers
+        self._openers = self._format.openers + (FUNCTION,) * self._format.xml
         may_start = self._format.bare or self._format.listed or reading.either
         self._read: Callable[[str], None] = self._between if may_start else self._text
         self._markup = ""  # what is dropped if it adjoins a call: spaces, markers and separators

@@ -1,14 +1,13 @@
 """Where a prompt leaves off, and the message that a whole answer makes."""
 
 import itertools
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from lockstep.api.reading.calls import CallPiece
 from lockstep.api.reading.rules import CallFormat, Reading, Thinking
 from lockstep.api.reading.structure import Structure, Thought
-from lockstep.api.reading.tags import CLOSE, OPEN
+from lockstep.api.reading.tags import THOUGHTS, Thoughts
 
 _FORMATS_OF_VERSION_1: list[CallFormat | None] = [
     None,
@@ -19,17 +18,22 @@ _FORMATS_OF_VERSION_1: list[CallFormat | None] = [
 ]
 
 
-def _thinking_after(prompt: str) -> Thinking | None:
+def _thinking_after(prompt: str, tags: Thoughts) -> Thinking | None:
     """A template may open the reasoning itself, or close it to switch it off."""
     end = prompt.rstrip()
-    return None if end.endswith(CLOSE) else "started" if end.endswith(OPEN) else "may start"
+    opened = end.endswith(tags.opener + tags.label.rstrip())
+    return None if end.endswith(tags.closer) else "started" if opened else "may start"
 
 
-def end_of_prompt(prompt: str, continued: str, reasons: bool) -> tuple[Thinking | None, str]:
+def end_of_prompt(
+    prompt: str, continued: str, tags: Thoughts | None
+) -> tuple[Thinking | None, str]:
     """How far the reasoning is, and the content so far. `continued` is a prefilled message."""
-    words = (re.split(f"{OPEN}|{CLOSE}", continued)[-1] if reasons else continued).strip()
+    for tag in (tags.opener + tags.label, tags.closer) if tags else ():
+        continued = continued.rpartition(tag)[2]
+    words = continued.strip()
     at = found if words and (found := prompt.rfind(words)) >= 0 else len(prompt)
-    thinking = _thinking_after(prompt[:at]) if reasons else None
+    thinking = _thinking_after(prompt[:at], tags) if tags else None
     return thinking, "" if thinking == "started" else prompt[at:]
 
 
@@ -57,6 +61,6 @@ def read_message(reading: Reading, text: str, finish_reason: str) -> Message:
 
 def readings_of_version_1(prompt_end: str) -> Iterator[Reading]:
     """A receipt of version 1 does not record its parsers, so any of these may have been used."""
-    thinking = dict.fromkeys([None, _thinking_after(prompt_end)])
+    thinking = dict.fromkeys([None, _thinking_after(prompt_end, THOUGHTS["think"])])
     for state, tools, parallel in itertools.product(thinking, _FORMATS_OF_VERSION_1, [True, False]):
         yield Reading(rules=1, thinking=state, tools=tools, parallel=parallel)

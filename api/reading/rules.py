@@ -5,7 +5,10 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 Thinking: TypeAlias = Literal["may start", "may have started", "started"]
-CallFormat: TypeAlias = Literal["hermes", "llama3_json", "mistral", "granite", "glm45", "forced"]
+CallFormat: TypeAlias = Literal[
+    "hermes", "llama3_json", "mistral", "granite", "glm45", "qwen3_coder", "gemma4", "forced"
+]
+ThoughtFormat: TypeAlias = Literal["think", "gemma4"]
 ArgumentTypes: TypeAlias = tuple[tuple[str, tuple[tuple[str, str], ...]], ...]
 """Each tool's name, with each argument's key and its JSON types, which spaces separate."""
 
@@ -29,6 +32,7 @@ class Reading(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     types: ArgumentTypes = ()  # for a form of calls in which a value does not show its type
     required: bool = False  # The answer is only calls, in a parser's own form.
     call_ends_thinking: bool = False  # A call's opener ends the reasoning, as its own tag does.
+    thoughts: ThoughtFormat = "think"  # the tags around the reasoning
 
 
 VERSION_1 = Reading(rules=1)

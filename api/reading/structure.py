@@ -4,11 +4,13 @@ import copy
 import functools
 from typing import NamedTuple, TypeAlias
 
+from lockstep.api.reading.braced_calls import BracedCallParser
 from lockstep.api.reading.calls import CallParser, CallPiece
 from lockstep.api.reading.listed_calls import ListedCallParser
 from lockstep.api.reading.rules import Reading
 from lockstep.api.reading.tagged_calls import TaggedCallParser
-from lockstep.api.reading.tags import CLOSE, FORMATS, OPEN, Part, before_partial
+from lockstep.api.reading.tags import FORMATS, THOUGHTS, Part, before_partial
+from lockstep.api.reading.xml_calls import XmlCallParser
 
 
 class Thought(NamedTuple):
@@ -22,7 +24,9 @@ Event: TypeAlias = Thought | str | CallPiece
 def _call_parser(reading: Reading) -> CallParser:
     assert reading.tools
     if (format := FORMATS[reading.tools]).tagged:
-        return TaggedCallParser(reading)
+        return XmlCallParser(reading) if format.xml else TaggedCallParser(reading)
+    if format.braced:
+        return BracedCallParser(reading)
     return ListedCallParser(reading) if format.listed else CallParser(reading)
 
 
@@ -40,7 +44,8 @@ class Structure:
         self._may_open = self._thinking == "may start" or bool(self._thinking and reading.rules > 1)
         self._held = ""  # what may become a tag
         self._calls = self._new_calls()
-        self._ends = [CLOSE]  # the tags that end the reasoning
+        self._thoughts = THOUGHTS[reading.thoughts]
+        self._ends = [self._thoughts.closer]  # the tags that end the reasoning
         if reading.call_ends_thinking and reading.tools:
             self._ends += FORMATS[reading.tools].openers
         # Until a closing tag or the end shows which, an untagged start is read both ways.
@@ -66,19 +71,20 @@ class Structure:
         """What is now certain. With the last piece, `end` is the engine's finish reason."""
         text, self._held = self._held + piece, ""
         if self._may_open:
-            if OPEN.startswith(start := text.lstrip()) and start != OPEN and not end:
+            opener, label, start = self._thoughts.opener, self._thoughts.label, text.lstrip()
+            if (opener + label).startswith(start) and start != opener + label and not end:
                 self._held = text
                 return []
             self._may_open = False
-            if start.startswith(OPEN):
-                self._thinking, text = "started", start.removeprefix(OPEN)
+            if start.startswith(opener):
+                self._thinking, text = "started", start.removeprefix(opener).removeprefix(label)
             elif self._thinking == "may start":
                 self._thinking = None
         return self._reasoning(text, end) if self._thinking else self._content(text, end)
 
     def _reasoning(self, text: str, end: str | None) -> list[Event]:
         thought, closed, rest = min(map(text.partition, self._ends), key=lambda cut: len(cut[0]))
-        rest = rest if closed == CLOSE else closed + rest
+        rest = rest if closed == self._thoughts.closer else closed + rest
         if not (closed or end):
             certain = min(before_partial(text, tag) for tag in self._ends)
             thought, self._held = text[:certain], text[certain:]

@@ -35,7 +35,7 @@ def type_of(value: object) -> str:
     return _TYPES[type(value)]
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
@@ -43,7 +43,7 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-def _as_json(text: str, types: list[str]) -> str:
+def as_json(text: str, types: list[str]) -> str:
     """A value that fits none of its types is passed on, for the caller to judge."""
     written = text.strip(" \t\r\n")
     if types == [QUOTED]:
@@ -53,11 +53,11 @@ def _as_json(text: str, types: list[str]) -> str:
     try:
         found = type_of(json.loads(written, parse_constant=_refuse))
     except (ValueError, RecursionError):
-        return f'"{_escaped(text)}"'
+        return f'"{escaped(text)}"'
     if types and "string" not in types:
         return written
     fits = not types or found in types or (found == "integer" and "number" in types)
-    return written if fits and found != "string" else f'"{_escaped(text)}"'
+    return written if fits and found != "string" else f'"{escaped(text)}"'
 
 
 class TaggedCallParser(CallParser):
@@ -65,6 +65,8 @@ class TaggedCallParser(CallParser):
 
     If the tags go wrong after that, its arguments are left unclosed and the rest is text.
     """
+
+    _value_ends: tuple[str, ...] = (END_VALUE,)
 
     def __init__(self, reading: Reading) -> None:
         self._tools = dict(reading.types)
@@ -109,9 +111,7 @@ class TaggedCallParser(CallParser):
     def _tags(self, character: str) -> None:
         """Reads all of a call but its values."""
         if character == "{" and self._reads_name() and self._held.rstrip() in self._tools:
-            self._depth, self._outside = Depth(), 0
-            self._depth.push(character)
-            self._start(self._held.rstrip(), character, self._arguments)
+            self._start_json(self._held.rstrip())
             return
         self._held += character
         words, bracket, rest = self._held[self._since :].partition("<")
@@ -124,6 +124,11 @@ class TaggedCallParser(CallParser):
             self._read_again_as_text()
         elif tag in self._expected:
             self._take(words.strip(), tag)
+
+    def _start_json(self, name: str) -> None:
+        self._depth, self._outside = Depth(), 0
+        self._depth.push("{")
+        self._start(name, "{", self._arguments)
 
     def _read_again_as_text(self) -> None:
         """The next call's opener may have begun in it."""
@@ -141,15 +146,21 @@ class TaggedCallParser(CallParser):
             self._key = words
             self._expect(VALUE)
         elif tag == VALUE:
-            self._types, self._depth = self._keys.get(self._key, "").split(), Depth()
-            head = f'"{_escaped(self._key)}": ' + '"' * (self._types == ["string"])
-            self._add(f", {head}" if self._in_call else "{" + head, self._in_value)
-            self._in_call = True
+            self._begin_value(self._key, self._in_value)
         else:
-            self._add("}" if self._in_call else "{}", self._between)
-            self._in_call = False
-            for character in tag:  # the closer, or the next call's opener
-                self._read(character)
+            self._end_call(tag)
+
+    def _begin_value(self, key: str, then: Callable[[str], None]) -> None:
+        self._types, self._depth = self._keys.get(key, "").split(), Depth()
+        head = f'"{escaped(key)}": ' + '"' * (self._types == ["string"])
+        self._add(f", {head}" if self._in_call else "{" + head, then)
+        self._in_call = True
+
+    def _end_call(self, tag: str) -> None:
+        self._add("}" if self._in_call else "{}", self._between)
+        self._in_call = False
+        for character in tag:  # a closer, or the next call's opener
+            self._read(character)
 
     def _add(self, arguments: str, then: Callable[[str], None]) -> None:
         if self._in_call:
@@ -163,22 +174,24 @@ class TaggedCallParser(CallParser):
         if self._types == [QUOTED]:
             self._depth.push(character)
         text = self._partial + character
-        certain = len(text) if self._depth.quoted else before_partial(text, END_VALUE)
-        if text == END_VALUE:
+        certain = len(text)
+        for tag in () if self._depth.quoted else self._value_ends:
+            certain = min(certain, before_partial(text, tag))
+        if text in self._value_ends:
             whole, self._value, self._partial = "".join(self._value), [], ""
-            self._write('"' if self._types == ["string"] else _as_json(whole, self._types))
+            self._write('"' if self._types == ["string"] else as_json(whole, self._types))
             self._expect(KEY, self._format.closer, self._format.opener)
             return
         self._partial = text[certain:]
         if self._types == ["string"]:
-            self._write(_escaped(text[:certain]))
+            self._write(escaped(text[:certain]))
         else:
             self._value.append(text[:certain])
 
     def _end(self, end: str) -> None:
         if self._read == self._in_value:
             rest = "".join(self._value) + self._partial * (end == "stop")
-            self._write(_escaped(rest) if self._types == ["string"] else rest)
+            self._write(escaped(rest) if self._types == ["string"] else rest)
             return
         closer = self._format.closer
         if end == "stop" and self._read == self._tags and closer in self._expected:

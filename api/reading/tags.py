@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from lockstep.api.reading.rules import CallFormat, Reading
+from lockstep.api.reading.rules import CallFormat, Reading, ThoughtFormat
 
-OPEN, CLOSE = "<think>", "</think>"
 KEY, END_KEY, VALUE, END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+FUNCTION, END_FUNCTION = "<function=", "</function>"
+PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
+QUOTE = '<|"|>'
 
 
 class Part(Enum):
@@ -14,6 +16,21 @@ class Part(Enum):
     CONTENT = auto()
     CALL = auto()
     UNDECIDED = auto()  # What follows will show.
+
+
+@dataclass(frozen=True)
+class Thoughts:
+    """How a model marks its reasoning."""
+
+    opener: str
+    closer: str
+    label: str = ""  # It may follow the opener, and is no part of the reasoning.
+
+
+THOUGHTS: dict[ThoughtFormat, Thoughts] = {
+    "think": Thoughts("<think>", "</think>"),
+    "gemma4": Thoughts("<|channel>", "<channel|>", "thought\n"),
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +47,8 @@ class Format:
     listed: bool = False  # Calls are one JSON list, which needs no opener at the answer's start.
     tagged: bool = False  # A call is a name, and then keys and values between tags.
     forced_as_written: bool = False  # A required call has this form too, and not `forced`.
+    xml: bool = False  # A tagged call's tags are Qwen's, and the opener may be left out.
+    braced: bool = False  # A call is written call:name{...}, in Gemma's notation or in JSON.
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -48,16 +67,25 @@ FORMATS: dict[CallFormat, Format] = {
         forced_as_written=True,
     ),
     "glm45": Format("<tool_call>", "</tool_call>", tagged=True, forced_as_written=True),
+    "qwen3_coder": Format(
+        "<tool_call>", "</tool_call>", tagged=True, xml=True, forced_as_written=True
+    ),
+    "gemma4": Format("<|tool_call>", "<tool_call|>", braced=True, forced_as_written=True),
     "forced": Format(bare=True),  # what the grammar for a required or named tool allows
 }
 
 
 def tags_of(reading: Reading) -> tuple[str, ...]:
-    tags = [OPEN, CLOSE] if reading.thinking else []
+    thoughts = THOUGHTS[reading.thoughts]
+    tags = [thoughts.opener, thoughts.closer] if reading.thinking else []
     if reading.tools:
         format = FORMATS[reading.tools]
         tags += [*format.openers, format.closer, *["[ARGS]", "[CALL_ID]"] * format.name_first]
-        tags += [KEY, END_KEY, VALUE, END_VALUE] * format.tagged
+        if format.xml:
+            tags += [FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER]
+        elif format.tagged:
+            tags += [KEY, END_KEY, VALUE, END_VALUE]
+        tags += [QUOTE] * format.braced
     return tuple(filter(None, tags))
 
 

@@ -49,6 +49,12 @@ class _ClusterCollector(Collector):
             family = kind(name, help, labels=["model_name"])
             family.add_metric([self._model], value)
             yield family
+        help = "Share of the cache that answers hold, by its kind. A shared page counts for each."
+        family = gauge("lockstep:cache_usage_perc", help, labels=["model_name", "kind"])
+        for name in dict.fromkeys(name for own in replicas for name in own.kv_usage_by_kind):
+            total = sum(own.kv_usage_by_kind.get(name, 0) for own in replicas)
+            family.add_metric([self._model, name], total / len(replicas))
+        yield family
 
 
 @dataclass(slots=True)

@@ -69,6 +69,15 @@ class ReplicaState:
         if group is None:
             return ReplicaStatus(state, None, [], requests, 0, 0.0, self.restarts, *declared)
         running, usage = self.load.running, self.load.pages_used / group.profile.limits.pages
+        shares = self.load.shares(group.profile.limits)
         return ReplicaStatus(
-            state, group.driver, group.ranks, requests, running, usage, self.restarts, *declared
+            state,
+            group.driver,
+            group.ranks,
+            requests,
+            running,
+            usage,
+            self.restarts,
+            *declared,
+            shares,
         )

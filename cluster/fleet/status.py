@@ -36,6 +36,7 @@ class ReplicaStatus(Struct):
     accelerator_type: str | None = None
     tensor_parallel_size: int = 0
     pipeline_parallel_size: int = 1
+    kv_usage_by_kind: dict[str, float] = {}  # if the model has several kinds of cache
 
 
 class Status(Struct):

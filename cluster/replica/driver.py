@@ -80,7 +80,8 @@ class Driver:
         if self._grammars:
             updates = self._grammars.after_step(updates, idle)
         used = scheduler.pool.size - scheduler.pool.available
-        return Report(updates, Load(scheduler.running, used, scheduler.preemptions))
+        load = Load(scheduler.running, used, scheduler.preemptions, scheduler.pages_by_kind())
+        return Report(updates, load)
 
     def _hold(self, holding: Holding) -> Report:
         assert not self._scheduler, "a request would run on two versions of the weights"

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from lockstep.cluster.errors import RankAnswer
 from lockstep.cluster.grammar import Lexicon
+from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Admission, Chunk, Holding, Reply, Request, Update
 
 
@@ -22,6 +23,12 @@ class Load(Struct, array_like=True):
     running: int = 0
     pages_used: int = 0
     preemptions: int = 0
+    pages_by_kind: dict[str, int] = {}
+
+    def shares(self, limits: Limits) -> dict[str, float]:
+        """Of the cache, for each kind."""
+        names = [kind.name for kind in limits.kinds if len(limits.kinds) > 1]
+        return {name: self.pages_by_kind.get(name, 0) / limits.pages for name in names}
 
 
 class Check(Struct):

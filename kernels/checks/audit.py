@@ -311,7 +311,8 @@ class Audited:
         ):
             return self._backend.add_norm(stream, weight, eps, *added, joining)
         own, copy = self._stream(stream), Joining(*map(self._host, joined))
-        wanted = _REFERENCE.add_norm(own, self._host(weight), eps, *map(self._host, added), copy)
+        on_host = self._host(sums), self._host(bias), self._host(post_norm)
+        wanted = _REFERENCE.add_norm(own, self._host(weight), eps, *on_host, copy)
         out = self._backend.add_norm(stream, weight, eps, *added, joining)
         if copy.side is not None:
             self._judge("residual", (self._host(joining.side), copy.side))

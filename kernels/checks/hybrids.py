@@ -32,8 +32,8 @@ def delta_rule(backend: Backend, head: DeltaHead = _HEAD, heads: int = 2) -> Val
         made_up("filters", heads, head.taps, head.channels),
         made_up("norm", head.value_size),
     )
-    weights = DeltaWeights(head, *map(up, (filters, rates, biases, norm + 1)), 1e-6)
-    states, results = States(backend.pool(3, heads * head.state_words), 0, heads), []
+    weights = DeltaWeights(head, up(filters), up(rates), up(biases), up(norm + 1), 1e-6)
+    states, results = States(backend.pool(3, heads * head.state_words), 0, heads), list[Values]()
     for rows, source, writes in ((5, -1, {2: 0, 4: 1}), (2, 0, {1: 2}), (1, 2, {0: 2}), (1, 2, {})):
         slots = np.array([[writes.get(row, -1)] for row in range(rows)], np.int32)
         arrays = [0, rows], range(rows), slots, np.full((rows, 1), source)

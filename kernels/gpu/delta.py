@@ -204,7 +204,7 @@ def _recur(
 
 
 @kernel("positions reads writes rows heads first_cell pages per_page")
-def _finish(
+def _gate_results(
     mixed: tl.tensor,
     prepared: tl.tensor,
     norm: tl.tensor,
@@ -292,7 +292,7 @@ def delta_rule(
         maxnreg=255,
     )
     launch(
-        _finish,
+        _gate_results,
         grid,
         *(mixed, prepared, weights.norm, pool, layout.positions, *tables, out, rows, *cells),
         float(weights.eps),

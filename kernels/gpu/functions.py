@@ -76,13 +76,19 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @inline
+def gelu_argument(x: tl.tensor) -> tl.tensor:
+    """The tanh form of GELU is `x` times the sigmoid of this."""
+    return x * tl.fma(x * x, 0.0713548163, 1.5957691216)
+
+
+@inline
 def activated(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "sigmoid":
         x = sigmoid(x)
     elif KIND == "silu":
         x = tl.div_rn(x, 1.0 + exp(-x))
     else:
-        x = tl.div_rn(x, 1.0 + exp(-(x * tl.fma(x * x, 0.0713548163, 1.5957691216))))
+        x = tl.div_rn(x, 1.0 + exp(-gelu_argument(x)))
     return x
 
 

@@ -9,7 +9,16 @@ from lockstep.kernels import grid
 from lockstep.kernels.gpu.device import Gpu
 from lockstep.kernels.gpu.formats.decoding import add_blocks, field
 from lockstep.kernels.gpu.formats.loading import Weights
-from lockstep.kernels.gpu.functions import ceil_div, exp, inline, kernel, launch, soft_cap, to_bf16
+from lockstep.kernels.gpu.functions import (
+    ceil_div,
+    exp,
+    gelu_argument,
+    inline,
+    kernel,
+    launch,
+    soft_cap,
+    to_bf16,
+)
 from lockstep.kernels.gpu.grids import depth_for, exact_dot
 from lockstep.kernels.gpu.tiles import operand, place, tile_for
 from lockstep.kernels.interface import Activation
@@ -54,7 +63,7 @@ def gated(
     gate, up = tl.split(tl.permute(tl.reshape(both, (eights, 2, 8, both.shape[1])), (0, 2, 3, 1)))
     z = gate
     if ACTIVATION == "gelu_tanh":
-        z *= tl.fma(z * z, 0.0713548163, 1.5957691216)
+        z = gelu_argument(z)
     elif ACTIVATION == "clamp":  # By comparisons, since `tl.minimum` would drop a NaN.
         gate = tl.where(gate > limit, limit, gate)
         up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1.0

@@ -141,7 +141,7 @@ def add_norm(
     joining: Joining,
 ) -> torch.Tensor:
     rows, width = stream.residual.shape
-    out = stream.residual.new_empty((rows, width), dtype=torch.bfloat16)
+    out: torch.Tensor = stream.residual.new_empty((rows, width), dtype=torch.bfloat16)
     grid, sizes = _blocks(rows, width)
     state = stream.residual, stream.flags, stream.checksums
     added = sums, bias, post_norm, joining.side, joining.outer_norm, joining.scale

@@ -16,6 +16,10 @@ class Kind(NamedTuple):
     window: int = 0
     recurrent: bool = False
 
+    @property
+    def name(self) -> str:
+        return "recurrent" if self.recurrent else "window" if self.window else "full"
+
     def first_seen(self, position: int) -> int:
         return max(position - self.window + 1, 0) if self.window else 0
 

@@ -173,6 +173,16 @@ class Pages:
             if pages != held.own:
                 self.pool.release(pages)
 
+    def held_by_kind(self, holders: Iterable[Held]) -> dict[str, int]:
+        """The pages of each kind that these requests hold, counting shared ones for each."""
+        counts = dict.fromkeys((kind.name for kind in self._kinds), 0)
+        for held in holders:
+            if self.state_pages:
+                counts[self._kinds[0].name] += len(held.own)
+            for (kind, _, _), passed in zip(self._paged, held.passed, strict=False):
+                counts[kind.name] += (held.room // self._size - passed) * kind.pages
+        return counts
+
     def release(self, held: Held) -> None:
         """Give back all of it. It must not be used again."""
         for plan in held.in_flight:

@@ -22,6 +22,7 @@ from lockstep.api.text.tokenizer_files import get_tokenizer
 from lockstep.kernels import host
 from lockstep.kernels.cpu import backend as cpu
 from lockstep.workers.model.sharding import Shard
+from lockstep.workers.startup.sizing import footprint
 
 NO_DRAFTS = {"speculative_config": {"num_speculative_tokens": 0}}
 SAMPLING = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1}
@@ -83,6 +84,9 @@ class Bench:
         ranks = options.get("tensor_parallel_size", 1)
         shard = Shard(self.costs.spec, ranks - 1, ranks)
         size = POOL_TOKENS * shard.kv_bytes_per_token(2)  # Arithmetic 1 takes a little less.
+        needs = footprint(self.costs.spec, ranks, 2)
+        if needs.kinds[0].recurrent:  # Each request has a state, and the last is admitted with two.
+            size += (WORKLOADS["W2"].requests + 1) * needs.kinds[0].pages * needs.page_bytes
         return self.lockstep(kv_cache_memory_bytes=size, **options)
 
     def vllm(self, **options: Any) -> PythonEngine:

@@ -85,6 +85,10 @@ class Costs:
         if workload.name == "W1":
             return machine.read_rate / self.read_bytes
         rows, spec = workload.prompt + workload.generated - 1, self.spec
-        attention = 4 * len(spec.layers) * spec.heads * spec.head_dim * rows * (rows + 1) / 2
+        recurrent = sum(layer.mixer == "delta" for layer in spec.layers)
+        attending = len(spec.layers) - recurrent
+        attention = 4 * attending * spec.heads * spec.head_dim * rows * (rows + 1) / 2
+        if spec.delta:  # An element of a state takes seven operations for each token.
+            attention += 7 * recurrent * rows * spec.delta.heads * spec.delta.head.state_words
         flops = rows * self._layer_flops + workload.generated * self._head_flops + attention
         return machine.flops / (workload.requests * flops) * workload.counted

@@ -106,7 +106,9 @@ def pinned(blocks, identities=(IDENTITY, IDENTITY)):
 def test_the_smallest_cache_limits_requests_and_later_groups_must_hold_them(caplog, blocks, least):
     profile, blueprints = pinned(blocks)
     assert profile.limits.pages == blocks[1]
-    assert [(b.setup.least_pages, b.pinned) for b in blueprints] == [(least, IDENTITY)] * 2
+    assert [(-(-b.setup.least_room[0] // 64), b.pinned) for b in blueprints] == [
+        (least, IDENTITY)
+    ] * 2
     warning = "replica 1 (cpu) has the smallest KV cache, so it limits every request to 320 tokens"
     assert caplog.messages == [warning] * (least == 5)
 

@@ -83,7 +83,9 @@ def check(binary, architecture):
     depths, on_cores = {depth for depth, _ in binary.dots()}, binary.constants.get("TENSOR_CORES")
     mmas = re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", binary.code["ptx"])
     assert bool(mmas) == bool(on_cores), binary
-    assert all(re.fullmatch(MMA[architecture], one) for one in mmas), (binary, set(mmas))
+    # A head of 512 takes 16 queries at a time, too few for the newer instructions.
+    mma = MMA[80 if binary.constants.get("QUERIES") == 16 else architecture]
+    assert all(re.fullmatch(mma, one) for one in mmas), (binary, set(mmas))
     if binary.kernel in MATMULS + GROUPED:
         blocks = re.search(r"blocks (\d+) masked 0", binary.constants["FORM"] or "")
         assert depths == {128 // int(blocks[1]) if blocks else 128}, (binary, depths)
@@ -92,10 +94,10 @@ def check(binary, architecture):
         assert binary.stack <= (8 if tight else 0), (binary, binary.stack)
         assert not on_cores or binary.copies_in_flight() >= 2, binary
     elif binary.kernel == ATTENTION:
-        assert depths == {binary.constants["PADDED"], 64}, (binary, depths)
+        assert depths == {min(binary.constants["PADDED"], 256), 64}, (binary, depths)
         assert len(binary.float_sums()) >= 12, binary
     elif binary.kernel == "_add_norm":
-        trees = 1 if "post_norm" in binary.constants else 2
+        trees = sum(name not in binary.constants for name in ("weight", "post_norm", "outer_norm"))
         assert 2 ** len(binary.float_sums()) == binary.constants["PADDED"] ** trees, binary
 
 
@@ -184,6 +186,28 @@ def test_quantised_kernels_compile_to_the_definition_and_fit_the_chip(
     assert not spills, spills
     for binary in found:
         check(binary, architecture)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+@compiled
+def test_the_kernels_of_qwen_3_5_and_gemma_4_compile_and_fit_the_chip(architecture, tmp_path):
+    from lockstep.cluster.doctor.full.steps import hybrids
+    from lockstep.workers.model.families import read_config
+    from tests.gpu.machine_code import binaries, serve
+
+    def work(backend):
+        for config, ranks in hybrids.SHARDS.values():
+            serve(backend, read_config(config)[0], ranks, [STEPS[0], STEPS[-1]])
+
+    fresh_cache(tmp_path)
+    own = {"_convolve", "_recur", "_gate_results", "_gated", "_add_norm", "_rotate_and_cache"}
+    found = binaries(architecture, work, {*own, ATTENTION, "_route"})
+    assert {binary.kernel for binary in found} > own
+    assert {b.constants["SIZE"] for b in found if b.kernel == ATTENTION} == {256, 512}
+    for binary in found:
+        check(binary, architecture)
+        assert binary.kernel == ATTENTION or binary.stack <= 8, (binary, binary.stack)
 
 
 @compiled

@@ -14,7 +14,7 @@ from lockstep.scheduler.drafts import Drafter, Speculation
 from tests.golden import family_jobs, format_jobs, golden
 from tests.gpu.apart import interpreted
 from tests.gpu.ranks import gpu_ranks, quick_start
-from tests.models import FAMILIES, LATER_FAMILIES
+from tests.models import FAMILIES, HYBRID_FAMILIES, LATER_FAMILIES
 from tests.threaded import ThreadedRanks
 from tests.workers.formats.checkpoints import FAMILY_OF, options_of
 
@@ -22,9 +22,11 @@ from tests.workers.formats.checkpoints import FAMILY_OF, options_of
 CASES = [("qwen2", "A100"), ("gemma2", "H100"), ("qwen3", "shuffled")]
 # And both routers, a shared expert, a dense layer, the clamp and sinks.
 CASES += [("glm4_moe", "A100"), ("gpt_oss", "H100")]
+# And a recurrent state, and all of Gemma 4's blocks.
+CASES += [("qwen3_5", "H100"), ("gemma4_small", "A100")]
 FORMATS = ["mxfp4", "awq", "fp8-tensor"]
 if os.environ.get("LOCKSTEP_TEST_ADDERS") == "all":
-    CASES = list(itertools.product(FAMILIES | LATER_FAMILIES, ADDERS))
+    CASES = list(itertools.product(FAMILIES | LATER_FAMILIES | HYBRID_FAMILIES, ADDERS))
     FORMATS = list(FAMILY_OF)
 
 

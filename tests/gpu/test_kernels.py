@@ -385,3 +385,18 @@ def test_offsets_pass_two_to_the_31_elements():
     last = backend.upload(np.int32([len(table) - 1]))
     stream = backend.embed(GpuMatrix(Weights(table, 64), None, len(table)), last, 1.0)
     assert_same_bits(backend.download(stream.residual)[0], bf16.widen(row))
+
+
+@interpreted
+def test_the_kernels_of_qwen_3_5_and_gemma_4():
+    from lockstep.kernels.checks import hybrids
+    from lockstep.kernels.gpu.backend import GpuBackend
+    from lockstep.kernels.gpu.device import Gpu
+    from tests.kernels.test_hybrids import HEADS
+
+    backend, reference = GpuBackend(Gpu(0)), ReferenceBackend()
+    for name, case in hybrids.CASES.items():
+        assert np.array_equal(case(backend), case(reference)), name
+    for head in HEADS:
+        got, wanted = (hybrids.delta_rule(own, head, 1) for own in (backend, reference))
+        assert np.array_equal(got, wanted), head

@@ -118,7 +118,7 @@ def closed(**properties):
 CITY = closed(city={"$ref": "#/$defs/city"}) | {"$defs": {"city": {"enum": ["Oslo", "北 京"]}}}
 TOOLS = {"tools": [tool("weather", CITY), tool("time")]}
 OSLO = '{"city": "Oslo"}'
-PARSERS = ["hermes", "llama3_json", "mistral", "granite", "glm45"]
+PARSERS = ["hermes", "llama3_json", "mistral", "granite", "glm45", "qwen3_coder", "gemma4"]
 
 
 def _tagged(name, arguments):
@@ -127,6 +127,14 @@ def _tagged(name, arguments):
         value = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         text += f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n"
     return text + "</tool_call>"
+
+
+def _xml(name, arguments):
+    text = f"<tool_call>\n<function={name}>\n"
+    for key, value in arguments.items():
+        value = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text += f"<parameter={key}>\n{value}\n</parameter>\n"
+    return text + "</function>\n</tool_call>"
 
 
 def written(parser, *calls):
@@ -139,6 +147,10 @@ def written(parser, *calls):
         return f"<|tool_call|>[{', '.join(each)}]"
     if parser == "glm45":
         return "\n".join(_tagged(name, json.loads(arguments)) for name, arguments in calls)
+    if parser == "qwen3_coder":
+        return "\n".join(_xml(name, json.loads(arguments)) for name, arguments in calls)
+    if parser == "gemma4":  # As under a grammar. Its own notation has tests of its own.
+        return "".join(f"<|tool_call>call:{name}{own}<tool_call|>" for name, own in calls)
     if parser == "mistral":
         return f"[TOOL_CALLS][{', '.join(each)}]"
     return ("\n" if parser == "forced" else "; ").join(each)

@@ -7,6 +7,7 @@ import re
 import jsonschema
 import pytest
 
+from lockstep.api.reading.tags import FORMATS as FORMATS_OF_CALLS
 from tests.server.scripted import (
     CITY,
     OPENED,
@@ -40,6 +41,7 @@ THOUGHT = 'hm, a b\n"c"}\n'
 STOPS = ["\n", " ", "b", ", ", "}", '"', "\n\n", "name", "think", "tool", "é"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|user|>"]
 TAGS += ["<|tool_call|>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+TAGS += ["<function=", "</function>", "<parameter=", "</parameter>", "<|tool_call>", "<tool_call|>"]
 
 
 def check(llm, rng):
@@ -56,9 +58,9 @@ def check(llm, rng):
     if calls:
         beside_calls = choice == "auto" and not fits and parser != "llama3_json"
         content = content if beside_calls and rng.random() < 0.5 else ""
-    form = parser if choice == "auto" or parser in ("granite", "glm45") else "forced"
+    form = parser if choice == "auto" or FORMATS_OF_CALLS[parser].forced_as_written else "forced"
     answer = content + (written(form, *calls) if calls else "")
-    if parser == "glm45":  # Its parser writes the JSON itself.
+    if parser in ("glm45", "qwen3_coder", "gemma4"):  # Their parsers write the JSON themselves.
         calls = [[name, arguments.replace("\n", " ")] for name, arguments in calls]
 
     start = rng.choice(["off", "model", "template", "untagged", "prefill"]) if reasons else "off"

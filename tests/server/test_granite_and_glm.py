@@ -35,7 +35,7 @@ def forcing(schema):
     return {"tools": [tool("f", schema)], "tool_choice": tool("f")}
 
 
-@pytest.mark.parametrize("parser", ["granite", "glm45"])
+@pytest.mark.parametrize("parser", ["granite", "glm45", "qwen3_coder", "gemma4"])
 def test_a_required_or_named_call_is_in_the_models_own_form(reference, parser):
     script, required = written(parser, WEATHER, TIME), TOOLS | {"tool_choice": "required"}
     said = say(reference, script, required | json_format(TEXT), tools=parser)
@@ -91,7 +91,7 @@ def test_what_glms_tags_cannot_enforce_is_written_as_json(reference, schema, scr
     assert said == Said("", "", [["f", json.dumps(arguments)]], "tool_calls")
 
 
-@pytest.mark.parametrize("parser", ["granite", "glm45"])
+@pytest.mark.parametrize("parser", ["granite", "glm45", "qwen3_coder", "gemma4"])
 def test_whatever_a_forced_call_says_fits_its_schema(reference, parser):
     code = TEXT | {"pattern": "^[0-9]{2}$"}
     schema = CITY | closed(**CITY["properties"], code=code, sure={"type": "boolean"})
@@ -141,7 +141,7 @@ def test_a_stop_may_take_glms_closing_tag(reference):
         assert said == Said("", "", [call], "tool_calls")
 
 
-@pytest.mark.parametrize("parser", ["granite", "glm45"])
+@pytest.mark.parametrize("parser", ["granite", "glm45", "qwen3_coder", "gemma4"])
 def test_verify_reads_the_calls_as_the_receipt_says(reference, parser):
     def status():
         return reference.verify(json.loads(json.dumps(response)))[0].status

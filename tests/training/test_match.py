@@ -58,22 +58,31 @@ def plain_logprobs(logits, tokens, temperature):
 def gradient(model, scores):
     model.zero_grad()
     (scores * torch.linspace(-1, 2, scores.numel()).view_as(scores)).sum().backward()
-    return {name: p.grad.flatten().double() for name, p in model.named_parameters()}
+    of_text = [(name, p) for name, p in model.named_parameters() if "vision" not in name]
+    return {name: p.grad.flatten().double() for name, p in of_text}
 
 
 cosine = functools.partial(torch.cosine_similarity, dim=0, eps=0)
 
 
-@pytest.mark.parametrize("family", models.FAMILIES | models.LATER_FAMILIES)
+@pytest.mark.parametrize("family", models.FAMILIES | models.LATER_FAMILIES | models.HYBRID_FAMILIES)
 def test_every_family_has_the_engines_bits_and_transformers_gradient(family_model, family):
     folder = family_model(family)
     made, model, plain = rollouts(folder), training.match(load(folder)), load(folder)
     wanted = gradient(plain, trainers(plain, made, "right", score=plain_logprobs))
+    # That one's logprobs are the furthest from float32's: its random routers often nearly tie.
+    least = 0.995 if family == "qwen3_5_moe" else 0.998
     for form in ("left", "right", "packed"):
+        if form == "packed" and model.lockstep_twin.is_recurrent:
+            with pytest.raises(ValueError, match=r"for qwen3_\w+ with packed sequences"):
+                trainers(model, made, form)
+            with torch.no_grad():
+                assert trainers(model, made, form).tolist() == [own for _, own in made]
+            continue
         scores = trainers(model, made, form)
         assert scores.tolist() == [logprobs for _, logprobs in made]
         got = gradient(model, scores)
-        assert cosine(torch.cat([*got.values()]), torch.cat([*wanted.values()])) > 0.998
+        assert cosine(torch.cat([*got.values()]), torch.cat([*wanted.values()])) > least
         for name, own in got.items():  # A bias on all keys has no gradient but noise.
             assert wanted[name].norm() < 1e-4 or cosine(own, wanted[name]) > 0.97, name
     assert trainers(plain, made, score=plain_logprobs).tolist() != scores.tolist()

@@ -14,7 +14,7 @@ from tests.cluster.test_rank_check import lowest_bit, mismatch_of, spoil
 from tests.golden import family_jobs, golden, smol_jobs
 from tests.threaded import ThreadedRanks
 
-TIGHT = {"budget": 48, "blocks": 10, "speculation": Speculation(prompt_lookup_min=1)}
+TIGHT = {"budget": 48, "pages": 10, "speculation": Speculation(prompt_lookup_min=1)}
 
 
 @pytest.fixture(scope="module")

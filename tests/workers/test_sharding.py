@@ -63,6 +63,6 @@ def test_a_model_that_does_not_fit_says_so_with_the_plans_numbers():
     with pytest.raises(
         DoesNotFitError, match=r"6\.7 GiB of weights.* 64\.0 KiB each.* 4\.0 GiB free"
     ):
-        cache_pages(needs, 64, 4 << 30, None, 0.5, 1)
-    assert cache_pages(needs, 64, 8 << 30, 1 << 30, 0.5, 1) == 256
-    assert 120 < cache_pages(needs, 64, 8 << 30, None, 0.5, 1) < 130
+        cache_pages(needs, 4 << 30, None, 0.5)
+    assert cache_pages(needs, 8 << 30, 1 << 30, 0.5) == 256
+    assert 120 < cache_pages(needs, 8 << 30, None, 0.5) < 130

@@ -68,7 +68,9 @@ def _tensor(spec: ModelSpec, name: str, shape: tuple[int, ...]) -> Stored:
     if len(shape) != 2:
         centre = 1 - spec.norm_offset if "norm" in name else 0
         centre = 1 if name.endswith(("scale", "scalar", "linear_attn.norm.weight")) else centre
-        return bf16.narrow(made_up(name, *shape) + np.float32(centre))
+        sharp = spec.value_norm and name.endswith(("q_norm.weight", "k_norm.weight"))
+        scale = np.float32(spec.head_dim**-0.25 if sharp else 1)  # Gemma 4 has no other scale.
+        return bf16.narrow((made_up(name, *shape) + np.float32(centre)) * scale)
     rows, inputs = shape
     scale = np.float32(math.sqrt(12) * _deviation(spec, name, inputs))
     values = bf16.narrow(made_up(name, rows * _SHIFT + inputs) * scale)

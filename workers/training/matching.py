@@ -84,6 +84,12 @@ def _forward(model: Any, given: dict[str, Any]) -> Any:
     learns = torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters())
     more = any(given.get(name, getattr(model.config, name, False)) for name in _OTHER_OUTPUTS)
     if learns or more:
+        if model.lockstep_twin.is_recurrent and (sequences.packed or sequences.has_gaps):
+            raise ValueError(
+                f"match cannot give a gradient for {model.config.model_type} with packed sequences "
+                "or padding within one: its recurrent layers would carry their state across. Pad "
+                "on the left or the right"
+            )
         given |= sequences.for_transformers(ids.device) | {"use_cache": False, "return_dict": True}
         output = model.unmatched_forward(**given)
         fields = {**output, "logits": _instead(output.logits, exact)}

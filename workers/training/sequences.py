@@ -20,6 +20,11 @@ class Sequences:
     def starts(self) -> NDArray[np.int32]:
         return np.append(np.flatnonzero(self.positions == 0), len(self.positions)).astype(np.int32)
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether padding lies between the tokens of a row."""
+        return bool((np.diff(self.real, prepend=False, append=False).sum(1) > 2).any())
+
     def layout(self, block_size: int) -> tuple[Layout, int]:
         """With the number of blocks that it takes."""
         starts = self.starts

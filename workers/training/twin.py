@@ -68,6 +68,10 @@ class Twin:
         """A copy of the model loads a twin of its own."""
         return Twin, (self._quantization,)
 
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self._decoder and self._decoder.spec.delta)
+
     def _spec(self, model: Any) -> tuple[ModelSpec, int]:
         config = model.config.to_dict()
         if config.get("quantization_config"):

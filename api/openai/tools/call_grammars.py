@@ -17,7 +17,7 @@ from lockstep.api.openai.tools.rules import (
 )
 from lockstep.api.openai.tools.tagged import tagged_calls
 from lockstep.api.reading.rules import ArgumentTypes, Thinking
-from lockstep.api.reading.tags import CLOSE, OPEN, Format
+from lockstep.api.reading.tags import Format, Thoughts
 from lockstep.api.request.structured import grammar_of, lark_of
 from lockstep.scheduler.constraint import StructuredOutputsParams
 
@@ -73,6 +73,15 @@ def _after_opener(
     if format.listed:
         items = listed("call", '"," SPACE?')
         return [f'calls: SPACE? "[" SPACE? {items} SPACE? "]"', _SPACE, *_call_rules(signatures)]
+    if format.braced:
+        return [
+            "calls: " + listed(f"call {tag(format.closer, engine)}", opener),
+            any_of("call", len(signatures)),
+            *(
+                f"call_{i}: {literal('call:' + s.name)} args_{i}\nargs_{i}: {lark_of(s.arguments)}"
+                for i, s in enumerate(signatures)
+            ),
+        ]
     if format.name_first:
         between = tag("[ARGS]", engine)
         return [
@@ -104,10 +113,10 @@ def call_rules(
         compact = bool(content and content.disable_any_whitespace)
         return _after_opener(signatures, format, several, compact, engine), ()
     try:
-        calls = tagged_calls(signatures, several, engine)
+        calls = tagged_calls(signatures, format, several, engine)
         engine.preparer.grammars.check(grammar_of(grammar("start: calls", *calls.rules)))
     except ValueError:  # A usable schema may have an optional property that nothing fits.
-        return tagged_calls(signatures, several, engine, as_objects=True)
+        return tagged_calls(signatures, format, several, engine, as_objects=True)
     return calls
 
 
@@ -140,13 +149,17 @@ def optional_calls(
 
 
 def after_reasoning(
-    wanted: StructuredOutputsParams, thinking: Thinking, engine: LLMEngine, on_new_line: bool
+    wanted: StructuredOutputsParams,
+    thinking: Thinking,
+    tags: Thoughts,
+    engine: LLMEngine,
+    on_new_line: bool,
 ) -> StructuredOutputsParams:
     """Leaves the reasoning free, and constrains what follows it. GLM opens it `on_new_line`."""
-    thought = f"thought[lazy]: /(?s:.*)/ {literal(CLOSE)}"
-    if closer := marker(CLOSE, engine):
+    thought = f"thought[lazy]: /(?s:.*)/ {literal(tags.closer)}"
+    if closer := marker(tags.closer, engine):
         thought = f"thought: /(?s:.*)/ {closer}"
-    opener = '"\\n"? ' * on_new_line + tag(OPEN, engine)
+    opener = '"\\n"? ' * on_new_line + tag(tags.opener, engine)
     first = "thought gap" if thinking == "started" else f"({opener} thought gap)?"
     gap = f"gap: /\\n{{0,{GAP}}}/"
     return grammar(f"start: {first} answer", thought, gap, f"answer: {lark_of(wanted)}")

@@ -23,7 +23,9 @@ def start_rehearsal() -> None:
 def _one_block_of_each_kind(checkpoint: Tensors, shard: Shard, backend: Backend) -> Weights:
     """The others would launch the same binaries."""
     weights = load_weights(checkpoint, shard, backend)
-    return replace(weights, blocks=list({type(b): b for b in weights.blocks}.values()))
+    pairs = zip(shard.blocks, weights.blocks, strict=True)
+    kinds = {(type(own), own.spec.head_dim, own.spec.kv_heads): block for (_, own), block in pairs}
+    return replace(weights, blocks=list(kinds.values()))
 
 
 def start_dry_run(chip: dry_run.Chip) -> None:

@@ -29,7 +29,7 @@ def _entry(rng, device, count):
     width = rng.choice([1, 2, 2, 3, 4] if stages == 1 else [1, 2, 2])
     size = stages * width
     limits = Limits(
-        blocks=rng.choice([12, 200, 200]),
+        pages=rng.choice([12, 200, 200]),
         block_size=rng.choice([2, 4]),
         max_requests=rng.choice([2, 4, 8]),
         token_budget=rng.choice([6, 64, 64]),

@@ -79,7 +79,7 @@ def test_configs_of_transformers_4_and_5_mean_the_same(old):
         ("llama4", "interleave_moe_layer_step"),
         ("llama4_text", "interleave_moe_layer_step"),
         ("phimoe", "input_jitter_noise"),
-        ("qwen3_next", "linear_num_value_heads"),
+        ("olmo_hybrid", "linear_num_value_heads"),
     ],
 )
 def test_other_mixtures_are_refused_by_their_field(kind, field):
@@ -210,4 +210,4 @@ def test_the_example_fits_gpus_of_80_gb(folder_of):
     model = find_model(args := EngineArgs.from_config(path, model=folder_of(QWEN_235B)))
     needs = model.footprints(2, args)[args.tensor_parallel_size - 1]
     allowed = int(80e9 * args.gpu_memory_utilization)
-    assert 64 * cache_pages(needs, 64, allowed, None, 1, 1, 4 << 30) > 8 * args.max_model_len
+    assert 64 * cache_pages(needs, allowed, None, 1, working=4 << 30) > 8 * args.max_model_len

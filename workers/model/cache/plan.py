@@ -34,7 +34,7 @@ def _members(spec: ModelSpec, rank: int, ranks: int, max_length: int) -> list[li
         own = spec.of_layer(layer)
         cells = KINDS[layer.mixer](own, rank, ranks).cells(layer)
         if not isinstance(cells, KeysAndValues):
-            return cells and ((0,), cells)
+            return ((0,), cells) if cells else None
         window = cells.window if cells.window < max_length else 0
         return (window or float("inf"), own.head_dim, own.kv_heads), replace(cells, window=window)
 

@@ -10,6 +10,7 @@ from lockstep.cluster.doctor.full.steps import (
     families,
     formats,
     grids,
+    hybrids,
     main_job,
     sanitizer,
     shards,
@@ -23,6 +24,7 @@ STEPS: dict[str, list[Case]] = {
     "binaries": [
         *(Case(name, partial(binaries.serve, name)) for name in binaries.SHARDS),
         *(Case(name, partial(experts.serve, name)) for name in experts.SHARDS),
+        *(Case(name, partial(hybrids.serve, name)) for name in hybrids.SHARDS),
         *(Case(name_of(form), partial(formats.serve, form)) for form in FORMATS),
         Case("the sampler", binaries.sample),
     ],
@@ -45,7 +47,7 @@ STEPS: dict[str, list[Case]] = {
     "grids": [
         Case("worst cases", grids.exact),
         Case("off the grid", grids.control),
-        Case("experts, sinks and wide norms", experts.known_answers),
+        Case("kernels that only some models use", experts.known_answers),
     ],
     "fallback": [Case("the float32 fallback", fallback.run)],
     "speed": [

@@ -65,10 +65,9 @@ class _OneOfMany:
 def one_layer(
     backend: Backend, spec: ModelSpec, ranks: int, whole_experts: bool = False
 ) -> Decoder:
-    """The last rank's part of it."""
-    shard = Shard(
-        spec := replace(spec, layers=spec.layers[:1]), ranks - 1, ranks, None, whole_experts
-    )
+    """The last rank's part of it. A model that mixes kinds of layer keeps one of each."""
+    layers = tuple(dict.fromkeys(spec.layers)) if spec.has_mixed_cells else spec.layers[:1]
+    shard = Shard(spec := replace(spec, layers=layers), ranks - 1, ranks, None, whole_experts)
     weights = load_weights(MadeUpWeights(spec), shard, backend)
     return Decoder(shard, weights, backend, _OneOfMany(ranks), _LONGEST)
 

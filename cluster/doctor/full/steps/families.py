@@ -6,6 +6,7 @@ from typing import Any
 from lockstep.cluster.doctor.cpu import cpu_worker
 from lockstep.cluster.doctor.full.case import Context, Result
 from lockstep.cluster.doctor.full.rehearsal import later_start
+from lockstep.cluster.doctor.full.steps import hybrids
 from lockstep.cluster.doctor.full.steps.answers import (
     KV_CACHE_BYTES,
     Answers,
@@ -40,6 +41,20 @@ _GRANITE = {
 def _experts(field: str, count: int, chosen: int) -> dict[str, int]:
     return {field: count, "num_experts_per_tok": chosen}
 
+
+_DELTA = _GEMMA | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_DELTA_MOE = _DELTA | _experts("num_experts", 32, 4)
+_DELTA_MOE |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+_GEMMA_4: dict[str, Any] = {
+    "model_type": "gemma4_text",
+    **_GEMMA | _WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+}
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "Llama 3.2": {
@@ -119,6 +134,17 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "intermediate_size": 320,
         "swiglu_limit": 1.5,
     },
+    "Qwen 3.5": {"model_type": "qwen3_5_text", **_DELTA},
+    "Qwen3.5-MoE": {"model_type": "qwen3_5_moe_text", **_DELTA_MOE},
+    "Qwen3-Next": {"model_type": "qwen3_next", **_DELTA_MOE},
+    "Gemma 4": _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "Gemma 4 Unified": _GEMMA_4 | {"model_type": "gemma4_unified_text"},
+    "Gemma 4 with experts": _GEMMA_4
+    | {"enable_moe_block": True, "num_experts": 32, "top_k_experts": 4}
+    | {"moe_intermediate_size": 192},
+    "Gemma 4 with per-layer embeddings": _GEMMA_4
+    | {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
 }
 
 QUANTISED = {"int4": "Granite-MoE", "int8": "Llama 3.2", "fp8": "Qwen 3"}
@@ -129,11 +155,15 @@ def config_of(name: str, context: Context) -> dict[str, Any]:
     config = shape(4000, 512, 1408, 2, 8, 2, 128) | CONFIGS[name]
     if context.mode == "rehearsal":
         small = shape(100, 32, 64, 2, 2, 1, 16)
-        del small["max_position_embeddings"]
+        del small["max_position_embeddings"], small["num_hidden_layers"]
         shrunk = {"sliding_window": 10, "query_pre_attn_scalar": 9, "num_experts_per_tok": 2}
         shrunk |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4)
         shrunk |= dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 16)
         config |= small | {field: value for field, value in shrunk.items() if field in config}
+        if config["model_type"].startswith(("gemma4", "qwen3_5", "qwen3_next")):
+            config = hybrids.shrunk(config)
+    if config.get("hidden_size_per_layer_input"):
+        config["vocab_size_per_layer_input"] = config["vocab_size"]
     return config
 
 

@@ -59,7 +59,7 @@ def _save_by_transformers(config: dict[str, Any], spec: ModelSpec, folder: Path)
 
 def write_model(context: Context, config: dict[str, Any]) -> tuple[ModelSource, ModelSpec]:
     folder, spec = Path(tempfile.mkdtemp(dir=context.folder)), read_config(config)[0]
-    if spec.mixture and context.mode != "dry":
+    if (spec.mixture or spec.layer_embedding_size) and context.mode != "dry":
         _save_by_transformers(config, spec, folder)
         return ModelSource(str(folder), is_folder=True), spec
     (folder / "config.json").write_text(json.dumps(config))
