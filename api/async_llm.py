@@ -62,7 +62,8 @@ class AsyncLLM(AsyncControls):
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs until one is finished. Closing or cancelling it aborts the request."""
-        refuse_lacking(lora_request=lora_request, priority=priority)
+        refuse_lacking(lora_request=lora_request)
+        priority = self.engine.checked_priority(priority)
         request_id = plain.request_id(request_id)
         # Copies, made before the first wait, since the caller may change its own for the next call.
         request = await asyncio.to_thread(
@@ -73,6 +74,7 @@ class AsyncLLM(AsyncControls):
             else sampling_params,
             plain.data("tokenization_kwargs", tokenization_kwargs),
         )
+        request.priority = priority
         with self.submit(OutputQueue({request_id: request})) as queue:
             while not queue.ended:
                 for output in await queue.take():

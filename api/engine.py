@@ -21,6 +21,7 @@ from lockstep.api.controls.transfer import Transfer
 from lockstep.api.identity import Identities
 from lockstep.api.outputs import Origin, RequestOutput
 from lockstep.api.request.answer import Answer, Sample
+from lockstep.api.request.audits import Auditor
 from lockstep.api.request.backlog import Backlog
 from lockstep.api.request.inputs import Prepared, Preparer, PromptType
 from lockstep.api.request.prompt_uses import PromptUses
@@ -35,7 +36,7 @@ from lockstep.cluster.replica.blueprint import Profile
 from lockstep.cluster.start import deploy
 from lockstep.cluster.weights.updates import Staging, most_bytes
 from lockstep.scheduler import plain
-from lockstep.scheduler.messages import Request, Update
+from lockstep.scheduler.messages import LOWEST_PRIORITY, Request, Update
 from lockstep.scheduler.sampling_params import SamplingParams
 from lockstep.scheduler.seeds import Seeds
 
@@ -110,6 +111,8 @@ class LLMEngine(Controls):
         self._seeds, self._ids = Seeds(args.seed, PromptUses().count), itertools.count()
         self._positions = profile.limits.positions
         self._backlog = Backlog(requests_per_step(args))
+        places = max(requests_per_step(args) // 16, 1)
+        self.auditor = Auditor(args.audit_fraction, self._deployment, self._ids, places)
         self._answers: dict[str, Answer] = {}
         self._samples: dict[int, tuple[Answer, Sample]] = {}
         self._not_begun: dict[str, list[Request]] = {}  # while `operations` admits none
@@ -137,10 +140,20 @@ class LLMEngine(Controls):
         priority: int = 0,
     ) -> str:
         """A bad request raises a `ValueError` and leaves the engine as it was."""
-        refuse_lacking(lora_request=lora_request, priority=priority)
+        refuse_lacking(lora_request=lora_request)
         name: str = plain.request_id(request_id)
-        self.add_prepared(name, self.prepare(prompt, params, tokenization_kwargs))
+        request = self.prepare(prompt, params, tokenization_kwargs)
+        request.priority = self.checked_priority(priority)
+        self.add_prepared(name, request)
         return name
+
+    def checked_priority(self, priority: object) -> int:
+        number = plain.integer("priority", plain.unboxed(priority) or 0, -LOWEST_PRIORITY)
+        if number and self.args.scheduling_policy != "priority":
+            raise ValueError(
+                'Lockstep does not support priority without scheduling_policy="priority"'
+            )
+        return min(number, LOWEST_PRIORITY - 1)
 
     def add_prepared(self, request_id: str, request: Prepared, group: int = 0) -> None:
         """Groups take turns. Within one, requests start in the order that they were added."""
@@ -176,6 +189,7 @@ class LLMEngine(Controls):
                     request.cache_salt,
                     claim=request.claim,
                     group=group,
+                    priority=request.priority,
                 )
             )
             sampling = replace(sampling, prompt_logprobs=None)  # Only the first need score it.
@@ -227,6 +241,7 @@ class LLMEngine(Controls):
         self._submit_due()
         for update in self._deployment.poll(timeout):
             if update.request not in self._samples:
+                self.auditor.take(update)
                 continue
             answer, sample = self._samples[update.request]
             if update.finish_reason == "length":
@@ -236,6 +251,7 @@ class LLMEngine(Controls):
             if sample.finish_reason:
                 del self._samples[sample.id]
                 self._withdraw(sample)  # The driver knows nothing of stop strings.
+                self.auditor.offer(answer, sample)
                 if answer.finished:
                     del self._answers[answer.name]
         self._submit_due()
@@ -245,6 +261,13 @@ class LLMEngine(Controls):
     def _submit_due(self) -> None:
         for request, name in self._backlog.due():
             self._router.submit(request, name)
+        if self.auditor and self.operations.admits:
+            self.auditor.submit_due()
+
+    def finish_audits(self) -> None:
+        """Audits advance only while the engine is stepped, so call this before leaving it idle."""
+        while self.auditor and self.operations.admits:
+            self._unread += self._poll(None)
 
     def _withdraw(self, sample: Sample) -> None:
         self._backlog.remove(sample.id)

@@ -92,7 +92,7 @@ class LLM(Controls):
         A bad prompt costs only itself: its result has an `error`. With `on_error="raise"`, a
         `FailedRequestsError` that carries all the results is raised once the rest are answered.
         """
-        refuse_lacking(lora_request=lora_request, priority=priority)
+        refuse_lacking(lora_request=lora_request)
         if prompts is None and prompt_token_ids is None:
             raise ValueError("give prompts or prompt_token_ids")
 
@@ -100,7 +100,7 @@ class LLM(Controls):
             return self.llm_engine.prepare(prompt, params, tokenization_kwargs)
 
         batch = _as_batch(prompts if prompt_token_ids is None else prompt_token_ids)
-        return self._run(batch, prepare, sampling_params, use_tqdm, on_error)
+        return self._run(batch, prepare, sampling_params, use_tqdm, on_error, priority)
 
     def chat(
         self,
@@ -120,7 +120,7 @@ class LLM(Controls):
         on_error: OnError = "return",
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or a list of them."""
-        refuse_lacking(lora_request=lora_request, priority=priority)
+        refuse_lacking(lora_request=lora_request)
         if chat_template_content_format not in CONTENT_FORMATS:
             raise ValueError(
                 f"chat_template_content_format must be one of {', '.join(CONTENT_FORMATS)}, "
@@ -145,7 +145,7 @@ class LLM(Controls):
             )
             request = engine.prepare(text, params, options)
             if continue_final_message and (wanted := request.params.structured_outputs):
-                _, prefill = end_of_prompt(text, text_of(conversation[-1].get("content")), False)
+                _, prefill = end_of_prompt(text, text_of(conversation[-1].get("content")), None)
                 if prefill and (rest := continuing(wanted, prefill, engine.preparer.grammars)):
                     request.params.structured_outputs = rest
                     request = engine.prepare(text, request.params, options)
@@ -155,7 +155,7 @@ class LLM(Controls):
         messages = _as_batch(messages) if not isinstance(messages, str | Mapping) else messages
         many = not messages or any(isinstance(item, list | tuple) for item in messages)
         batch = list(messages) if many else [messages]
-        return self._run(batch, prepare, sampling_params, use_tqdm, on_error)
+        return self._run(batch, prepare, sampling_params, use_tqdm, on_error, priority)
 
     def _run(
         self,
@@ -164,6 +164,7 @@ class LLM(Controls):
         params: _Params,
         use_tqdm: _Progress,
         on_error: OnError,
+        priority: object,
     ) -> list[RequestOutput]:
         if on_error not in ("return", "raise"):
             raise ValueError(f'on_error must be "return" or "raise", not {on_error!r}')
@@ -171,12 +172,13 @@ class LLM(Controls):
         each = list(params) if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise ValueError(f"there are {len(batch)} prompts and {len(each)} sampling parameters")
+        priorities = self._priorities(priority, len(batch))
 
         results: dict[str, RequestOutput | None] = {}
         with self._lock:
             self._refuse_if_asleep()
             try:
-                for prompt, own in zip(batch, each, strict=True):
+                for prompt, own, rank in zip(batch, each, priorities, strict=True):
                     results[name := next(self._names)] = None
                     try:
                         request = prepare(prompt, own)
@@ -184,8 +186,10 @@ class LLM(Controls):
                         results[name] = self._refusal(name, prompt, str(error))
                         continue
                     request.params.output_kind = RequestOutputKind.FINAL_ONLY
+                    request.priority = rank
                     self.llm_engine.add_prepared(name, request)
                 self._finish(results, use_tqdm)
+                self.llm_engine.finish_audits()
             except BaseException:
                 self.llm_engine.abort_request(results)
                 raise
@@ -196,6 +200,15 @@ class LLM(Controls):
         if on_error == "raise" and any(result.error for result in ordered):
             raise FailedRequestsError(ordered)
         return ordered
+
+    def _priorities(self, given: object, prompts: int) -> list[int]:
+        each = (
+            given if isinstance(given := plain.unboxed(given), list | tuple) else [given] * prompts
+        )
+        numbers = list(map(self.llm_engine.checked_priority, each))
+        if any(numbers) and len(numbers) != prompts:
+            raise ValueError(f"there are {prompts} prompts and {len(numbers)} priorities")
+        return numbers if any(numbers) else [0] * prompts
 
     def _finish(self, results: dict[str, RequestOutput | None], use_tqdm: _Progress) -> None:
         left = sum(result is None for result in results.values())
@@ -223,18 +236,20 @@ class LLM(Controls):
             error=error,
         )
 
-    def verify(self, saved: object) -> "list[Verdict]":
+    def verify(self, saved: object, input: str | PathLike[str] | None = None) -> "list[Verdict]":
         """A verdict for each answer, in order, by one prefill each.
 
         `saved` is a receipt, a response, a row of a batch's output or a `RequestOutput`; a list of
         them; or the path or URL of a file of them. For answers in the other arithmetic, a second
-        engine runs beside this one until they are checked.
+        engine runs beside this one until they are checked. With a batch job's `input`, each answer
+        must also be to its own row, and each row must have one.
         """
-        from lockstep.api.verify import verify
+        from lockstep.api.verify import JobInput, verify
 
+        job = None if input is None else JobInput(input, self.llm_engine.args.seed)
         with self._lock:
             self._refuse_if_asleep()
-            return list(verify(saved, self.llm_engine.args, self.llm_engine))
+            return list(verify(saved, self.llm_engine.args, self.llm_engine, job))
 
     def get_tokenizer(self) -> Any:
         return self.llm_engine.tokenizer

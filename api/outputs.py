@@ -34,6 +34,8 @@ class CompletionOutput:
     seed: int | None = None  # a lone request with this seed gives this output
     token_logprobs: list[float] = field(default_factory=list)  # each token's, asked for or not
     lora_request: None = None
+    # From the start of the first step that it was in, to its first token.
+    prefill_seconds: float = field(default=0.0, repr=False, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

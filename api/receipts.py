@@ -8,6 +8,7 @@ import hashlib
 import math
 import struct
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 VERSION_KEY = "lockstep_receipt"
 VERSION = 3
-"""The latest. A receipt with raw logprobs needs nothing of it, and is written in version 2."""
+"""The latest. An answer with raw logprobs needs nothing of it, and gets version 2."""
 
 _Token = Annotated[int, Meta(ge=0, lt=1 << 31)]
 _Tokens = Annotated[list[_Token], Meta(min_length=1)]
@@ -101,6 +102,8 @@ class Receipt(Struct, forbid_unknown_fields=True, kw_only=True):
     finish_reason: Literal["stop", "length"]
     logprob_digest: str
     logprob_marks: Annotated[str, Meta(pattern=r"^[0-9a-f]*$")]
+    scores_prompt: bool | UnsetType = UNSET
+    """From version 3 on. There is no answer, and the digest and the marks are the prompt's."""
 
 
 def logprob_digest(seed: int, logprobs: Sequence[float]) -> str:
@@ -179,6 +182,22 @@ def write_receipt(
     return plain
 
 
+def prompt_scores(prompt: Sequence[int], tables: Sequence[Any]) -> list[float]:
+    """The logprob of each token but the first."""
+    return [tables[at][prompt[at]].logprob for at in range(1, len(prompt))]
+
+
+def write_scoring_receipt(
+    fingerprint: str, origin: "Origin", prompt: Sequence[int], seed: int, scores: list[float]
+) -> dict[str, Any]:
+    """For a request that only scores its prompt."""
+    output: Any = SimpleNamespace(
+        seed=seed, token_ids=[], text="", finish_reason="length", token_logprobs=scores
+    )
+    receipt = write_receipt(fingerprint, origin, prompt, output)
+    return receipt | {VERSION_KEY: 3, "scores_prompt": True}
+
+
 _LEFT_OUT = list(msgspec.structs.asdict(SamplingRecord(0, 0, 0, [])).items())[4:]
 """The fields that have a default, each with it."""
 
@@ -207,6 +226,10 @@ def read_receipt(value: object) -> Receipt:
         raise ReceiptError(f"the receipt is malformed: version 1 has no {later[0]}")
     if receipt.version == 2 and "logprobs_mode" in given:
         raise ReceiptError("the receipt is malformed: version 2 has no logprobs_mode")
+    if receipt.scores_prompt is not UNSET and receipt.version < 3:
+        raise ReceiptError(
+            f"the receipt is malformed: version {receipt.version} has no scores_prompt"
+        )
     if receipt.version > 1 and receipt.identity is UNSET:
         raise ReceiptError("the receipt is malformed: it has no identity")
     if int(receipt.sampling.seed) >> 64:

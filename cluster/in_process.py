@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from importlib.metadata import version
 
 from lockstep.cluster.devices import Device, own_gpu
@@ -119,9 +120,8 @@ class InProcess(Deployment):
             tensor_parallel_size=1,
             kv_usage_by_kind=load.shares(self.profile.limits),
         )
-        return Status(
-            self.blueprint.settings.model, 1, [replica], self.router.queued, load.preemptions, 0
-        )
+        model, queued = self.blueprint.settings.model, self.router.queued
+        return Status(model, 1, [replica], queued, load.preemptions, 0, audits=copy(self.audits))
 
     def _close(self) -> None:
         if thresholds := vars(self).pop("_thresholds", None):

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from lockstep.cluster.arithmetic import choose_arithmetic
 from lockstep.cluster.devices import Device
 from lockstep.cluster.errors import ClusterError
+from lockstep.cluster.fleet.events import Audited
 from lockstep.cluster.fleet.router import Router
-from lockstep.cluster.fleet.status import Status
+from lockstep.cluster.fleet.status import AuditCounts, Status
 from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.model import Model
 from lockstep.cluster.replica.blueprint import Blueprint, Profile
@@ -59,6 +60,7 @@ class Deployment(ABC):
         """Each replica's."""
         self.error: Exception | None = None
         """Why it can no longer serve."""
+        self.audits = AuditCounts()
         self._version: StagedVersion | None = None
 
     @property
@@ -108,6 +110,9 @@ class Deployment(ABC):
         holding = self.router.holding
         self.router.hold(Holding(holding.number + 1, holding.staged, asleep))
         self.flush()
+
+    def investigate(self, mismatch: Audited) -> None:  # noqa: B027
+        """Look for the host that is at fault, if there is a choice of hosts."""
 
     def _offer(self, version: StagedVersion) -> Staged:
         """Puts the weights within the ranks' reach."""

@@ -8,8 +8,15 @@ from msgspec.structs import replace
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.kinds import kinds_of
 from lockstep.cluster.settings import Settings
-from lockstep.workers.loading.identity import Identity, cache_folder, config_digest, grammar_engine
+from lockstep.workers.loading.identity import (
+    Identity,
+    cache_folder,
+    config_digest,
+    digests_as_resaved,
+    grammar_engine,
+)
 from lockstep.workers.loading.source import ModelSource, read_bytes, read_json
+from lockstep.workers.loading.versions import open_version
 from lockstep.workers.model.families import read_config
 from lockstep.workers.model.overrides import overridden, replaced
 from lockstep.workers.model.quantisation import AT_LOAD, with_setting
@@ -50,6 +57,14 @@ class Model:
             for name in names
             for tied in (spec.tied_embeddings, False)  # A stored head may overrule the config.
         }
+
+    def digests_in_any_type(self) -> frozenset[str]:
+        """It reads all of the weights."""
+        try:
+            version = open_version(self.source, self.spec, 1, None, None)
+        except ModelError:  # This host need not have them.
+            return frozenset()
+        return frozenset([version.digest(), *digests_as_resaved(version.tensors)])
 
     def footprints(self, arithmetic: int, kind: Settings | None = None) -> list[Footprint]:
         """At each tensor-parallel size, the most that a rank of any of the kind's stages has."""

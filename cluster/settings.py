@@ -206,3 +206,13 @@ class Settings:
     weight_transfer_timeout: Positive = setting(
         300.0, "Seconds for which a trainer that sends weights through NCCL may be silent."
     )
+    scheduling_policy: Literal["fcfs", "priority"] = setting(
+        "fcfs",
+        "With priority, requests with a lower priority number go first. It changes no bit.",
+        unset="0 False",
+    )
+    audit_fraction: Annotated[float, Meta(ge=0, le=1)] = setting(
+        0.0,
+        "The share of finished answers that are computed again, on another replica if there is "
+        "one, to find faults that all ranks share.",
+    )

@@ -60,6 +60,13 @@ class Request(Struct, omit_defaults=True, gc=False):
     # In a message, these stand for what the request before it has. See sharing.py.
     same_prompt: bool = False
     same_lists: bool = False
+    priority: int = 0  # Lower numbers go first.
+
+
+AUDITS = -1
+"""The group of the requests that check answers. It takes only a small share of a step."""
+
+LOWEST_PRIORITY = (1 << 63) - 1
 
 
 class Score(Struct, array_like=True, gc=False):
@@ -85,6 +92,8 @@ class Update(Struct, omit_defaults=True, gc=False):
     complete: list[bytes] = []
     """With a grammar and `engine_stops`, an entry for each score. It says whether the grammar
     allows the text to end before each of the token's bytes, and after the last."""
+    prefill_seconds: float = 0.0  # with its first token: the time since its first step began
+    source: tuple[int, str] | None = None  # for audits: its replica, and that one's group of ranks
 
 
 class Admission(Struct, array_like=True):

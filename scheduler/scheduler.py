@@ -1,10 +1,10 @@
 """Decides what runs in each step.
 
 There are no phases: a step hands one budget of tokens to requests that know more tokens than they
-have computed. Running requests are served in the order that they started, and the youngest is
-preempted first, so the oldest always advances. Groups take turns to start theirs, and while there
-are several, none takes more than its share of a step. A request whose next block an older one
-is computing keeps its place, and waits to share that block.
+have computed. Running requests are served in the order that they started, and the last is
+preempted first, so the oldest always advances. Priorities reorder all but that one. Groups take
+turns to start theirs, and while there are several, none takes more than its share of a step. A
+request whose prefix another is computing keeps its place, and waits to share it.
 
 Several steps may be in flight, and they end in order. So a page can be given out again while a
 step in flight still writes to it: every rank runs that step first.
@@ -19,7 +19,7 @@ from lockstep.scheduler.constraint import Constraint
 from lockstep.scheduler.drafts import SPARE_ROWS
 from lockstep.scheduler.groups import Group, Groups
 from lockstep.scheduler.limits import Limits
-from lockstep.scheduler.messages import Admission, Chunk, Outcome, Request, Step, Update
+from lockstep.scheduler.messages import AUDITS, Admission, Chunk, Outcome, Request, Step, Update
 from lockstep.scheduler.request_state import RequestState
 from lockstep.scheduler.sharing import SiblingFinder
 
@@ -42,6 +42,7 @@ class Scheduler:
         self._steps = self._in_flight = 0
         self._ahead = limits.ahead and limits.stages == 1
         self._budget = limits.step_budget
+        self._ranked = self._unsorted = False  # whether requests have had priorities
         self._depth = 1  # how many may be in flight, given what the last step was
 
     def __len__(self) -> int:
@@ -64,6 +65,7 @@ class Scheduler:
             raise ValueError(refusal)
         self._states[request.id] = state = RequestState(*self._siblings.join(request), constraint)
         self._groups.add(state)
+        self._ranked |= request.priority != 0
 
     def abort(self, request: int) -> None:
         """Forget a request, if it is still here. What it has in flight comes to nothing."""
@@ -91,6 +93,8 @@ class Scheduler:
         if not self or self._in_flight >= self._depth:
             return None
         step = Step(self._steps, [], [], [])
+        if self._unsorted:
+            self._sort_running()
         self._groups.allow(self._budget, self.limits.share)
         if len(self._groups) > 1:
             self._make_way()
@@ -139,6 +143,12 @@ class Scheduler:
             if update.scores or update.prompt_scores or update.finish_reason:
                 updates.append(update)
         return updates
+
+    def _sort_running(self) -> None:
+        """By priority, but that the one that came first goes first, whatever its own is."""
+        first = min(self._running, default=None)
+        order = sorted(self._running.items(), key=lambda e: (e[0] != first, e[1].request.priority))
+        self._running, self._unsorted = dict(order), False
 
     def _depth_after(self, rows: int, awaits_tokens: bool) -> int:
         limits = self.limits
@@ -194,6 +204,9 @@ class Scheduler:
             if guesses and end == len(state.tokens):
                 room = self._pages.most_room(state.held) - end
                 most = min(budget, room, budget if claimed else spare)
+                if state.request.group == AUDITS:
+                    most = min(most, (audits := self._groups.of(state)).allowance)
+                    audits.allowance -= most
                 chunk.drafts = state.drafts(max(most, 0), speculation)
             if state.constraint:
                 chunk.masks = state.constraint.masks(chunk.drafts)
@@ -243,9 +256,7 @@ class Scheduler:
 
     def _preempt(self, state: RequestState) -> None:
         self._stop_running(state)
-        waiting = self._groups.of(state).waiting
-        waiting[state.request.id] = state
-        waiting.move_to_end(state.request.id, last=False)
+        self._groups.add(state, first=True)
         self.preemptions += 1
 
     def _hit(self, state: RequestState) -> Hit:
@@ -301,7 +312,9 @@ class Scheduler:
         elif count > budget and any(chunk.count > 1 for chunk in step.chunks):
             return None  # A prompt past the budget runs whole, but only as a step's first prompt.
 
-        self._running[request.id] = group.running[request.id] = group.waiting.pop(request.id)
+        self._groups.start(group)
+        self._running[request.id] = state
+        self._unsorted = self._ranked
         state.since = step.number
         if not self._starts(state, hit):
             return 0
@@ -335,5 +348,5 @@ class Scheduler:
             self._coming.remove(state)
             self._dropped.append(state.request.id)
         self._pages.release(state.held)
-        state.held, state.awaited = Held(), None
+        state.held, state.awaited, self._unsorted = Held(), None, self._ranked
         state.computed, state.sent, state.on_ranks = 0, 0, False

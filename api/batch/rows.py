@@ -15,14 +15,14 @@ from lockstep.api.batch.parts import Result
 from lockstep.api.batch.records import Record, RecordError
 from lockstep.api.batch.rows_v1 import to_format_1
 from lockstep.api.engine import LLMEngine
-from lockstep.api.openai import ApiError, Call, Kind, Options, prepare_call, response_body
+from lockstep.api.openai import ApiError, Call, Options
 from lockstep.api.outputs import RequestOutput
+from lockstep.api.protocols import PROTOCOLS, Protocol
 from lockstep.cluster.declaration import nearest
 from lockstep.scheduler.seeds import SEED_LIMIT
 
 logger = logging.getLogger("lockstep")
 
-_ROUTES: dict[str, Kind] = {"/chat/completions": "chat", "/completions": "completion"}
 _ENVELOPE = ("custom_id", "id", "method", "url", "body")
 _SEED_ROOM = 1 << 32  # for the seeds of a row's further samples
 _MOST_NOTICES = 20
@@ -35,6 +35,7 @@ class Row:
     id: str | int | None = None
     fields: Any = None
     error: ApiError | None = None
+    protocol: Protocol | None = None  # once it has been translated
 
     @property
     def key(self) -> bytes:
@@ -80,7 +81,7 @@ def read_rows(records: Iterable[Record]) -> Iterator[Row]:
         yield row
 
 
-def _request(fields: dict[str, Any]) -> tuple[Kind, Any]:
+def _request(fields: dict[str, Any]) -> tuple[Protocol, Any]:
     url, body = fields.get("url"), fields.get("body")
     # A plain row may have columns of its own called body or url.
     plain = any(fields.get(name) is not None for name in ("prompt", "messages", "prompt_token_ids"))
@@ -94,8 +95,8 @@ def _request(fields: dict[str, Any]) -> tuple[Kind, Any]:
         if not isinstance(body, dict):
             raise _fault("invalid_request", "body must be a JSON object", "body")
         if url is not None:
-            if (kind := _ROUTES.get(str(url).removeprefix("/v1"))) is None:
-                message = f"url must be /v1/chat/completions or /v1/completions, not {url!a:.80}"
+            if (kind := PROTOCOLS.get("/v1" + str(url).removeprefix("/v1"))) is None:
+                message = f"url must be one of {', '.join(PROTOCOLS)}, not {url!a:.80}"
                 raise _fault("invalid_url", message, "url")
             return kind, body
     chat, completion = body.get("messages") is not None, body.get("prompt") is not None
@@ -103,7 +104,16 @@ def _request(fields: dict[str, Any]) -> tuple[Kind, Any]:
         has = "both" if chat else f"only {', '.join(map(ascii, fields)) or 'braces':.200}"
         raise _fault("invalid_request", f"a row needs a prompt or messages, and this has {has}")
     body.pop("prompt" if chat else "messages", None)
-    return "chat" if chat else "completion", body
+    return PROTOCOLS["/v1/chat/completions" if chat else "/v1/completions"], body
+
+
+def _hash(seed: int, key: bytes) -> str:
+    return hashlib.sha256(b"%d " % seed + key).hexdigest()
+
+
+def name_of(row: Row, seed: int) -> str:
+    """What the ids in its answer end with."""
+    return _hash(seed, row.key)[16:48]
 
 
 class Translator:
@@ -112,11 +122,8 @@ class Translator:
     ) -> None:
         self._row_format = row_format
         self._engine, self._options, self._model = engine, options, model
-        self._seed = b"%d " % seed
+        self._seed = seed
         self._noticed: set[str] = set()
-
-    def _hash(self, key: bytes) -> str:
-        return hashlib.sha256(self._seed + key).hexdigest()
 
     def _notice(self, row: Row, what: str, hint: str = "") -> None:
         self._noticed.add(what)
@@ -129,22 +136,22 @@ class Translator:
         """Raises an `ApiError` for a bad row."""
         if row.error:
             raise row.error
-        kind, body = _request(row.fields)
-        seed = int(self._hash(row.key)[:16], 16) % (SEED_LIMIT - _SEED_ROOM)
+        row.protocol, body = _request(row.fields)
+        seed = int(_hash(self._seed, row.key)[:16], 16) % (SEED_LIMIT - _SEED_ROOM)
         try:
-            call = prepare_call(
-                kind, body, self._engine, dataclasses.replace(self._options, seed=seed)
+            call = row.protocol.prepare(
+                body, self._engine, dataclasses.replace(self._options, seed=seed)
             )
         except ApiError:
             raise
         except (ValueError, OverflowError, RecursionError) as error:
             raise _fault("invalid_request", str(error)) from None
-        unknown = call.request.unknown_fields()
+        unknown = call.unknown_fields()
         if body is row.fields.get("body"):
             unknown += [name for name in row.fields if name not in _ENVELOPE]
         for name in unknown:
             if self._is_news(what := f"the field {name!r:.60} is ignored"):
-                known = type(call.request).model_fields
+                known = type(call.source or call.request).model_fields
                 self._notice(row, what, "" if name in known else nearest(name[:60], known))
         asked = call.request.model
         if asked not in (None, self._model) and self._is_news(what := f"it asks for {asked!r:.80}"):
@@ -154,9 +161,10 @@ class Translator:
 
     def answered(self, row: Row, call: Call, outputs: Sequence[RequestOutput]) -> Result:
         """Raises an `ApiError` if the engine failed one of its requests."""
-        name = self._hash(row.key)[16:48]
-        body = response_body(call, outputs, call.id_prefix + name, created=0, cached_tokens=False)
-        if self._row_format == 1:
+        name = name_of(row, self._seed)
+        assert row.protocol
+        body = row.protocol.whole(call, outputs, call.id_prefix + name, created=0, cached=False)
+        if self._row_format == 1 and not call.source:
             to_format_1(body, call, outputs)
         response = {"status_code": 200, "request_id": f"req_{name}", "body": body}
         return _result(row, name, response, None)
@@ -168,7 +176,7 @@ class Translator:
             "param": error.param,
             "line": row.line,
         }
-        return _result(row, self._hash(b"row %d" % row.number)[16:48], None, fields)
+        return _result(row, _hash(self._seed, b"row %d" % row.number)[16:48], None, fields)
 
 
 def _result(row: Row, name: str, response: object, error: object) -> Result:

@@ -47,5 +47,10 @@ def to_format_1(body: dict[str, Any], call: Call, results: Sequence[RequestOutpu
         for output in result.outputs
     ]
     for choice, answer in zip(body["choices"], answers, strict=True):
-        if "receipt" in choice and _ends_alike(*answer) and _splits_alike(*answer):
+        if (
+            "receipt" in choice
+            and not call.only_echo
+            and _ends_alike(*answer)
+            and _splits_alike(*answer)
+        ):
             choice["receipt"] = in_version_1(choice["receipt"])

@@ -64,6 +64,7 @@ class Runner:
                     if self._samples >= 4 * burst:
                         self._run_down_to(3 * burst, meter)
                 self._run_down_to(0, meter)
+                self._engine.finish_audits()
         finally:
             if self._running:
                 self._engine.abort_request(self._running)

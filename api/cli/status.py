@@ -55,3 +55,11 @@ def print_status(name: str, status: Status) -> None:
     for avoided in status.avoided:
         only = f" for {avoided.device}" * (mixed and avoided.code in ("unfit", "failing"))
         print(f"avoids {avoided.host}{only}, {avoided.code}: {avoided.reason}")
+    for each in status.recoveries:
+        took = (
+            "not back yet" if each.seconds_taken is None else f"back in {each.seconds_taken:.0f} s"
+        )
+        cause = each.cause if each.cause.isprintable() else ascii(each.cause)
+        print(f"{each.seconds_ago:.0f} s ago, replica {each.replica} regrouped ({took}): {cause}")
+    if (audits := status.audits).done or audits.skipped:
+        print(f"audits: {audits.done} done, {audits.failed} mismatched, {audits.skipped} skipped")

@@ -6,10 +6,14 @@ import json
 import sys
 from collections import Counter
 from contextlib import closing
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from lockstep.api.cli.common import Commands, add_command, engine_args
 from lockstep.api.config.engine_args import EngineArgs
+from lockstep.api.config.flags import add_flags
+from lockstep.api.config.server_settings import RequestSettings
+from lockstep.cluster.declaration import declared
 
 if TYPE_CHECKING:
     from lockstep.api.verify import Verdict
@@ -31,6 +35,14 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("--json", action="store_true", help="Print each verdict as JSON.")
     parser.add_argument("--quiet", action="store_true", help="Leave out the answers that verify.")
+    parser.add_argument(
+        "--input",
+        metavar="IN",
+        help="The job's input. Each answer must be to its own row, and each row must have one. "
+        "Give the job's --seed too, and what its chat template was given.",
+    )
+    parser.add_argument("--date", metavar="YYYY-MM-DD", help="With --input: the job's date.")
+    add_flags(parser, RequestSettings, "requests, with --input")
     EngineArgs.add_cli_args(parser)
 
 
@@ -39,6 +51,8 @@ def _describe(verdict: "Verdict") -> str:
     where += f", choice {verdict.choice}" if verdict.choice else ""
     where += f" ({verdict.id!r:.80})" if verdict.id is not None else ""
     status = verdict.status.replace("not_checkable", "not checkable here")
+    if verdict and verdict.named_model not in (None, verdict.model):
+        status += f" with {verdict.model!r}, though it names the model {verdict.named_model!r:.80}"
     status += f" at position {verdict.position}" if verdict.position is not None else ""
     text = ": ".join(filter(None, [where, status, verdict.reason]))
     return text if text.isprintable() else ascii(text)
@@ -46,13 +60,19 @@ def _describe(verdict: "Verdict") -> str:
 
 def run(args: argparse.Namespace) -> int:
     from lockstep.api.batch.storage import StorageError
-    from lockstep.api.verify import verify
+    from lockstep.api.openai import Options
+    from lockstep.api.verify import JobInput, verify
 
     counts: Counter[str] = Counter()
     differing: set[str] = set()
     file = "/dev/stdin" if args.file == "-" else args.file
+    settings, job = engine_args(args), None
     try:
-        with closing(verify(file, engine_args(args))) as verdicts:
+        if args.input:
+            given = {name: getattr(args, name) for name in declared(RequestSettings)}
+            date = datetime.fromisoformat(args.date) if args.date else None
+            job = JobInput(args.input, settings.seed, Options(date=date, **given))
+        with closing(verify(file, settings, job=job)) as verdicts:
             for verdict in verdicts:
                 counts[verdict.status] += 1
                 differing.update(verdict.differs if verdict else ())

@@ -92,9 +92,21 @@ class ModelConfig:
             for digest, there in self._model.other_quantizations().items()
         }
 
+    def digests_in_any_type(self, loaded: str) -> frozenset[str]:
+        """Arithmetic 1's, in each type of float, if `loaded` is that of the model's files."""
+        return self._digests if loaded in self._digests else frozenset()
+
+    @cached_property
+    def _digests(self) -> frozenset[str]:
+        return self._model.digests_in_any_type()
+
     def get_diff_sampling_param(self) -> dict[str, Any]:
         """The sampling parameters for which the generation config has a default."""
         return dict(self._defaults)
+
+    @property
+    def model_type(self) -> str:
+        return str(self._model.config.get("model_type"))
 
     def get_vocab_size(self) -> int:
         return self._model.spec.vocab_size

@@ -11,7 +11,15 @@ from lockstep.cluster.settings import Count, Positive
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 Names = str | list[str] | None
 ToolParser = Literal[
-    "hermes", "llama3_json", "mistral", "granite", "glm45", "qwen3_coder", "qwen3_xml", "gemma4"
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "granite",
+    "glm45",
+    "qwen3_coder",
+    "qwen3_xml",
+    "gemma4",
+    "openai",
 ]
 
 
@@ -25,13 +33,13 @@ class RequestSettings:
     tool_call_parser: ToolParser | None = setting(
         None,
         "The form in which the model writes tool calls. Qwen's is hermes up to Qwen 3 and "
-        "Qwen3-Next, and then qwen3_coder, which qwen3_xml is another name for.",
+        "Qwen3-Next, and then qwen3_coder, also called qwen3_xml. gpt-oss's is openai.",
     )
     exclude_tools_when_tool_choice_none: bool = setting(
         False, "Keep tools from the chat template when tool_choice is none."
     )
-    reasoning_parser: Literal["qwen3", "deepseek_r1", "glm45", "gemma4"] | None = setting(
-        None, "Give what the model writes between its think tags as a message's reasoning."
+    reasoning_parser: Literal["qwen3", "deepseek_r1", "glm45", "gemma4", "openai_gptoss"] | None = (
+        setting(None, "Give what the model writes between its think tags as a message's reasoning.")
     )
     default_chat_template_kwargs: dict[str, Any] | None = setting(
         None, "Variables for the chat template, which a request's own override."
@@ -51,6 +59,14 @@ class RequestSettings:
     def __post_init__(self) -> None:
         if self.enable_auto_tool_choice and not self.tool_call_parser:
             raise SettingError("enable_auto_tool_choice needs tool_call_parser")
+        others = {self.tool_call_parser, self.reasoning_parser} - {None, "openai", "openai_gptoss"}
+        if self.harmony and others:
+            raise SettingError(f"gpt-oss's format cannot be read together with {others.pop()}")
+
+    @property
+    def harmony(self) -> bool:
+        """Whether answers are in gpt-oss's format, which holds both reasoning and calls."""
+        return self.tool_call_parser == "openai" or self.reasoning_parser == "openai_gptoss"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +87,12 @@ class ServerSettings(RequestSettings):
     )
     ssl_certfile: str | None = setting(None, "A certificate chain in PEM, to serve HTTPS.")
     ssl_keyfile: str | None = setting(None, "Its private key, if that is in another file.")
+    derive_seed: bool = setting(
+        False,
+        "Give a request that has no seed one that follows from its prompt and the engine's seed, "
+        "so that the same request always gets the same answer.",
+    )
+    log_format: Literal["text", "json"] = setting("text", "json writes an object on each line.")
     root_path: str = setting("", "The prefix that a proxy in front takes off each path.")
 
     max_body_bytes: Count = setting(8 << 20, "The largest body of a request.")

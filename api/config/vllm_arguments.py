@@ -43,7 +43,6 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "prefill_context_parallel_size": (1,),
     "response_role": ("assistant",),
     "runner": ("auto", "generate"),
-    "scheduling_policy": ("fcfs",),
     "task": ("auto", "generate"),
     "weight_transfer_config": ({"backend": "nccl"}, '{"backend": "nccl"}', '{"backend":"nccl"}'),
     "worker_cls": ("auto",),

@@ -113,6 +113,7 @@ class Operations:
             except BaseException:
                 version.close()
                 raise
+            self._engine.auditor.drop_all()
             try:
                 self._deployment.update(version)
             finally:

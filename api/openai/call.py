@@ -17,6 +17,7 @@ Kind: TypeAlias = Literal["completion", "chat"]
 @dataclass(frozen=True, kw_only=True)
 class Options(RequestSettings):
     seed: int | None = None  # for a body that has none; by default one is drawn afresh
+    derive_seed: bool = False  # from the prompt, in place of drawing it
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of SamplingParams' fields
     date: datetime | None = None  # the chat template's, in place of the engine's
     receipts: bool = False  # as if every body asked for them
@@ -25,6 +26,8 @@ class Options(RequestSettings):
 
     @property
     def call_format(self) -> CallFormat | None:
+        if self.tool_call_parser == "openai":
+            return "harmony"
         return "qwen3_coder" if self.tool_call_parser == "qwen3_xml" else self.tool_call_parser
 
 
@@ -41,6 +44,13 @@ class Call:
     tokens_as_ids: bool
     echoes: list[str] | None = None  # each prompt's text, if it is to be echoed
     short_ids: bool = False  # for tool calls
+    # If `request` is a translation:
+    source: Any = None  # the body that came
+    own_prefix: str = ""  # of its protocol's ids
+
+    def unknown_fields(self) -> list[str]:
+        unknown: list[str] = (self.source or self.request).unknown_fields()
+        return unknown
 
     @property
     def chat(self) -> bool:
@@ -52,7 +62,7 @@ class Call:
 
     @property
     def id_prefix(self) -> str:
-        return "chatcmpl-" if self.chat else "cmpl-"
+        return self.own_prefix or ("chatcmpl-" if self.chat else "cmpl-")
 
     @property
     def only_echo(self) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 from lockstep.api.openai import logprobs
 from lockstep.api.openai.call import Call
 from lockstep.api.outputs import CompletionOutput, Logprobs, RequestOutput
-from lockstep.api.reading import CallPiece, Structure, Thought
-from lockstep.api.receipts import write_receipt
+from lockstep.api.reading import CallPiece, Thought, structure_of
+from lockstep.api.receipts import prompt_scores, write_receipt, write_scoring_receipt
 from lockstep.scheduler.seeds import token_bytes
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
@@ -38,7 +38,7 @@ class Choice:
             fields |= {"stop_reason": output.stop_reason, "seed": output.seed}
         if call.request.return_token_ids:
             fields["token_ids"] = output.token_ids
-        if call.receipts and not call.only_echo:
+        if call.receipts:
             self._parts.append(output)
             if output.finish_reason:
                 fields["receipt"] = self._receipt(result)
@@ -49,6 +49,12 @@ class Choice:
         raise NotImplementedError
 
     def _receipt(self, result: RequestOutput) -> dict[str, Any]:
+        assert result.origin
+        if self._call.only_echo:
+            prompt, tables = result.prompt_token_ids, result.prompt_logprobs or []
+            scores = prompt_scores(prompt, tables)
+            seed = self._parts[-1].seed or 0
+            return write_scoring_receipt(result.fingerprint, result.origin, prompt, seed, scores)
         parts = self._parts
         whole = dataclasses.replace(
             parts[-1],
@@ -57,7 +63,6 @@ class Choice:
             token_logprobs=[score for part in parts for score in part.token_logprobs],
             logprobs=None,
         )
-        assert result.origin
         return write_receipt(result.fingerprint, result.origin, result.prompt_token_ids, whole)
 
 
@@ -103,7 +108,7 @@ class TextChoice(Choice):
 class ChatChoice(Choice):
     def __init__(self, call: Call, prompt: int, sample: int) -> None:
         super().__init__(call, prompt, sample)
-        self._structure = Structure(self._request.reading)
+        self._structure = structure_of(self._request.reading)
 
     def _call_id(self, seed: int | None, piece: CallPiece) -> str:
         key = f"{seed} {piece.position} {piece.name} ".encode() + token_bytes(self._request.prompt)

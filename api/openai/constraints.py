@@ -1,10 +1,12 @@
 """What a request's format, tools and prompt ask of the answer: one grammar, and one reading."""
 
+import re
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from lockstep.api.engine import LLMEngine
+from lockstep.api.openai import harmony
 from lockstep.api.openai.blame import blaming
 from lockstep.api.openai.call import Options
 from lockstep.api.openai.errors import ApiError
@@ -98,6 +100,32 @@ def _with_tools(
     return Constraints(wanted, asked.field if either else "tools", replace(reading, types=types))
 
 
+def _in_harmony(
+    asked: Constraints, request: ChatRequest, prefill: str, engine: LLMEngine, options: Options
+) -> Constraints:
+    use, grammars, wanted = tool_use(request, options), engine.preparer.grammars, asked.wanted
+    reading = Reading(thinking="may start", thoughts="harmony")
+    if request.continue_final_message:
+        if use and use.forced:
+            raise ApiError("gpt-oss cannot call a tool within a final message", "tool_choice")
+        rest = wanted and prefill and continuing(wanted, prefill, grammars)
+        return Constraints(rest or wanted, asked.field, replace(reading, thinking=None))
+    if use:
+        if unreadable := [f.name for f in use.functions if re.search(r"[\s<]", f.name)]:
+            message = (
+                f"gpt-oss cannot call the tool {unreadable[0]!r:.80}: its name has a blank or <"
+            )
+            raise ApiError(message, "tools")
+        names = tuple(f.name for f in use.functions) if use.restricted else None
+        reading = replace(reading, tools="harmony", parallel=use.several, names=names)
+    if not (wanted or (use and (use.forced or use.restricted))):
+        return Constraints(None, asked.field, reading)
+    with blaming("tools", structured_outputs="tools"):
+        calls = signatures(use, grammars) if use else []
+    whole = harmony.in_channels(wanted, calls, bool(use and use.forced), engine)
+    return Constraints(whole, asked.field if wanted else "tools", reading)
+
+
 def chat_constraints(
     request: ChatRequest, prompt: str, engine: LLMEngine, options: Options
 ) -> Constraints:
@@ -105,6 +133,9 @@ def chat_constraints(
     continued = ""
     if request.continue_final_message:
         continued = text_of(request.messages[-1].model_dump()["content"])
+    if options.harmony:
+        with blaming("messages", structured_outputs=asked.field):
+            return _in_harmony(asked, request, continued, engine, options)
     thoughts: ThoughtFormat = "gemma4" if options.reasoning_parser == "gemma4" else "think"
     tags = THOUGHTS[thoughts]
     thinking, prefill = end_of_prompt(prompt, continued, tags if options.reasoning_parser else None)

@@ -1,6 +1,7 @@
 """Turns a request's body into requests that the engine can take."""
 
 import copy
+import hashlib
 import secrets
 from collections import Counter
 from functools import partial
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from lockstep.api.engine import LLMEngine
 from lockstep.api.identity import on_one_day
-from lockstep.api.openai import constraints
+from lockstep.api.openai import constraints, harmony
 from lockstep.api.openai.blame import blaming
 from lockstep.api.openai.call import Call, Kind, Options
 from lockstep.api.openai.errors import ApiError
@@ -26,7 +27,7 @@ from lockstep.api.openai.requests import (
 from lockstep.api.reading.tags import FORMATS, tags_of
 from lockstep.api.request.inputs import Prepared
 from lockstep.scheduler.sampling_params import RequestOutputKind, SamplingParams
-from lockstep.scheduler.seeds import SEED_LIMIT
+from lockstep.scheduler.seeds import SEED_LIMIT, token_bytes
 
 _SEED_ROOM = 1 << 32  # for the seeds that follow a drawn one
 
@@ -52,12 +53,15 @@ def render(request: Conversation, body: Any, engine: LLMEngine, options: Options
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     hidden = options.exclude_tools_when_tool_choice_none and body.get("tool_choice") == "none"
     continuing, starting = bool(request.continue_final_message), request.add_generation_prompt
+    messages, tools = body["messages"], body["tools"] if request.tools and not hidden else None
     with blaming("messages"):
+        if options.harmony:
+            messages, tools = harmony.fitted(messages, tools)
         return engine.chat.render(
-            body["messages"],
+            messages,
             add_generation_prompt=not continuing if starting is None else starting,
             continue_final_message=continuing,
-            tools=body["tools"] if request.tools and not hidden else None,
+            tools=tools,
             variables=variables | (request.chat_template_kwargs or {}),
             date=options.date,
             short_ids=_short_ids(options),
@@ -130,8 +134,8 @@ def _prepare_completion(
         fields.setdefault("prompt_logprobs", fields["logprobs"])
     if request.echo and request.max_tokens == 0:
         fields["max_tokens"] = 1
-        if request.receipt:
-            raise ApiError("a receipt needs an answer, and max_tokens is 0", "receipt")
+        if call.receipts:  # It covers the prompt's logprobs.
+            fields.setdefault("prompt_logprobs", 0)
     wanted, field, _ = constraints.asked_format(request, engine)
     tokenization = {"add_special_tokens": request.add_special_tokens is not False}
     salted: list[Any] = [
@@ -192,8 +196,23 @@ def _prepare_chat(
     call.requests[0].reading, call.short_ids = reading, _short_ids(options)
 
 
-def prepare_call(kind: Kind, body: Any, engine: LLMEngine, options: Options) -> Call:
-    """Raises an `ApiError` that names the field at fault. Any thread may call it."""
+def _derive_seed(call: Call, engine: LLMEngine) -> None:
+    """From the prompts' tokens alone, so that it is the same in every protocol."""
+    running = hashlib.sha256(b"%d" % engine.args.seed)
+    for request in call.requests:
+        running.update(b" %d " % len(request.prompt) + token_bytes(request.prompt))
+    old, call.seed = call.seed, int(running.hexdigest()[:16], 16) % (SEED_LIMIT - _SEED_ROOM)
+    for request in call.requests:
+        request.params.seed = (request.params.seed or 0) - old + call.seed
+
+
+def prepare_call(
+    kind: Kind, body: Any, engine: LLMEngine, options: Options, shown: Any = None
+) -> Call:
+    """Raises an `ApiError` that names the field at fault. Any thread may call it.
+
+    If `shown` is given, the chat template gets its messages and tools, and not the body's.
+    """
     request: ChatRequest | CompletionRequest
     if kind == "chat":
         request = parse(ChatRequest, body, options.max_nesting)
@@ -212,11 +231,18 @@ def prepare_call(kind: Kind, body: Any, engine: LLMEngine, options: Options) -> 
     )
     identify = partial(engine.identities.served, options)
     if isinstance(request, ChatRequest):
-        text, identity = on_one_day(partial(render, request, body, engine, options), identify)
+        text, identity = on_one_day(
+            partial(render, request, shown or body, engine, options), identify
+        )
         _prepare_chat(call, request, text, fields, engine, options)
     else:
         _prepare_completion(call, request, fields, engine, options)
         identity = identify()
+    if options.derive_seed and request.seed in (None, -1):
+        _derive_seed(call, engine)
+    with blaming("priority"):
+        ranked = engine.args.scheduling_policy == "priority"
+        priority = engine.checked_priority(request.priority) if ranked else 0
     for prepared in call.requests:
-        prepared.identity = identity
+        prepared.identity, prepared.priority = identity, priority
     return call

@@ -39,7 +39,7 @@ _LACKING: Mapping[str, tuple[Any, ...]] = {
 _WITHOUT_MEANING = frozenset(
     str.split(
         """
-    guided_decoding_backend metadata prediction priority prompt_cache_key prompt_cache_retention
+    guided_decoding_backend metadata prediction prompt_cache_key prompt_cache_retention
     request_id safety_identifier service_tier session_id store stream_interval user
     """
     )
@@ -118,6 +118,9 @@ class GenerationRequest(SamplingFields, Body):
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     receipt: bool | None = None
+    priority: Any = Field(
+        default=None, json_schema_extra={"type": "integer"}
+    )  # Only a policy reads it.
 
 
 class CompletionRequest(GenerationRequest):
@@ -125,25 +128,24 @@ class CompletionRequest(GenerationRequest):
     logprobs: int | None = None
 
 
-def refuse_media(kind: object) -> object:
-    """Given the type of a part of a message."""
-    if isinstance(kind, str) and (medium := _MEDIA.search(kind)):
-        raise ValueError(
-            f"Lockstep reads only text, and this is {medium[0]} input; of a multimodal "
-            "checkpoint it runs the text model"
-        )
-    return kind
+class TextOnly(Open):
+    """A part of a message, whose `type` could have named another medium."""
+
+    @field_validator("type", mode="before", check_fields=False)
+    @classmethod
+    def _refuse_media(cls, kind: object) -> object:
+        if isinstance(kind, str) and (medium := _MEDIA.search(kind)):
+            raise ValueError(
+                f"Lockstep reads only text, and this is {medium[0]} input; of a multimodal "
+                "checkpoint it runs the text model"
+            )
+        return kind
 
 
-class Part(Open):
+class Part(TextOnly):
     type: Literal["text", "input_text", "output_text", "refusal"]
     text: str | None = None
     refusal: str | None = None
-
-    @field_validator("type", mode="before")
-    @classmethod
-    def _text_only(cls, kind: object) -> object:
-        return refuse_media(kind)
 
 
 class CalledFunction(Open):

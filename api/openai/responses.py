@@ -6,7 +6,7 @@ from typing import Any
 
 from lockstep.api.openai.call import Call
 from lockstep.api.openai.choices import ChatChoice, Choice, TextChoice
-from lockstep.api.openai.errors import check_result
+from lockstep.api.openai.errors import ApiError, check_result
 from lockstep.api.openai.logprobs import prompt_logprobs
 from lockstep.api.outputs import Logprobs, RequestOutput
 
@@ -108,3 +108,6 @@ class Chunker(_Response):
     def last(self) -> Iterator[dict[str, Any]]:
         if self._with_usage:
             yield self._head | {"choices": [], "usage": self._usage()}
+
+    def failure(self, error: ApiError) -> dict[str, Any]:
+        return error.body()

@@ -6,7 +6,8 @@ Keys have no quotes, and strings no escapes. JSON is read too, since a grammar c
 import json
 import re
 
-from lockstep.api.reading.calls import CallParser, CallPiece, Depth
+from lockstep.api.reading.calls import CallParser, Depth
+from lockstep.api.reading.events import CallPiece
 from lockstep.api.reading.rules import Reading
 from lockstep.api.reading.tagged_calls import LONGEST_WORD, as_json, escaped
 from lockstep.api.reading.tags import QUOTE, before_partial

@@ -4,23 +4,13 @@ A call counts from the moment that its name is known and its arguments begin, si
 take it back. Unstreamed answers go through the same parser, so the two cannot differ.
 """
 
-import itertools
 import json
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
+from lockstep.api.reading.events import CallPiece, Event, joined
 from lockstep.api.reading.rules import Reading
 from lockstep.api.reading.tags import FORMATS, FUNCTION, Part, before_partial
-
-
-class CallPiece(NamedTuple):
-    """The start of a call, which has its name, or more of its arguments."""
-
-    position: int
-    name: str | None
-    arguments: str
-
 
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
@@ -60,15 +50,6 @@ def _whole_call(text: str, needs_arguments: bool) -> tuple[str, str] | None:
     except (ValueError, RecursionError):
         return None
     return name, written
-
-
-def _position(event: str | CallPiece) -> int | None:
-    return event.position if isinstance(event, CallPiece) else None
-
-
-def _joined(run: list[str | CallPiece]) -> str | CallPiece:
-    text = "".join(event if isinstance(event, str) else event.arguments for event in run)
-    return text if isinstance(run[0], str) else run[0]._replace(arguments=text)
 
 
 class CallParser:
@@ -111,13 +92,13 @@ class CallParser:
             return Part.UNDECIDED
         return Part.CALL if self._among_calls else Part.CONTENT
 
-    def push(self, piece: str, end: str | None = None) -> list[str | CallPiece]:
+    def push(self, piece: str, end: str | None = None) -> list[Event]:
         for character in piece:
             self._read(character)
         if end:
             self._end(end)
         events, self._events = self._events, []
-        return [_joined(list(run)) for _, run in itertools.groupby(events, _position)]
+        return joined(events)
 
     def _end(self, end: str) -> None:
         if not self._ends_in_markup(end):

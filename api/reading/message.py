@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lockstep.api.reading.calls import CallPiece
+from lockstep.api.reading.events import CallPiece, Thought
 from lockstep.api.reading.rules import CallFormat, Reading, Thinking
-from lockstep.api.reading.structure import Structure, Thought
+from lockstep.api.reading.structure import structure_of
 from lockstep.api.reading.tags import THOUGHTS, Thoughts
 
 _FORMATS_OF_VERSION_1: list[CallFormat | None] = [
@@ -45,7 +45,7 @@ class Message(NamedTuple):
 
 
 def read_message(reading: Reading, text: str, finish_reason: str) -> Message:
-    events = (structure := Structure(reading)).push(text, finish_reason)
+    events = (structure := structure_of(reading)).push(text, finish_reason)
     calls: list[tuple[str, str]] = []
     for piece in events:
         if isinstance(piece, CallPiece):

@@ -6,9 +6,17 @@ from msgspec import Struct
 
 Thinking: TypeAlias = Literal["may start", "may have started", "started"]
 CallFormat: TypeAlias = Literal[
-    "hermes", "llama3_json", "mistral", "granite", "glm45", "qwen3_coder", "gemma4", "forced"
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "granite",
+    "glm45",
+    "qwen3_coder",
+    "gemma4",
+    "harmony",
+    "forced",
 ]
-ThoughtFormat: TypeAlias = Literal["think", "gemma4"]
+ThoughtFormat: TypeAlias = Literal["think", "gemma4", "harmony"]
 ArgumentTypes: TypeAlias = tuple[tuple[str, tuple[tuple[str, str], ...]], ...]
 """Each tool's name, with each argument's key and its JSON types, which spaces separate."""
 
@@ -33,6 +41,10 @@ class Reading(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     required: bool = False  # The answer is only calls, in a parser's own form.
     call_ends_thinking: bool = False  # A call's opener ends the reasoning, as its own tag does.
     thoughts: ThoughtFormat = "think"  # the tags around the reasoning
+
+    @property
+    def has_parts(self) -> bool:
+        return bool(self.thinking or self.tools or self.thoughts == "harmony")
 
 
 VERSION_1 = Reading(rules=1)

@@ -10,7 +10,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from lockstep.api.reading.rules import Reading
-from lockstep.api.reading.structure import Structure
+from lockstep.api.reading.structure import structure_of
 from lockstep.api.reading.tags import Part, tags_of
 from lockstep.api.text.tokenizer import Tokenizer
 from lockstep.scheduler.sampling_params import SamplingParams
@@ -55,7 +55,7 @@ class Stop(NamedTuple):
 
 def engine_stops(params: SamplingParams, reading: Reading, has_grammar: bool) -> bool:
     """Whether a stop depends on where it is, so that a driver must leave it to `Stops`."""
-    structured = has_grammar or reading.thinking or reading.tools
+    structured = has_grammar or reading.has_parts
     return bool(reading.rules > 1 and structured and (params.stop or params.stop_token_ids))
 
 
@@ -78,8 +78,8 @@ class Stops:
             self._strings, self._tags, tokenizer if current else None
         )
         self._content, self._anywhere = _Search(content), _Search(anywhere)
-        parsed = current and (reading.thinking or reading.tools)
-        self._structure = Structure(reading) if parsed else None
+        parsed = current and reading.has_parts
+        self._structure = structure_of(reading) if parsed else None
         self.complete: set[int] | None = set() if current and has_grammar else None
         """The offsets at which the grammar is complete. They are added before their text."""
         self.length = 0

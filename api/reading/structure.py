@@ -2,23 +2,16 @@
 
 import copy
 import functools
-from typing import NamedTuple, TypeAlias
 
 from lockstep.api.reading.braced_calls import BracedCallParser
-from lockstep.api.reading.calls import CallParser, CallPiece
+from lockstep.api.reading.calls import CallParser
+from lockstep.api.reading.events import Event, Thought
+from lockstep.api.reading.harmony import Harmony
 from lockstep.api.reading.listed_calls import ListedCallParser
 from lockstep.api.reading.rules import Reading
 from lockstep.api.reading.tagged_calls import TaggedCallParser
 from lockstep.api.reading.tags import FORMATS, THOUGHTS, Part, before_partial
 from lockstep.api.reading.xml_calls import XmlCallParser
-
-
-class Thought(NamedTuple):
-    text: str
-
-
-Event: TypeAlias = Thought | str | CallPiece
-"""A piece of the reasoning, of the content, or of a call."""
 
 
 def _call_parser(reading: Reading) -> CallParser:
@@ -113,3 +106,7 @@ class Structure:
     def finish_reason(self, end: str) -> str:
         """The message's, once its last piece has been pushed."""
         return self._calls.finish_reason() if self._calls and end == "stop" else end
+
+
+def structure_of(reading: Reading) -> Structure | Harmony:
+    return Harmony(reading) if reading.thoughts == "harmony" else Structure(reading)

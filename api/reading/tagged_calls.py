@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable
 from typing import NoReturn
 
-from lockstep.api.reading.calls import CallParser, CallPiece, Depth
+from lockstep.api.reading.calls import CallParser, Depth
+from lockstep.api.reading.events import CallPiece
 from lockstep.api.reading.rules import Reading
 from lockstep.api.reading.tags import END_KEY, END_VALUE, KEY, VALUE, before_partial
 

@@ -9,6 +9,8 @@ KEY, END_KEY, VALUE, END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</ar
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 QUOTE = '<|"|>'
+START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
 
 
 class Part(Enum):
@@ -71,11 +73,14 @@ FORMATS: dict[CallFormat, Format] = {
         "<tool_call>", "</tool_call>", tagged=True, xml=True, forced_as_written=True
     ),
     "gemma4": Format("<|tool_call>", "<tool_call|>", braced=True, forced_as_written=True),
+    "harmony": Format(forced_as_written=True),  # It has no opener: see harmony.py.
     "forced": Format(bare=True),  # what the grammar for a required or named tool allows
 }
 
 
 def tags_of(reading: Reading) -> tuple[str, ...]:
+    if reading.thoughts == "harmony":
+        return START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN
     thoughts = THOUGHTS[reading.thoughts]
     tags = [thoughts.opener, thoughts.closer] if reading.thinking else []
     if reading.tools:

@@ -7,6 +7,7 @@ from typing import Any
 from lockstep.api.outputs import CompletionOutput, Logprob, Logprobs, Origin, RequestOutput
 from lockstep.api.reading.detokenizer import Detokenizer
 from lockstep.api.reading.stops import engine_stops
+from lockstep.api.receipts import write_receipt
 from lockstep.api.request.flat_logprobs import FlatLogprobs, no_logprobs
 from lockstep.api.request.inputs import Prepared
 from lockstep.api.text.tokenizer import Tokenizer
@@ -28,9 +29,11 @@ class Sample:
         "id",
         "logprobs",
         "pieces",
+        "prefill_seconds",
         "scores",
         "seed",
         "sent",
+        "sources",
         "stop_reason",
         "tokens",
         "total",
@@ -42,7 +45,8 @@ class Sample:
         self.scores: list[float] = []  # each token's logprob, asked for or not
         self.pieces: list[str] = []  # one for each token
         self.logprobs: list[Logprobs] = no_logprobs(flat_logprobs)
-        self.total = 0.0
+        self.total = self.prefill_seconds = 0.0
+        self.sources: list[tuple[int, tuple[int, str]]] = []  # each with its first token's index
         self.detokenizer: Detokenizer | None = None
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
@@ -89,6 +93,10 @@ class Answer:
         """The weights were updated before it began."""
         self._fingerprint, self._origin = fingerprint, replace(self._origin, model=model)
 
+    def receipt(self, sample: Sample) -> dict[str, Any]:
+        output = self._completion(self._index_of[sample], sample, 0)
+        return write_receipt(self._fingerprint, self._origin, self.request.prompt, output)
+
     def _record(self, tables: Any, score: Score) -> None:
         text = self._tokenizer.token_text if self.request.params.detokenize else lambda _: None
         if isinstance(tables, FlatLogprobs):
@@ -102,6 +110,10 @@ class Answer:
     def take(self, sample: Sample, update: Update) -> None:
         """Tokens past a stop string are dropped, so how many a step brings changes nothing."""
         self._advanced.add(index := self._index_of[sample])
+        if not sample.tokens:
+            sample.prefill_seconds = update.prefill_seconds
+        if update.source and (not sample.sources or sample.sources[-1][1] != update.source):
+            sample.sources.append((len(sample.tokens), update.source))
         if index == 0 and not sample.tokens:
             if self._cached_tokens is None:
                 self._cached_tokens = update.cached_tokens
@@ -165,6 +177,7 @@ class Answer:
             sample.stop_reason,
             sample.seed,
             sample.scores[start:],
+            prefill_seconds=sample.prefill_seconds,
         )
 
     def output(self) -> RequestOutput | None:

@@ -58,6 +58,8 @@ class Prepared:
     "abort" if it leaves the claim, or reaches the claim's end, without finishing."""
     identity: AnswerIdentity | None = None  # if it is not the engine's own
     reading: Reading = Reading()
+    priority: int = 0
+    trace: str = ""  # the id that the log knows its HTTP request by
 
 
 def plain_prompt(prompt: Any) -> Any:

@@ -13,7 +13,10 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from lockstep.api.openai import ApiError, ChatRequest, CompletionRequest, tokens
-from lockstep.api.server.guards import Guard, json_response
+from lockstep.api.protocols.messages import count_tokens as count_message_tokens
+from lockstep.api.protocols.messages.request import CountRequest, MessagesRequest
+from lockstep.api.protocols.responses.request import ResponsesRequest
+from lockstep.api.server.guards import Guard, error_body, json_response
 from lockstep.api.server.service import Service
 from lockstep.api.server.training import training_routes
 
@@ -21,6 +24,9 @@ _REFERENCE = "#/components/schemas/{model}"
 _BODIES = (
     CompletionRequest,
     ChatRequest,
+    ResponsesRequest,
+    MessagesRequest,
+    CountRequest,
     tokens.TokenizeText,
     tokens.TokenizeChat,
     tokens.DetokenizeRequest,
@@ -38,6 +44,16 @@ class ErrorBody(BaseModel):
     error: Error
 
 
+class MessagesError(BaseModel):
+    type: str
+    message: str
+
+
+class MessagesErrorBody(BaseModel):
+    type: str
+    error: MessagesError
+
+
 def _takes(*shapes: type[BaseModel]) -> dict[str, Any]:
     """Describes a body that the route reads itself, within limits and off the event loop."""
     schemas = [{"$ref": _REFERENCE.format(model=shape.__name__)} for shape in shapes]
@@ -47,7 +63,7 @@ def _takes(*shapes: type[BaseModel]) -> dict[str, Any]:
 
 async def _no_route(request: Request, error: Any) -> Response:
     message = f"{error.detail}: {request.method} {request.scope['path']!r:.200}"
-    body = ApiError(message, status=error.status_code).body()
+    body = error_body(ApiError(message, status=error.status_code), request.scope)
     return json_response(body, error.status_code, error.headers)
 
 
@@ -65,7 +81,8 @@ def create_app(service: Service, keys: Sequence[str]) -> FastAPI:
     open_paths = {"/live", "/health", *(["/metrics"] if settings.public_metrics else [])}
     app.add_middleware(Guard, keys, open_paths, service.metrics.error)
     if origins := settings.allowed_origins:
-        app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
+        anything, shown = ["*"], ["x-request-id", "request-id"]
+        app.add_middleware(CORSMiddleware, origins, anything, anything, expose_headers=shown)
 
     def card(name: str) -> dict[str, Any]:
         return {
@@ -82,11 +99,35 @@ def create_app(service: Service, keys: Sequence[str]) -> FastAPI:
 
     @app.post("/v1/completions", openapi_extra=_takes(CompletionRequest), responses=events)
     async def completions(request: Request) -> Response:
-        return await service.generate("completion", request)
+        return await service.generate("/v1/completions", request)
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest), responses=events)
     async def chat_completions(request: Request) -> Response:
-        return await service.generate("chat", request)
+        return await service.generate("/v1/chat/completions", request)
+
+    @app.post("/v1/responses", openapi_extra=_takes(ResponsesRequest), responses=events)
+    async def responses(request: Request) -> Response:
+        return await service.generate("/v1/responses", request)
+
+    @app.api_route(
+        "/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False
+    )
+    async def stored_response(rest: str) -> Response:
+        raise ApiError(
+            "Lockstep stores no responses, so it has only POST /v1/responses", status=404
+        )
+
+    refusals: dict[int | str, dict[str, Any]] = {
+        s: {"model": MessagesErrorBody} for s in ("4XX", "5XX")
+    }
+
+    @app.post("/v1/messages", openapi_extra=_takes(MessagesRequest), responses=events | refusals)
+    async def messages(request: Request) -> Response:
+        return await service.generate("/v1/messages", request)
+
+    @app.post("/v1/messages/count_tokens", openapi_extra=_takes(CountRequest), responses=refusals)
+    async def count_tokens(request: Request) -> Response:
+        return await service.convert(request, count_message_tokens)
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -43,9 +43,11 @@ def _items(values: "list[Any] | array[int] | Iterator[Any]") -> Iterator[bytes]:
             yield (b"," if at else b"") + encode(values[at : at + _SLICE])[1:-1]
 
 
-def events(chunks: Iterable[dict[str, Any]], large: bool) -> Iterator[bytes]:
+def events(chunks: Iterable[dict[str, Any]], large: bool, named: bool = False) -> Iterator[bytes]:
     """Server-sent events."""
     for chunk in chunks:
+        if named:
+            yield b"event: %b\n" % chunk["type"].encode()
         if large:
             yield b"data: "
             yield from parts(chunk)

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lockstep.api.openai import ApiError
+from lockstep.api.protocols import PROTOCOLS
 from lockstep.api.server.encoding import encode
 from lockstep.cluster.errors import ClusterError
 
@@ -39,8 +40,13 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError("the server failed on this request; its log says why", status=500)
 
 
+def error_body(error: ApiError, scope: Scope) -> dict[str, Any]:
+    route = scope["path"].removeprefix(scope["root_path"]).removesuffix("/count_tokens")
+    return PROTOCOLS[route].error_body(error) if route in PROTOCOLS else error.body()
+
+
 class Guard:
-    """Asks for the key, and answers any exception in OpenAI's shape."""
+    """Asks for the key, and answers any exception in the shape of the route's protocol."""
 
     def __init__(
         self,
@@ -55,9 +61,11 @@ class Guard:
     def _admits(self, scope: Scope) -> bool:
         if not self._keys or scope["path"].removeprefix(scope["root_path"]) in self._open_paths:
             return True
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = [hmac.compare_digest(given.strip().encode("latin-1"), key) for key in self._keys]
-        return scheme.lower() == "bearer" and any(matches)
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        offered = [own.strip().encode("latin-1") for own in given]
+        return sum(hmac.compare_digest(own, key) for own in offered for key in self._keys) > 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -69,7 +77,9 @@ class Guard:
 
         try:
             if not self._admits(scope):
-                message = "the API key is missing or wrong; send Authorization: Bearer KEY"
+                message = (
+                    "the API key is missing or wrong; send Authorization: Bearer KEY, or x-api-key"
+                )
                 raise ApiError(message, status=401, code="invalid_api_key")
             await self._app(scope, receive, noting)
         except ClientDisconnect:
@@ -79,5 +89,7 @@ class Guard:
                 raise
             error = as_api_error(cause)
             self._count_error(error.status)
-            response = json_response(error.body(), error.status, _HEADERS.get(error.status))
+            response = json_response(
+                error_body(error, scope), error.status, _HEADERS.get(error.status)
+            )
             await response(scope, receive, send)

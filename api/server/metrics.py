@@ -28,7 +28,7 @@ class _ClusterCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status, gauge, counter = self._status(), GaugeMetricFamily, CounterMetricFamily
-        replicas = status.replicas
+        replicas, audits = status.replicas, status.audits
         # The load is as of a replica's last step, so it may count requests that have left since.
         running = sum(min(replica.running, replica.requests) for replica in replicas)
         waiting = status.queued + sum(replica.requests for replica in replicas) - running
@@ -45,6 +45,14 @@ class _ClusterCollector(Collector):
             (gauge, "lockstep:hosts_avoided", "Hosts found at fault.", avoided),
             (counter, "lockstep:mismatches", "Steps on which ranks differed.", status.mismatches),
             (counter, "lockstep:restarts", "Restarts of a replica after a fault.", restarts),
+            (counter, "lockstep:audits", "Answers that were computed again.", audits.done),
+            (counter, "lockstep:audit_mismatches", "Those that came out otherwise.", audits.failed),
+            (
+                counter,
+                "lockstep:audits_skipped",
+                "Those that were due and not done.",
+                audits.skipped,
+            ),
         ):
             family = kind(name, help, labels=["model_name"])
             family.add_metric([self._model], value)
@@ -61,6 +69,7 @@ class _ClusterCollector(Collector):
 class _Timing:
     first: float
     last: float
+    prefill: float
     tokens: int = 0
 
 
@@ -92,6 +101,14 @@ class Metrics:
             "vllm:request_time_per_output_token_seconds", "An answer's mean time for a token."
         )
         self.latency = histogram("vllm:e2e_request_latency_seconds", "Arrival to last token.")
+        self.queue_time = histogram("vllm:request_queue_time_seconds", "Arrival to first step.")
+        self.prefill_time = histogram(
+            "vllm:request_prefill_time_seconds", "From then to first token."
+        )
+        self.decode_time = histogram("vllm:request_decode_time_seconds", "First token to last.")
+        self.inference_time = histogram(
+            "vllm:request_inference_time_seconds", "First step to last token."
+        )
         self.prompt_length = histogram("vllm:request_prompt_tokens", "A prompt's tokens.")
         self.answer_length = histogram("vllm:request_generation_tokens", "An answer's tokens.")
 
@@ -135,7 +152,7 @@ class Timer:
             if answer := self._answers.get(key := (result.request_id, output.index)):
                 metrics.between_tokens.observe(now - answer.last)
             else:
-                answer = self._answers[key] = _Timing(now, now)
+                answer = self._answers[key] = _Timing(now, now, output.prefill_seconds)
                 metrics.first_token.observe(now - self.arrival)
             answer.last, answer.tokens = now, answer.tokens + len(output.token_ids)
             metrics.generated_tokens.inc(len(output.token_ids))
@@ -143,6 +160,10 @@ class Timer:
                 self.finished += 1
                 metrics.finished(output.finish_reason)
                 metrics.latency.observe(now - self.arrival)
+                metrics.queue_time.observe(max(answer.first - self.arrival - answer.prefill, 0))
+                metrics.prefill_time.observe(answer.prefill)
+                metrics.decode_time.observe(now - answer.first)
+                metrics.inference_time.observe(now - answer.first + answer.prefill)
                 metrics.answer_length.observe(answer.tokens)
                 if answer.tokens > 1:
                     metrics.per_token.observe((now - answer.first) / (answer.tokens - 1))

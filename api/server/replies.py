@@ -15,13 +15,15 @@ from starlette.types import Receive, Scope, Send
 
 from lockstep.api.async_llm import AsyncLLM
 from lockstep.api.config.server_settings import ServerSettings
-from lockstep.api.openai import Call, Chunker, response_body
+from lockstep.api.openai import Call
 from lockstep.api.outputs import RequestOutput
+from lockstep.api.protocols import Protocol
 from lockstep.api.request.output_queue import OutputQueue
 from lockstep.api.server import encoding
 from lockstep.api.server.budget import Budget
 from lockstep.api.server.connection import STALLED_SECONDS, Connection
 from lockstep.api.server.guards import as_api_error, json_response
+from lockstep.api.server.logs import REQUEST_ID
 from lockstep.api.server.metrics import Metrics, Timer
 from lockstep.api.server.places import Places
 from lockstep.api.server.threads import Threads
@@ -116,17 +118,26 @@ class JsonReply(_Reply):
             await self._send_json(encoding.parts(self._value))
 
 
+def response_id(name: str) -> str:
+    """Of the response that one of the engine's requests is part of."""
+    return name.rpartition(" ")[2].rpartition("-")[0]
+
+
 class Generation(_Reply):
     """Nothing is submitted until it is sent, so nothing can be left running."""
 
-    def __init__(self, shared: Shared, call: Call, budget: Budget, arrival: float) -> None:
+    def __init__(
+        self, shared: Shared, protocol: Protocol, call: Call, budget: Budget, arrival: float
+    ) -> None:
         super().__init__(shared)
         self._call, self._budget, self._timer = call, budget, Timer(shared.metrics, arrival)
+        self._protocol, trace = protocol, REQUEST_ID.get()
         self._id, self._created = call.id_prefix + uuid.uuid4().hex, int(time.time())
         for request in call.requests:
             request.params.output_kind = RequestOutputKind.DELTA  # so that each token is counted
-            request.params.flat_logprobs = True
-        requests = {f"{self._id}-{at}": request for at, request in enumerate(call.requests)}
+            request.params.flat_logprobs, request.trace = True, trace
+        # The cluster's log lines give these names.
+        requests = {f"{trace} {self._id}-{at}": request for at, request in enumerate(call.requests)}
         self._begun: set[tuple[str, int]] = set()
         self.queue = OutputQueue(requests, not call.request.stream, self._observe)
 
@@ -178,7 +189,7 @@ class Generation(_Reply):
         ordered = [results[name] for name in self.queue.requests]
 
         def body() -> dict[str, Any]:
-            return response_body(self._call, ordered, self._id, self._created)
+            return self._protocol.whole(self._call, ordered, self._id, self._created, True)
 
         def parts() -> Iterator[bytes]:
             yield from encoding.parts(body())
@@ -201,7 +212,8 @@ class Generation(_Reply):
             stall(False)
 
     async def _send_events(self) -> None:
-        chunker = Chunker(self._call, self._id, self._created)
+        chunker = self._protocol.events(self._call, self._id, self._created)
+        events = partial(encoding.events, named=(named := self._protocol.named_events))
         prompts = {name: index for index, name in enumerate(self.queue.requests)}
         await self._start(_STREAM_HEADERS)
         try:
@@ -213,10 +225,10 @@ class Generation(_Reply):
                 if not results:
                     await self._write(b": waiting\n\n")
                 elif self._is_large(results):
-                    async for piece in self._off_loop(encoding.events(chunks, large=True)):
+                    async for piece in self._off_loop(events(chunks, large=True)):
                         await self._write(piece)
                 else:
-                    for piece in encoding.pieces(encoding.events(chunks, large=False)):
+                    for piece in encoding.pieces(events(chunks, large=False)):
                         await self._write(piece)
             last = list(chunker.last())
         except ClientDisconnect:
@@ -224,6 +236,10 @@ class Generation(_Reply):
         except Exception as cause:
             error = as_api_error(cause)
             self._shared.metrics.error(error.status)
-            last = [error.body()]
-        data = b"".join(encoding.events(last, large=False))
-        await self._write(data + b"data: [DONE]\n\n", more=False)
+            last = [chunker.failure(error)]
+        if named and self._budget.generated + self._budget.repeated > _FEW_VALUES:
+            async for piece in self._off_loop(events(last, large=True)):  # It repeats the answer.
+                await self._write(piece)
+            last = []
+        data = b"".join(events(last, large=False))
+        await self._write(data + b"data: [DONE]\n\n" * (not named), more=False)

@@ -21,6 +21,7 @@ from lockstep.api.config.engine_args import EngineArgs
 from lockstep.api.config.server_settings import ServerSettings, as_list
 from lockstep.api.server.app import create_app
 from lockstep.api.server.connection import KEEP_ALIVE_SECONDS, Connection, noting_requests
+from lockstep.api.server.logs import set_log_format, with_request_ids
 from lockstep.api.server.service import Service
 from lockstep.cluster.declaration import SettingError
 from lockstep.cluster.errors import ClusterError
@@ -75,7 +76,7 @@ class _Server(uvicorn.Server):
         self._service, settings = service, service.settings
         protocol: Any = partial(Connection, settings)
         config = uvicorn.Config(
-            noting_requests(create_app(service, keys)),
+            noting_requests(with_request_ids(create_app(service, keys))),
             http=protocol,
             lifespan="off",
             ws="none",
@@ -116,6 +117,7 @@ class _Server(uvicorn.Server):
 
 def serve(engine_args: EngineArgs, settings: ServerSettings) -> None:
     """Until SIGTERM or SIGINT. If the engine gives up, it raises a `ClusterError`."""
+    set_log_format(settings.log_format)
     keys = _keys(settings)
     if settings.enable_training_routes and not keys:
         raise SettingError("enable_training_routes needs api_key: they can replace the model")

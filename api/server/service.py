@@ -13,14 +13,15 @@ from starlette.responses import Response
 from lockstep.api.async_llm import AsyncLLM
 from lockstep.api.config.server_settings import RequestSettings, ServerSettings, as_list
 from lockstep.api.engine import LLMEngine
-from lockstep.api.openai import ApiError, Call, Kind, Options, prepare_call
+from lockstep.api.openai import ApiError, Call, Options
+from lockstep.api.protocols import PROTOCOLS
 from lockstep.api.request.output_queue import OutputQueue
 from lockstep.api.server.bodies import Uploads, parse_json
 from lockstep.api.server.budget import Budget, check_body
 from lockstep.api.server.guards import json_response
 from lockstep.api.server.metrics import Metrics
 from lockstep.api.server.places import Places
-from lockstep.api.server.replies import Generation, JsonReply, Shared
+from lockstep.api.server.replies import Generation, JsonReply, Shared, response_id
 from lockstep.api.server.threads import Threads
 
 logger = logging.getLogger("lockstep")
@@ -28,6 +29,12 @@ logger = logging.getLogger("lockstep")
 _T = TypeVar("_T")
 _REMEMBERED_FIELDS = 256
 _SHORT_BODY = 8 << 10
+_HARMONY = {
+    "tool_call_parser": "openai",
+    "reasoning_parser": "openai_gptoss",
+    "enable_auto_tool_choice": True,
+}
+"""gpt-oss has no other way to chat."""
 
 
 class Service:
@@ -37,7 +44,10 @@ class Service:
         self.llm, self.settings = llm, settings
         names = as_list(settings.served_model_name) or [llm.model_config.model]
         shared = {f.name: getattr(settings, f.name) for f in dataclasses.fields(RequestSettings)}
-        self.options = Options(model_names=names, **shared)
+        unparsed = not (settings.tool_call_parser or settings.reasoning_parser)
+        if settings.harmony or (unparsed and llm.model_config.model_type == "gpt_oss"):
+            shared |= _HARMONY
+        self.options = Options(model_names=names, derive_seed=settings.derive_seed, **shared)
         self.metrics = Metrics(names[0], llm.status)
         self.metrics.name_model(llm.engine.identity.arithmetic, lambda: llm.fingerprint)
         self.places, self._uploads, self._threads = Places(settings), Uploads(settings), Threads()
@@ -53,7 +63,7 @@ class Service:
     def unfinished(self, ids: Collection[str] | None) -> list[str]:
         """The engine's names for the prompts of the responses with these ids, or of all."""
         names = (name for queue in self._queues if not queue.ended for name in queue.requests)
-        return [name for name in names if ids is None or name.rpartition("-")[0] in ids]
+        return [name for name in names if ids is None or response_id(name) in ids]
 
     def close(self) -> None:
         self._threads.close()
@@ -90,10 +100,10 @@ class Service:
             return json_response(value)
         return JsonReply(self._shared, value, 4 * size)  # A byte may be a token.
 
-    async def generate(self, kind: Kind, request: Request) -> Response:
+    async def generate(self, route: str, request: Request) -> Response:
         def prepare(body: Any) -> tuple[Call, Budget, list[str]]:
-            call = prepare_call(kind, body, self.llm.engine, self.options)
-            unknown = call.request.unknown_fields()[:_REMEMBERED_FIELDS]
+            call = PROTOCOLS[route].prepare(body, self.llm.engine, self.options)
+            unknown = call.unknown_fields()[:_REMEMBERED_FIELDS]
             return call, Budget(call, self.settings), unknown
 
         arrival = time.monotonic()
@@ -102,6 +112,6 @@ class Service:
             if name not in self._unknown_fields and len(self._unknown_fields) < _REMEMBERED_FIELDS:
                 self._unknown_fields.add(name)
                 logger.warning("ignoring the unknown request field %a", name)
-        generation = Generation(self._shared, call, budget, arrival)
+        generation = Generation(self._shared, PROTOCOLS[route], call, budget, arrival)
         self._queues.add(generation.queue)
         return generation

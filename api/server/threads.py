@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -29,7 +30,7 @@ class Threads:
             threads = self._slow
         else:
             threads = self._quick
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, work)
 
     async def write(
         self, pieces: Iterator[bytes], others_wait: Callable[[], bool]

@@ -10,6 +10,7 @@ from lockstep.api.batch.storage import Location
 from lockstep.api.config.stored import MadeWith
 from lockstep.api.receipts import LaterReceiptError, Receipt, ReceiptError, read_receipt
 from lockstep.api.verify.claims import Claim, claims_in
+from lockstep.api.verify.job_input import JobInput
 from lockstep.api.verify.verdict import Finding, Verdict
 
 
@@ -20,7 +21,10 @@ class Answer:
     claim: Claim
     receipt: Receipt | Finding
 
-    def verdict(self, finding: Finding | None, differs: Iterable[str] = ()) -> Verdict:
+    def verdict(
+        self, finding: Finding | None, differs: Iterable[str] = (), model: str | None = None
+    ) -> Verdict:
+        named = self.claim.response.get("model")
         return Verdict(
             status=finding.status if finding else "verified",
             record=self.record,
@@ -29,6 +33,8 @@ class Answer:
             position=finding.position if finding else None,
             reason=str(finding) if finding else None,
             differs=tuple(differs),
+            model=model,
+            named_model=None if named is None else str(named),
         )
 
 
@@ -52,8 +58,8 @@ def _read(claim: Claim) -> Receipt | Finding:
 class Saved:
     """A file's answers, which are read as they are needed, a list's, or the one that is given."""
 
-    def __init__(self, saved: object) -> None:
-        self._saved = saved
+    def __init__(self, saved: object, job: JobInput | None = None) -> None:
+        self._saved, self._job = saved, job
         self._file = Location.of(saved) if isinstance(saved, str | PathLike) else None
         self._put_off: dict[int, Answer | None] = {}
 
@@ -70,7 +76,8 @@ class Saved:
     def answers(self) -> Iterator[Answer]:
         place = None
         for place, (record, claim) in self._claims():
-            yield Answer(place, record, claim, _read(claim))
+            fault = self._job and self._job.note(record, claim)
+            yield Answer(place, record, claim, fault or _read(claim))
         if self._file and place is None:  # No verdict must not pass for all true.
             raise FileError(f"{self._file} has nothing to verify")
 

@@ -7,6 +7,7 @@ from typing import Any
 from lockstep.api.batch.records import Record, RecordError
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.receipts import VERSION_KEY
+from lockstep.api.verify.translated import as_chat, is_translated
 from lockstep.api.verify.verdict import Finding
 
 
@@ -20,14 +21,17 @@ class Claim:
     choice: Mapping[str, Any] = field(default_factory=dict)  # empty for a bare receipt
     response: Mapping[str, Any] = field(default_factory=dict)
     finding: Finding | None = None
+    failed_line: int | None = None  # of a job's input, if this is its error row
 
 
 def _unusable(reason: str, name: str | None = None, index: int = 0) -> Claim:
     return Claim(id=name, index=index, finding=Finding("not_checkable", reason))
 
 
-def _error(name: str | None) -> Claim:
-    return Claim(id=name, finding=Finding("skipped", "it is an error, not an answer"))
+def _error(name: str | None, error: object = None) -> Claim:
+    line = error.get("line") if isinstance(error, Mapping) else None
+    finding = Finding("skipped", "it is an error, not an answer")
+    return Claim(id=name, finding=finding, failed_line=line if type(line) is int else None)
 
 
 def _of_result(result: RequestOutput) -> Iterator[Claim]:
@@ -71,7 +75,7 @@ def claims_in(saved: Any) -> Iterator[Claim]:
     except RecordError as error:
         yield _unusable(str(error))
         return
-    if hasattr(saved, "model_dump"):  # The openai client's responses.
+    if hasattr(saved, "model_dump"):  # The official clients' responses.
         saved = saved.model_dump()
     fields = saved if isinstance(saved, Mapping) else {}
     name = next((str(n) for k in ("custom_id", "id") if (n := fields.get(k)) is not None), None)
@@ -80,6 +84,12 @@ def claims_in(saved: Any) -> Iterator[Claim]:
     body = body if isinstance(body, Mapping) else {}
     if VERSION_KEY in fields:
         yield Claim(fields)
+    elif is_translated(body):
+        try:
+            yield from _of_response(as_chat(body), name)
+        except (ValueError, TypeError, RecursionError) as error:
+            reason = f"the response is malformed: {str(error)!r:.200}"
+            yield Claim(id=name, finding=Finding("wrong", reason))
     elif isinstance(body.get("choices"), list) and body["choices"]:
         yield from _of_response(body, name)
     elif fields.get("receipt") is not None and fields.keys() & {"text", "message", "delta"}:
@@ -87,6 +97,6 @@ def claims_in(saved: Any) -> Iterator[Claim]:
     elif fields.get("receipt") is not None:
         yield Claim(fields["receipt"], id=name)
     elif fields.get("error") or body.get("error"):
-        yield _error(name)
+        yield _error(name, fields.get("error"))
     else:
         yield _unusable("it is not a response, a row of a batch's output or a receipt", name)

@@ -5,10 +5,10 @@ import dataclasses
 from msgspec.structs import replace
 
 from lockstep.api.engine import LLMEngine
-from lockstep.api.outputs import RequestOutput
+from lockstep.api.outputs import CompletionOutput, RequestOutput
 from lockstep.api.reading import VERSION_1
 from lockstep.api.reading.detokenizer import Detokenizer
-from lockstep.api.receipts import Receipt, logprob_digest, logprob_marks
+from lockstep.api.receipts import Receipt, logprob_digest, logprob_marks, prompt_scores
 from lockstep.api.request.inputs import CacheTooSmallError, Prepared
 from lockstep.api.request.structured import LARGEST_GRAMMAR
 from lockstep.api.text.tokenizer import Tokenizer
@@ -20,6 +20,12 @@ _LARGEST_COMPILED_GRAMMAR = 8 * LARGEST_GRAMMAR  # It has been quoted on the way
 
 def _check_model(receipt: Receipt, engine: LLMEngine) -> None:
     theirs, ours = receipt.model, engine.identity
+    # Arithmetic 1 hashes weights as they are stored, so their type is part of the digest.
+    resaved = (
+        ours.arithmetic == 1 and ours.weights != theirs.weights and ours.config == theirs.config
+    )
+    if resaved and theirs.weights in engine.model_config.digests_in_any_type(ours.weights):
+        ours = replace(ours, weights=theirs.weights)
     differences = [
         f"{what} ({str(there)[:16]!r} there, {str(here)[:16]!r} here)"
         for what, there, here in (
@@ -38,7 +44,7 @@ def _check_model(receipt: Receipt, engine: LLMEngine) -> None:
         if receipt.version == 1 and theirs.config != ours.config:
             reason += "; if hf_overrides or a tied lm_head are the cause, set load_as_v1"
         raise Finding("not_checkable", reason)
-    if receipt.fingerprint != engine.fingerprint:
+    if receipt.fingerprint != engine.fingerprint_with(ours.weights):
         raise Finding("wrong", "its fingerprint is not that of the model that it describes")
     length = len(receipt.prompt_token_ids) + max(len(receipt.token_ids), 1)
     if length > (longest := engine.model_config.max_model_len):
@@ -100,6 +106,8 @@ def request_for(
             engine.preparer.grammars.check(asked.grammar)
         except ValueError as error:
             raise Finding("not_checkable", f"its grammar is not usable: {error!r:.300}") from None
+    if receipt.scores_prompt is True:
+        prompt_logprobs = prompt_logprobs or 0
     request.params.logprobs, request.params.prompt_logprobs = logprobs, prompt_logprobs
     sampling = replace(
         request.sampling,
@@ -130,10 +138,33 @@ def text_finding(
     return Finding("wrong", f"its text leaves its tokens' text at character {at}", position)
 
 
+def as_claimed(receipt: Receipt, result: RequestOutput) -> RequestOutput:
+    """With the fingerprint that has been found to name this model, and no answer if it has none."""
+    result = dataclasses.replace(result, fingerprint=receipt.fingerprint)
+    if receipt.scores_prompt is True and not result.error:
+        scores = prompt_scores(result.prompt_token_ids, result.prompt_logprobs or [])
+        seed = result.outputs[0].seed
+        result.outputs = [CompletionOutput(0, "", [], None, [], "length", None, seed, scores)]
+    return result
+
+
+def _judge_scores(receipt: Receipt, result: RequestOutput) -> None:
+    scores = result.outputs[0].token_logprobs
+    if result.error or receipt.token_ids or receipt.text or receipt.finish_reason != "length":
+        raise Finding("wrong", result.error or "it only scores its prompt, and yet has an answer")
+    if (at := first_difference(logprob_marks(scores), receipt.logprob_marks)) is not None:
+        raise Finding("wrong", "the bits of its prompt's logprob are not the model's", at // 2 + 1)
+    if receipt.logprob_digest != logprob_digest(int(receipt.sampling.seed), scores):
+        raise Finding("wrong", "its digest is not that of its seed and the model's logprob bits")
+
+
 def judge(receipt: Receipt, request: Prepared, result: RequestOutput, tokenizer: Tokenizer) -> None:
     """Raises a `Finding` for the first thing that is not as the receipt has it."""
     if result.error and result.error_code == "crashed_ranks":
         raise Finding("not_checkable", result.error)
+    if receipt.scores_prompt is True:
+        _judge_scores(receipt, result)
+        return
     [drawn], claimed = result.outputs, receipt.token_ids
     parted = first_difference(claimed, drawn.token_ids)
     shared = len(claimed) if parted is None else parted

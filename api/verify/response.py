@@ -1,5 +1,6 @@
 """Checks that a response says what its receipt, by now found right, says."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from msgspec import Struct
 
 from lockstep.api.openai import Call, CompletionRequest, logprobs
 from lockstep.api.outputs import CompletionOutput, Logprobs, RequestOutput
+from lockstep.api.protocols.messages.response import input_of
 from lockstep.api.reading import read_message, readings_of_version_1
 from lockstep.api.request.inputs import Prepared
 from lockstep.api.text.long_text import last_tokens
@@ -15,6 +17,8 @@ from lockstep.api.text.tokenizer import Tokenizer
 from lockstep.api.verify.claims import Claim
 from lockstep.api.verify.replay import text_finding
 from lockstep.api.verify.verdict import Finding, first_difference
+
+_STATUSES = "completed", "incomplete"  # of the Responses API
 
 
 class _Function(Struct, frozen=True):
@@ -76,7 +80,7 @@ class Shown:
     """What a response shows of one answer. A field that it leaves out is not held against it."""
 
     def __init__(self, claim: Claim, answer_length: int) -> None:
-        self._response = claim.response
+        self._response, self._place = claim.response, claim.index
         beside = {
             name: claim.response.get(name) for name in ("prompt_token_ids", "prompt_logprobs")
         }
@@ -109,16 +113,45 @@ class Shown:
             ("prompt_token_ids", choice.prompt_token_ids, request.prompt),
             ("system_fingerprint", self._response.get("system_fingerprint"), result.fingerprint),
             ("seed", _unsigned(choice.seed), drawn.seed),
-            (
-                "seed",
-                _unsigned(self._response.get("seed")) if not choice.index else None,
-                drawn.seed,
-            ),
+            ("status", self._response.get("status"), _STATUSES[finish_reason == "length"]),
             ("finish_reason", choice.finish_reason, finish_reason),
         ):
             if shown is not None and shown != true:
                 raise Finding("wrong", f"the response's {name} does not agree with its receipt")
+        self._judge_place(drawn.seed or 0)
         self._judge_logprobs(result, tokenizer)
+
+    def _judge_place(self, seed: int) -> None:
+        """Sample `i` has the response's seed plus `i`, so one cannot stand in for another."""
+        first, choices, place = self._response.get("seed"), self._response["choices"], self._place
+        if type(first) is not int or (len(choices) == 1 and self._choice.index):
+            return  # It is a choice that was taken out of its response.
+        if self._choice.index not in (None, place):
+            raise Finding("wrong", f"its index is {self._choice.index}, and it is choice {place}")
+        allowed = {place}
+        if self._choice.message is None and (samples := self._samples_of_a_prompt()):
+            # Equal prompts go on counting, unless the request gave the seed.
+            prompts = [each["receipt"]["prompt_token_ids"] for each in choices[: place + 1]]
+            allowed = {place % samples, prompts[:-1].count(prompts[-1])}
+        elif self._choice.message is None and place:
+            return
+        if (seed - first) % (1 << 64) not in allowed:
+            reason = "the response's seed does not agree with its receipt"
+            raise Finding(
+                "wrong",
+                reason + f": sample {min(allowed)} has that seed plus {min(allowed)}" * bool(place),
+            )
+
+    def _samples_of_a_prompt(self) -> int | None:
+        """A completion's usage counts each prompt once."""
+        try:
+            tokens = sum(len(c["receipt"]["prompt_token_ids"]) for c in self._response["choices"])
+            samples, rest = divmod(tokens, self._response["usage"]["prompt_tokens"])
+        except (KeyError, TypeError, ZeroDivisionError):
+            return None
+        if rest or samples < 1:
+            raise Finding("wrong", "the response's usage does not agree with its receipt")
+        return int(samples)
 
     def _totals(self, prompt_length: int) -> Iterator[tuple[str, Any, Any]]:
         usage, choices = self._response.get("usage"), self._response["choices"]
@@ -154,6 +187,9 @@ class Shown:
             readings = list(readings_of_version_1(end.decode(errors="replace")))
         for reading in readings:
             true = read_message(reading, drawn.text, drawn.finish_reason or "stop")
+            if self._response.get("parsed_arguments"):
+                parsed = [(name, json.dumps(input_of(text))) for name, text in true.calls]
+                true = true._replace(calls=parsed)
             same_reasoning = message.reasoning in (None, true.reasoning)
             if same_reasoning and (content, calls) == (true.content, true.calls):
                 return true.finish_reason

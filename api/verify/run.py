@@ -10,13 +10,15 @@ from lockstep.api.engine import LLMEngine
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.verify import replay
 from lockstep.api.verify.answers import Answer
+from lockstep.api.verify.job_input import JobInput
 from lockstep.api.verify.response import Shown
 from lockstep.api.verify.verdict import Finding, Verdict
 from lockstep.cluster.kinds import requests_per_step
 
 
 class _Check:
-    def __init__(self, answer: Answer, engine: LLMEngine) -> None:
+    def __init__(self, answer: Answer, engine: LLMEngine, job: JobInput | None) -> None:
+        self._job = job
         self.answer, self._claim, self._engine = answer, answer.claim, engine
         self.verdict: Verdict | None = None
         self.name = ""
@@ -42,11 +44,14 @@ class _Check:
         self._request = replay.request_for(receipt, self._engine, *counts)
         if tokenizer := self._differences.get("tokenizer"):
             raise Finding("not_checkable", f"it differs from this engine in {tokenizer}")
+        if self._job:
+            self._job.tie(self._claim, receipt, self._engine)
         self.name = f"verify-{id(self)}"
         self._engine.add_prepared(self.name, self._request)
 
     def take(self, result: RequestOutput) -> None:
         try:
+            result = replay.as_claimed(self._receipt, result)
             replay.judge(self._receipt, self._request, result, self._engine.text)
             if self._shown:
                 self._shown.judge(self._request, result, self._engine.text)
@@ -59,10 +64,14 @@ class _Check:
             self._end(None)
 
     def _end(self, finding: Finding | None) -> None:
-        self.verdict = self.answer.verdict(finding, self._differences)
+        self.verdict = self.answer.verdict(
+            finding, self._differences, self._engine.model_config.model
+        )
 
 
-def check(engine: LLMEngine | Finding, answers: Iterator[Answer]) -> Iterator[tuple[int, Verdict]]:
+def check(
+    engine: LLMEngine | Finding, answers: Iterator[Answer], job: JobInput | None = None
+) -> Iterator[tuple[int, Verdict]]:
     """Each answer's place and verdict. In place of an engine, there may be why there is none."""
     if isinstance(engine, Finding):
         for answer in answers:
@@ -75,7 +84,7 @@ def check(engine: LLMEngine | Finding, answers: Iterator[Answer]) -> Iterator[tu
     try:
         while True:
             for answer in itertools.islice(answers, window - len(checks)):
-                checks.append(begun := _Check(answer, engine))
+                checks.append(begun := _Check(answer, engine, job))
                 if begun.verdict is None:
                     running[begun.name] = begun
             if not checks:

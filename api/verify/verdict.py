@@ -18,6 +18,8 @@ class Verdict:
     position: int | None = None  # of the first token that is wrong, from 0
     reason: str | None = None
     differs: tuple[str, ...] = ()  # the parts of its identity that this engine has otherwise
+    model: str | None = None  # that it was checked with
+    named_model: str | None = None  # what the response calls its model, which no receipt covers
 
     def __bool__(self) -> bool:
         return self.status == "verified"

@@ -10,6 +10,7 @@ from lockstep.api.config.stored import MadeWith
 from lockstep.api.engine import LLMEngine
 from lockstep.api.receipts import Receipt
 from lockstep.api.verify.answers import Answer, Saved, made_with_of
+from lockstep.api.verify.job_input import JobInput
 from lockstep.api.verify.run import check
 from lockstep.api.verify.verdict import Finding, Verdict
 from lockstep.cluster.arithmetic import NoSuchKernelsError
@@ -63,7 +64,9 @@ def _of_version(version: int, answers: Iterable[Answer], saved: Saved) -> Iterat
             yield answer
 
 
-def _in_any_order(saved: Saved, engines: _Engines) -> Generator[tuple[int, Verdict], None, None]:
+def _in_any_order(
+    saved: Saved, engines: _Engines, job: JobInput | None
+) -> Generator[tuple[int, Verdict], None, None]:
     answers = saved.answers()
     while first := next(answers, None):
         if isinstance(first.receipt, Finding):
@@ -72,22 +75,27 @@ def _in_any_order(saved: Saved, engines: _Engines) -> Generator[tuple[int, Verdi
         made_with = made_with_of(first.receipt)
         alike = _of_version(made_with.arithmetic, chain([first], answers), saved)
         with ExitStack() as stack:
-            yield from check(engines.open(made_with, stack), alike)
+            yield from check(engines.open(made_with, stack), alike, job)
         answers = saved.those_put_off()
 
 
 def verify(
-    saved: object, settings: EngineArgs, running: LLMEngine | None = None
+    saved: object,
+    settings: EngineArgs,
+    running: LLMEngine | None = None,
+    job: JobInput | None = None,
 ) -> Generator[Verdict, None, None]:
     """A verdict for each answer in what was saved, in order.
 
     `running` checks the answers of its own arithmetic. Any others get an engine with `settings`.
+    The rows of a `job` that have no answer get the last verdicts.
     """
     early: dict[int, Verdict] = {}
     due = 0
-    with closing(_in_any_order(Saved(saved), _Engines(settings, running))) as verdicts:
+    with closing(_in_any_order(Saved(saved, job), _Engines(settings, running), job)) as verdicts:
         for place, verdict in verdicts:
             early[place] = verdict
             while due in early:
                 yield early.pop(due)
                 due += 1
+    yield from job.missing() if job else ()

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from lockstep.cluster.replica.launch import Diagnosis, Launched, Order, StartFailure
-from lockstep.cluster.replica.wire import Command, Fault, Report
-from lockstep.scheduler.messages import Update
+from lockstep.cluster.replica.wire import Check, Command, Fault, Report
+from lockstep.scheduler.messages import Score, Update
 
 
 @dataclass(slots=True)
@@ -69,6 +69,15 @@ class Updated:
 
 
 @dataclass(slots=True)
+class Audited:
+    """An answer came out otherwise when it was computed again."""
+
+    check: Check
+    subject: str  # for messages
+    witnesses: list[tuple[str, Score]]  # the group that answered and the one that audited
+
+
+@dataclass(slots=True)
 class Tick:
     """Time has passed, and no driver's reports are left unread for long."""
 
@@ -83,6 +92,7 @@ Event: TypeAlias = (
     | Readmitted
     | Submitted
     | Updated
+    | Audited
     | Tick
 )
 

@@ -6,7 +6,9 @@ from lockstep.cluster.errors import RankAnswer, RankMismatchError
 from lockstep.cluster.fleet.attempts import Attempt, attempts
 from lockstep.cluster.fleet.disputes import Case, Disputes, Votes
 from lockstep.cluster.fleet.events import Action, Log, Scout, Serve, Start, Stop
+from lockstep.cluster.fleet.history import History
 from lockstep.cluster.fleet.hosts import Hosts, doubling
+from lockstep.cluster.fleet.inquiries import Inquiries
 from lockstep.cluster.fleet.replica_state import ReplicaState, Search
 from lockstep.cluster.fleet.router import Router
 from lockstep.cluster.fleet.status import AvoidedHost
@@ -50,6 +52,7 @@ class Groups:
         self._start_seconds, self._hosts_can_join = start_seconds, hosts_can_join
         self.hosts = Hosts()
         self.disputes = Disputes(self.hosts, standard, (kind.device for kind in kinds))
+        self.inquiries, self.history = Inquiries(self.hosts, self.disputes.findings), History()
         self.replicas = [
             ReplicaState(
                 index, kind, first_order(kind, standard), self.disputes.cases(kind, frozenset())
@@ -90,6 +93,7 @@ class Groups:
     def updated(self) -> None:
         """Groups that do not serve yet would be judged by their answers with the old weights."""
         self.disputes.forget_answers()
+        self.inquiries.all.clear()
         for replica in self.replicas:
             replica.outdated = replica.starting is not None
             if replica.ready:
@@ -106,18 +110,20 @@ class Groups:
         """Returns the disagreement, if the group's answers to its checks showed one."""
         replica.starting, last_resort = None, bool(group.nodes & replica.allowed)
         avoided, error = self._avoided(replica), None
-        for case, answers in zip(replica.cases, group.answers, strict=True):
+        for case, answers in zip(replica.cases, group.answers, strict=False):
             if conflict := self.disputes.hear(case, group, answers):
                 error = error or _mismatch(case, conflict, answers)
                 if group.borders:  # What a faulty stage passes on would incriminate the next.
                     replica.search.doubted = [host.node for host in group.ranks]
                     break
+        heard = zip(replica.inquiries, group.answers[len(replica.cases) :], strict=True)
+        faults = [self.inquiries.hear(each, group, replica.kind.device, a) for each, a in heard]
         self.review()
         rehearsal = replica.group is not None and len(group.ranks) < replica.size
         if error:
             objection: str | None = "; ".join([str(error), *getattr(error, "__notes__", ())])
         else:
-            objection = self._objection(group, last_resort, rehearsal)
+            objection = next(filter(None, faults), self._objection(group, last_resort, rehearsal))
         if objection or rehearsal:
             self._stop(replica, group.id)
         if objection:
@@ -126,7 +132,7 @@ class Groups:
             self._make_way(replica)
         else:
             if replica.group:
-                self.retire(replica, None)
+                self.retire(replica, None, "a group of its full size is ready")
             replica.ready, replica.last_resort = group, last_resort
         return error
 
@@ -139,6 +145,8 @@ class Groups:
                 search.least = failure.ranks + 1
                 self._tell(replica, failure.message)
             return
+        self.inquiries.start_failed(failure)
+        self._log_findings()
         # Hosts that served together until now are not why a group with new ones fails.
         new = {node: name for node, name in failure.hosts.items() if node not in replica.last_nodes}
         for node, name in (hosts := new or failure.hosts).items():
@@ -152,9 +160,10 @@ class Groups:
         search.timeouts += failure.code == "late"
         self._set_back(replica, failure.message, now, failure.code != "no_room", failure.traceback)
 
-    def retire(self, replica: ReplicaState, fault: Fault | None) -> None:
+    def retire(self, replica: ReplicaState, fault: Fault | None, cause: str) -> None:
         """Stop the group that serves. Its requests wait only if a fault has to be looked into."""
         assert replica.group
+        self.history.lost(replica.index, cause)
         self._router.close(replica.index)
         self._stop(replica, replica.group.id, fault)
         if fault is None:
@@ -175,22 +184,31 @@ class Groups:
             self._garblers[end.node] = AvoidedHost(end.node, str(end), "suspected", fault.message)
 
     def suspected(self) -> list[AvoidedHost]:
-        found = {host.node: host for host in self.disputes.suspected()}
+        found = {
+            host.node: host for host in (*self.disputes.suspected(), *self.inquiries.suspected())
+        }
         return [*found.values(), *(h for h in self._garblers.values() if h.node not in found)]
 
     def review(self) -> None:
         """Stop the groups that may no longer serve, given what is now known of their hosts."""
+        self._log_findings()
+        asked = self.inquiries.group_to_replace([r.group.id for r in self.replicas if r.group])
+        for replica in self.replicas:
+            why = replica.group and self._reason_to_stop(replica.group, replica.last_resort)
+            if not why and replica.group and replica.group.id == asked:
+                why = "an audit has found a mismatch, which a new group must settle"
+            if why:
+                self._actions.append(Log(f"regrouping replica {replica.index}: {why}"))
+                self.retire(replica, None, why)
+
+    def _log_findings(self) -> None:
         self._actions += map(Log, self.disputes.findings)
         self.disputes.findings.clear()
-        for replica in self.replicas:
-            group = replica.group
-            if group and (why := self._reason_to_stop(group, replica.last_resort)):
-                self._actions.append(Log(f"regrouping replica {replica.index}: {why}"))
-                self.retire(replica, None)
 
     def readmit(self, node: str) -> None:
         self.hosts.readmit(node)
         self.disputes.readmit(node)
+        self.inquiries.readmit(node)
         self._garblers.pop(node, None)
         for replica in self.replicas:
             replica.not_before, replica.regrowths, replica.search.attempt = 0.0, 0, 0
@@ -236,7 +254,8 @@ class Groups:
     def _start(self, replica: ReplicaState, attempt: Attempt, patient: bool) -> None:
         replica.cases = self.disputes.cases(replica.kind, attempt.avoid)
         replica.allowed = self.hosts.wrong - attempt.avoid
-        checks = [case.check for case in replica.cases]
+        replica.inquiries = list(self.inquiries.all)
+        checks = [case.check for case in replica.cases] + [own.check for own in replica.inquiries]
         seconds = replica.kind.rendezvous_timeout + 4 * self._start_seconds
         seconds = doubling(seconds, replica.search.timeouts, _LONGEST_STAGE)
         order = Order(attempt.sizes, attempt.wait, attempt.avoid, patient, checks, seconds)
@@ -259,6 +278,8 @@ class Groups:
         replica.search, self.setback = Search(), ""
         replica.regrowths *= bool(self._missing(replica))
         self._wait_to_regrow(replica, now)
+        self.history.back(replica.index)
+        self.inquiries.note(group, replica.kind.device)
         self.hosts.served(group.nodes, replica.kind.device)
         self._actions.append(Serve(replica.index, group))
         self._router.open(replica.index, group.profile.limits, group.pace)
@@ -272,7 +293,7 @@ class Groups:
         """The full size needs the places of the group that serves."""
         text = f"regrouping replica {replica.index}, since there is room for all its ranks"
         self._actions.append(Log(text))
-        self.retire(replica, None)
+        self.retire(replica, None, "there is room for all its ranks")
         replica.search.growing = True
 
     def _wait_to_regrow(self, replica: ReplicaState, now: float) -> None:

@@ -7,7 +7,7 @@ from itertools import islice
 
 from lockstep.cluster.fleet.suspects import Ticket
 from lockstep.cluster.replica.wire import Command
-from lockstep.scheduler.messages import Request
+from lockstep.scheduler.messages import AUDITS, Request
 
 _PREFIX_TOKENS = 64  # a block of the KV cache
 _REMEMBERED_PREFIXES = 1 << 16
@@ -47,6 +47,10 @@ def prefixes_of(request: Request) -> list[int]:
     return prefixes
 
 
+def _may_move(ticket: Ticket) -> bool:
+    return ticket.moves < _MOST_MOVES and not ticket.suspect and ticket.request.group != AUDITS
+
+
 class Shares:
     """Compares the lanes that can take requests now. There must be at least one."""
 
@@ -73,12 +77,17 @@ class Shares:
 
         return min(lanes, key=cost)
 
+    def for_audit(self, avoid: int | None) -> Lane:
+        """A slow lane will do, and a full one: there are only a few audits at a time."""
+        lanes = [*self._quick, *self._slow]
+        return min(lanes, key=lambda lane: (lane.index == avoid, len(lane.tickets) * lane.pace))
+
     def to_move(self, queued: int) -> Iterator[Ticket]:
         """What should leave the slow lanes: all that exceeds their share, as after a failover, and
         whatever the quick ones have a free place for."""
         free = sum(max(0, lane.places - len(lane.tickets)) for lane in self._quick) - queued
         for lane in sorted(self._slow, key=lambda lane: -lane.pace):
-            movable = (t for t in lane.tickets.values() if t.moves < _MOST_MOVES and not t.suspect)
+            movable = (t for t in lane.tickets.values() if _may_move(t))
             leaving = list(islice(movable, max(0, free, len(lane.tickets) - self._most(lane))))
             free -= len(leaving)
             yield from leaving

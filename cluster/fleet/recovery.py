@@ -51,6 +51,7 @@ class Recovery:
     def handle(self, event: Event, now: float) -> list[Action]:
         if self._error:
             return []
+        self._groups.history.now = now
         self._take(event, now)
         if not self._error:
             self._proceed(now)
@@ -70,6 +71,7 @@ class Recovery:
             self._groups.past_preemptions + sum(each.load.preemptions for each in self._replicas),
             self._mismatches,
             self._avoided(),
+            self._groups.history.recent(),
         )
 
     def _avoided(self) -> list[AvoidedHost]:
@@ -98,6 +100,9 @@ class Recovery:
                 self._start_failed(self._replicas[index], failure, now)
             case events.Scouted(index, has_room):
                 self._groups.scouted(self._replicas[index], has_room, now)
+            case events.Audited():
+                self._groups.inquiries.open(event)
+                self._groups.review()
             case events.Readmitted(node):
                 if names := [host.host for host in self._avoided() if host.node == node]:
                     self._actions.append(Log(f"the host {names[0]} is readmitted"))
@@ -178,6 +183,8 @@ class Recovery:
         replica.load, replica.busy_until = report.load, now + report.allowance
         replica.due = replica.busy_until + replica.silence
         updates, in_order = self._router.deliver(report.updates)
+        for update in updates if self._settings.audit_fraction else ():
+            update.source = replica.index, replica.group.id
         self._deliver(updates)
         if not (whole and in_order):
             message = f"a report from the driver on {replica.group.driver} was lost"
@@ -221,7 +228,7 @@ class Recovery:
         replica.restarts += 1
         text = f"restarting replica {replica.index} (restart {replica.restarts}): {error}"
         self._actions.append(Log(f"{text}\n{fault.traceback}".rstrip()))
-        self._groups.retire(replica, None if mismatch else fault)
+        self._groups.retire(replica, None if mismatch else fault, str(error))
         self._groups.review()
 
     def _too_many_faults(self, replica: ReplicaState, error: Exception) -> bool:

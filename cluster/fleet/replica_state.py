@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from lockstep.cluster.fleet.disputes import Case
+from lockstep.cluster.fleet.inquiries import Inquiry
 from lockstep.cluster.fleet.status import ReplicaStatus, State
 from lockstep.cluster.kinds import size_of
 from lockstep.cluster.replica.launch import Launched, Order
@@ -30,6 +31,7 @@ class ReplicaState:
     # What is under way. At most one group starts at a time, also beside one that serves.
     starting: Order | None
     cases: list[Case]  # of the order's checks
+    inquiries: list[Inquiry] = field(default_factory=list)  # of its further checks
     allowed: frozenset[str] = frozenset()  # wrong hosts that the order takes as a last resort
     outdated: bool = False  # The weights have been updated since the order was given.
     ready: Launched | None = None  # It serves as soon as nothing is stopping.

@@ -3,7 +3,6 @@
 Pure logic. It remembers every token it has let through, so any replica can take a request over.
 """
 
-from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -14,7 +13,8 @@ from lockstep.cluster.fleet.suspects import Suspects, Ticket
 from lockstep.cluster.grammar import Lexicon
 from lockstep.cluster.replica.wire import Command
 from lockstep.scheduler.limits import Limits
-from lockstep.scheduler.messages import Holding, Request, Update
+from lockstep.scheduler.line import Line
+from lockstep.scheduler.messages import AUDITS, Holding, Request, Update
 
 _CRASHED = "this request brought down a group of ranks while running alone; the log has the cause"
 
@@ -40,7 +40,7 @@ class Router:
         self.paused = False
         self._lanes = [Lane(index) for index in range(replicas)]
         self._tickets: dict[int, Ticket] = {}
-        self._queue: OrderedDict[int, Ticket] = OrderedDict()
+        self._queue: Line[Ticket] = Line()
         self._suspects = Suspects()
         self._court: int | None = None
         """The replica that tries the suspects. It gets nothing else until all are cleared."""
@@ -58,8 +58,10 @@ class Router:
     def name(self, request: int) -> str:
         return self._tickets[request].name if request in self._tickets else "(aborted)"
 
-    def submit(self, request: Request, name: str) -> None:
-        self._tickets[request.id] = self._queue[request.id] = Ticket(request, name)
+    def submit(self, request: Request, name: str, avoid: int | None = None) -> None:
+        """An audit goes to a replica other than `avoid`, if one serves."""
+        self._tickets[request.id] = ticket = Ticket(request, name, avoid=avoid)
+        self._queue.add(request.id, ticket, request.priority)
 
     def abort(self, request: int) -> None:
         if ticket := self._tickets.get(request):
@@ -204,7 +206,7 @@ class Router:
     def _forget(self, ticket: Ticket) -> None:
         request = ticket.request.id
         del self._tickets[request]
-        self._queue.pop(request, None)
+        self._queue.remove(request)
         if ticket.strikes:
             self._suspects.clear(ticket)
         if ticket.replica is not None:
@@ -228,8 +230,10 @@ class Router:
             ticket.moves += 1
             self._queue_first(ticket)
         while self._queue and (lanes := shares.with_room()):
-            ticket, lane = self._queue.popitem(last=False)[1], lanes[0]
-            if len(self._lanes) > 1:
+            ticket, lane = self._queue.take(), lanes[0]
+            if ticket.request.group == AUDITS:
+                lane = shares.for_audit(ticket.avoid)
+            elif len(self._lanes) > 1:
                 caching = any(each.caches_prefixes for each in lanes)
                 prefixes = prefixes_of(ticket.request) if caching else []
                 lane = shares.cheapest(lanes, prefixes)
@@ -237,8 +241,7 @@ class Router:
             self._assign(ticket, lane.index)
 
     def _queue_first(self, ticket: Ticket) -> None:
-        self._queue[ticket.request.id] = ticket
-        self._queue.move_to_end(ticket.request.id, last=False)
+        self._queue.add(ticket.request.id, ticket, ticket.request.priority, first=True)
 
     def _withdraw(self, ticket: Ticket) -> None:
         if ticket.replica is not None:

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from lockstep.cluster.replica.blueprint import Host
 
@@ -39,6 +39,21 @@ class ReplicaStatus(Struct):
     kv_usage_by_kind: dict[str, float] = {}  # if the model has several kinds of cache
 
 
+class Regrouping(Struct):
+    """A time that a replica's group was replaced."""
+
+    replica: int
+    cause: str
+    seconds_ago: float
+    seconds_taken: float | None = None  # until it served again, if it does
+
+
+class AuditCounts(Struct):
+    done: int = 0
+    failed: int = 0  # among those
+    skipped: int = 0
+
+
 class Status(Struct):
     model: str
     tensor_parallel_size: int  # the largest, if replicas differ
@@ -48,6 +63,8 @@ class Status(Struct):
     preemptions: int
     mismatches: int
     avoided: list[AvoidedHost] = []
+    recoveries: list[Regrouping] = []  # the latest, oldest first
+    audits: AuditCounts = field(default_factory=AuditCounts)
 
     @property
     def healthy(self) -> bool:

@@ -22,6 +22,7 @@ class Ticket(Struct, gc=False):
     request: Request
     name: str  # the same for all the samples of one request
     replica: int | None = None
+    avoid: int | None = None  # for an audit, the replica that gave the answer
     moves: int = 0  # from a slow replica to a quicker one
     # Since it last advanced:
     strikes: int = 0  # crashes of a step that it was in

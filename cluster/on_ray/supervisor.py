@@ -124,6 +124,9 @@ class OnRay(Deployment):
         ]
         self._handle(events.Updated())
 
+    def investigate(self, mismatch: events.Audited) -> None:
+        self._handle(mismatch)
+
     def _blueprint_for(self, index: int) -> Blueprint:
         blueprint = self.blueprints[index]
         if blueprint.pinned and (result := self._recovery.model_result):
@@ -265,7 +268,8 @@ class OnRay(Deployment):
                 self._handle(events.Readmitted(node))
 
     def status(self) -> Status:
-        return self._recovery.status(stopped=self.error is not None)
+        status = self._recovery.status(stopped=self.error is not None)
+        return replace(status, audits=replace(self.audits))
 
     def _close(self) -> None:
         with self._bell_lock:

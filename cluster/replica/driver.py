@@ -1,5 +1,6 @@
 """Owns a replica's scheduler, and lets nothing out until the ranks agree."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
@@ -33,6 +34,7 @@ class Driver:
         self._ranks, self._hosts = ranks, hosts
         self._grammars: Grammars | None = None
         self._in_flight: deque[Step] = deque()
+        self._began: dict[int, float] = {}  # the first step of each request that has no token yet
         self._holding: Holding | None = None  # that the ranks have yet to be given
 
     @property
@@ -56,6 +58,7 @@ class Driver:
                 self._scheduler.add(request)
         for request_id in command.abort:
             self._scheduler.abort(request_id)
+            self._began.pop(request_id, None)
             if self._grammars:
                 self._grammars.drop(request_id)
 
@@ -69,6 +72,9 @@ class Driver:
         try:
             while step := scheduler.schedule():
                 self._in_flight.append(step)
+                for admission in step.admitted:
+                    if len(admission.tokens) + admission.shared == admission.prompt_length:
+                        self._began.setdefault(admission.request, time.monotonic())
                 self._ranks.send(step)
             idle = not self._in_flight
             updates = [] if idle else self._land()
@@ -98,4 +104,8 @@ class Driver:
     def _land(self) -> list[Update]:
         replies = self._ranks.receive(self._in_flight)
         outcomes = agreed_outcomes(self._in_flight[0], replies, self._hosts, self._scheduler)
-        return self._scheduler.finish(self._in_flight.popleft(), outcomes)
+        updates = self._scheduler.finish(self._in_flight.popleft(), outcomes)
+        for update in updates if self._began else ():
+            if (update.scores or update.finish_reason) and update.request in self._began:
+                update.prefill_seconds = time.monotonic() - self._began.pop(update.request)
+        return updates

@@ -39,4 +39,5 @@ def recompute(check: Check, run: Callable[[Step], Reply], limits: Limits) -> Out
         reply, admitted = run(Step(0, [], admitted, [chunk])), []
         pages.land(held, chunk.start, end, None)
     run(Step(0, [request], [], []))
-    return reply.outcomes[0]
+    [outcome] = reply.outcomes
+    return Outcome(outcome.scores, outcome.failure) if check.scores_only else outcome

@@ -36,6 +36,7 @@ class Check(Struct):
 
     admission: Admission
     chunk: Chunk
+    scores_only: bool = False  # Then the outcome has no digests, and is the same on every device.
 
 
 class Mismatch(Struct):

@@ -72,7 +72,7 @@ def the_preempted_go_to_the_back(patch):
         if self.preemptions > before:
             for group in self._groups:
                 if group.waiting:
-                    group.waiting.move_to_end(next(iter(group.waiting)))
+                    self._groups.add(group.next)
         return made
 
     patch.setattr(Scheduler, "_make_room", wrong)

@@ -29,7 +29,7 @@ class Server:
 
         def ready():
             assert process.poll() is None, self.log
-            return re.search(r"serving .* at (\S+)\n", self.log)
+            return re.search(r'serving .* at ([^\s"]+)["\n]', self.log)
 
         self.url = eventually(ready)[1]
         options = {"timeout": 120, "trust_env": False}

@@ -3,10 +3,12 @@
 import functools
 import hashlib
 import os
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -130,6 +132,28 @@ def hash_tensors(tensors: dict[str, Linear], arithmetic: int) -> str:
 
     with ThreadPoolExecutor(host.cores()) as pool:
         return _digest(dict(zip(tensors, pool.map(describe, tensors), strict=True)))
+
+
+def digests_as_resaved(tensors: Mapping[str, Any]) -> Iterator[str]:
+    """What arithmetic 1 would hash, had they been saved in bf16, float32 or float16.
+
+    A type is left out if it would change a weight that the kernels see.
+    """
+
+    def resaved(tensor: Stored, kind: type) -> object:
+        wide = bf16.as_float32(tensor)
+        if kind is np.uint16:
+            cut = (wide.view(np.uint32) >> 16).astype(np.uint16)
+            return _as_stored(np.where(bf16.widen(cut) == wide, cut, bf16.narrow(wide)))
+        with np.errstate(over="ignore"):
+            own: Stored = wide.astype(kind)
+        same = kind is np.float32 or np.array_equal(bf16.narrow(own), bf16.narrow(wide))
+        return _as_stored(own) if same else None
+
+    for kind in (np.uint16, np.float32, np.float16):
+        described = {name: resaved(tensor, kind) for name, tensor in tensors.items()}
+        if None not in described.values():
+            yield _digest(described)
 
 
 def weights_digest(checkpoint: Checkpoint, arithmetic: int) -> str:
