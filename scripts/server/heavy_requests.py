@@ -186,11 +186,37 @@ async def many_messages(client: Client) -> Outcome:
     return await client.post(CHAT, {"messages": messages, "truncate_prompt_tokens": 10})
 
 
+async def many_items(client: Client) -> Outcome:
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    items = [call] * (LIMITS.max_body_items // 6 - 10)
+    return await client.post("/v1/responses", {"input": [*USER, *items], "max_output_tokens": 1})
+
+
+async def many_blocks(client: Client) -> Outcome:
+    blocks = [{"type": "text", "text": "a"}] * (LIMITS.max_body_items // 4 - 10)
+    body = {"messages": [{"role": "user", "content": blocks}], "max_tokens": 1}
+    return await client.post("/v1/messages", body)
+
+
+async def count_tokens(client: Client) -> Outcome:
+    body = {"messages": [{"role": "user", "content": _long_prompt()}]}
+    return await client.post("/v1/messages/count_tokens", body)
+
+
+async def long_schema(client: Client) -> Outcome:
+    fields = {f"field {number}": {"enum": [number, "a"]} for number in range(3000)}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    text = {"format": {"type": "json_schema", "name": "n", "schema": schema}}
+    body = {"input": "a", "text": text, "max_output_tokens": 500, "stream": True}
+    return await client.post("/v1/responses", body)
+
+
 ROWS: dict[str, Callable[[Any], Awaitable[Outcome]]] = {
     row.__name__: row
     for row in (
         *(regex, odd_biases, logprobs, stop_ids, truncated, tokenize, stop_strings, unread),
         *(uploads, every_field, whole_budget, many_prompts, many_messages),
+        *(many_items, many_blocks, count_tokens, long_schema),
     )
 }
 ON_RAY = {"odd_biases", "stop_ids"}

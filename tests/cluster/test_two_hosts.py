@@ -208,6 +208,28 @@ def test_a_host_that_flips_a_bit_in_every_step_is_named_avoided_and_readmitted(
         cluster.lose("e")
 
 
+def test_a_wrong_partial_sum_is_caught_by_an_audit_and_its_host_named(cluster, program, tiny):
+    sabotage = shutil.copytree(Path(__file__).with_name("sabotage"), cluster.folder / "sabotage")
+    sizes = {"data_parallel_size": 2, "tensor_parallel_size": 2}
+    try:
+        program.open(model=tiny, audit_fraction=1, enforce_eager=True, **sizes)
+        bad, sound = (replica["ranks"][1] for replica in program.status()["replicas"])
+        (sabotage / f"{bad['name']}.{bad['pid']}").touch()
+        program.begin(tokens=30)
+        program.finish()
+        named = f"{bad['name']} ({bad['address']})"
+        finding = f"the host {named} is faulty: an audit differs"
+        eventually(lambda: program.step() or finding in program.log.read_text())
+        assert program.status()["audits"]["failed"]
+        eventually(lambda: f"avoids {named}, wrong: an au" in cluster.run("lockstep", "status")[1])
+        assert f"avoids {sound['name']}" not in cluster.run("lockstep", "status")[1]
+        program.begin(tokens=30)
+        assert program.finish() == undisturbed(tiny, tokens=30)
+        program.close()
+    finally:
+        shutil.rmtree(sabotage)
+
+
 def test_links_and_hosts_are_lost_mid_generation(cluster, program, tiny, tmp_path):
     """The weights are those of an update, which only the engine's process still has."""
     trained = saved(nudged(tiny), tmp_path / "trained")

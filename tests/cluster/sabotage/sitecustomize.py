@@ -1,9 +1,9 @@
 """On a Ray worker's PYTHONPATH, makes a rank or a driver misbehave when a test asks it to.
 
 A file in $SABOTAGE named after its pid says how, once: "hang", "raise" or "flip a bit". One named
-after its host makes it flip a bit in every step. A step with the poison token in it ends the rank.
-$SABOTAGE_START makes every rank "hang" or "raise" as it starts, and a file named "ray" makes the
-next start of a private Ray time out.
+after its host makes it flip a bit in every step, and one named HOST.PID spoils its
+partial sums. A step with the poison token in it ends the rank. $SABOTAGE_START makes every rank
+"hang" or "raise" as it starts, and a file named "ray" makes the next private Ray time out.
 """
 
 import logging
@@ -44,11 +44,13 @@ def before(owner, name, call):
 
 def install():
     from lockstep.cluster.replica.driver import Driver
+    from lockstep.kernels.cpu.backend import CpuBackend
     from lockstep.workers.collectives import SharedMemoryGroup
     from lockstep.workers.model.decoder import Decoder
 
     logits, start = Decoder.logits, os.environ.get("SABOTAGE_START")
     bad_host = Path(os.environ["SABOTAGE"], socket.gethostname())
+    matmul, bad_adder = CpuBackend.exact_matmul, bad_host.with_suffix(f".{os.getpid()}")
 
     def bad_logits(self, hidden):
         result = logits(self, hidden)
@@ -56,12 +58,17 @@ def install():
             result.view("uint32")[0, 7] ^= 1
         return result
 
+    def bad_sums(*arguments):
+        sums = matmul(*arguments)
+        sums[:, 3] += bad_adder.exists() << 16
+        return sums
+
     def bad_start(*_):
         os.write(1, b"from a native library\n")
         logging.getLogger("lockstep").warning("from a logger")
         raise KeyError("as ordered")
 
-    Decoder.logits = bad_logits
+    Decoder.logits, CpuBackend.exact_matmul = bad_logits, bad_sums
     before(Decoder, "inputs", lambda _, tokens, *rest: POISON in tokens and os._exit(1))
     before(Driver, "step", lambda _: misbehave(ordered(str(os.getpid()))))
     if start == "hang":
