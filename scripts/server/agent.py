@@ -6,9 +6,9 @@ It needs `pip install openai-agents`.
 
 import asyncio
 import json
-import os
 import random
-import signal
+import re
+import urllib.request
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +36,7 @@ def get_weather(city: str) -> str:
 async def traffic(client: AsyncOpenAI) -> None:
     while True:
         prompt = "Once upon a time " * random.randint(1, 20)
-        await client.completions.create(model="m", prompt=prompt, max_tokens=20)
+        await client.responses.create(model="m", input=prompt, max_output_tokens=20)
 
 
 async def transcript(client: AsyncOpenAI, midway: Callable[[], None]) -> list[Any]:
@@ -52,12 +52,11 @@ async def transcript(client: AsyncOpenAI, midway: Callable[[], None]) -> list[An
 
 
 async def compare(url: str, pid: int) -> None:
-    client, killed = AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0), []
+    client = AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
     def kill_a_rank() -> None:
         processes = psutil.Process(pid).children(recursive=True)
-        killed.append(next(each.pid for each in processes if "WorkerAc" in each.name()))
-        os.kill(killed[0], signal.SIGKILL)
+        next(each for each in processes if "WorkerAc" in each.name()).kill()
 
     others = [asyncio.create_task(traffic(client)) for _ in range(2)]
     first, second = await transcript(client, lambda: None), await transcript(client, kill_a_rank)
@@ -65,7 +64,9 @@ async def compare(url: str, pid: int) -> None:
         assert task.cancel(), task.exception()
     print(*map(json.dumps, first), sep="\n")
     assert sum(item.get("type") == "function_call_output" for item in first) == 2
-    assert killed and first == second, second
+    assert first == second, second
+    with urllib.request.urlopen(f"{url}/metrics") as metrics:
+        assert re.search(rb"\nlockstep:restarts_total\S* 1", metrics.read())
     print("the second run, in which a rank was killed, has the same transcript")
 
 

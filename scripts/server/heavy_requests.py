@@ -188,12 +188,12 @@ async def many_messages(client: Client) -> Outcome:
 
 async def many_items(client: Client) -> Outcome:
     call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
-    items = [call] * (LIMITS.max_body_items // 6 - 10)
+    items = [call] * (LIMITS.max_body_items // 9 - 10)
     return await client.post("/v1/responses", {"input": [*USER, *items], "max_output_tokens": 1})
 
 
 async def many_blocks(client: Client) -> Outcome:
-    blocks = [{"type": "text", "text": "a"}] * (LIMITS.max_body_items // 4 - 10)
+    blocks = [{"type": "text", "text": "a"}] * (LIMITS.max_body_items // 5 - 10)
     body = {"messages": [{"role": "user", "content": blocks}], "max_tokens": 1}
     return await client.post("/v1/messages", body)
 
