@@ -48,7 +48,7 @@ def arguments() -> argparse.Namespace:
         "--quantization", choices=GGUF_KINDS, help="Against llama.cpp's Q8_0 or Q4_0."
     )
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "equal"], default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "equal", "audits"], default=PARTS)
     parser.add_argument("--arithmetic", type=int, choices=(1, 2), default=1, help="Lockstep's.")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="Replace this model's rows in docs/.")
@@ -113,6 +113,8 @@ class Bench:
             self.variants["TP 2"] = kept(self.warm_lockstep(**TWO_RANKS, **NO_DRAFTS))
         if "drafts" in args.parts:
             self.variants["with drafts"] = kept(self.warm_lockstep())
+        if "audits" in args.parts:
+            self.variants["5% audited"] = kept(self.warm_lockstep(audit_fraction=0.05, **NO_DRAFTS))
         if "arithmetic" in args.parts:
             other = 3 - args.arithmetic
             engine = self.warm_lockstep(arithmetic=other, **NO_DRAFTS)
@@ -126,9 +128,12 @@ class Bench:
                 LlamaCpp, args.llama_cpp, args.gguf, GGUF_KINDS.get(args.quantization, "bf16")
             )
             self.peers.append([llama(f, self.machine.cores, self.log) for f in ("on", "off")])
-        for wanted, start in ((args.vllm, self.vllm), (args.transformers, self.transformers)):
-            if wanted:
-                self.peers.append([kept(start(dtype=t)) for t in ("float32", "bfloat16")])
+        types = ("float32", "bfloat16")
+        if args.vllm:  # Its recurrent layers refuse float32.
+            recurrent = footprint(self.costs.spec, 1, 2).kinds[0].recurrent
+            self.peers.append([kept(self.vllm(dtype=t)) for t in types[recurrent:]])
+        if args.transformers:
+            self.peers.append([kept(self.transformers(dtype=t)) for t in types])
         for engine in started:
             engine.first_token()
 
