@@ -132,6 +132,7 @@ class ThreadedRanks:
         updates = [[] for _ in jobs]
         while driver.busy:
             for update in driver.step().updates:
+                update.prefill_seconds = 0.0
                 updates[update.request].append(update)
         return updates
 

@@ -87,7 +87,8 @@ def test_a_response_that_differs_from_its_true_receipt_is_wrong(llm, saved, name
         parent, key = holder, int(step) if isinstance(holder, list) else step
         holder = parent[key]
     parent[key] = _other(holder)
-    [verdict] = [verdict for verdict in llm.verify(row) if not verdict]
+    verdict, *others = [verdict for verdict in llm.verify(row) if not verdict]
+    assert len(others) == (path == "seed")  # Each sample's follows from it.
     assert (verdict.status, verdict.position) == ("wrong", position)
     assert verdict.choice == (int(steps[1]) if steps[0] == "choices" else 0)
 
@@ -119,7 +120,7 @@ def test_the_command_exits_0_only_if_every_answer_verifies(tiny, saved, tmp_path
     assert verify(f"{good}\n{error}\n") == (
         0,
         [
-            "line 1 ('chat'): verified",
+            f"line 1 ('chat'): verified with '{tiny}', though it names the model 'm'",
             "line 2 ('x'): skipped: it is an error, not an answer",
             "1 verified, 0 wrong, 0 not checkable here, 1 error rows skipped",
         ],

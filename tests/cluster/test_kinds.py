@@ -104,10 +104,11 @@ def test_plan_shows_each_kind(tiny, capsys):
     sizes, kinds = capsys.readouterr().out.split("\n\n")
     [title], _, one, two, *_ = cells(sizes)
     assert title.endswith("arithmetic 2") and two[4] == "136 B"
+    tokens = (8 << 30) // 136 // 64 * 64
     assert cells(kinds)[1:4] == [
         ["0", "2", "cuda H100", "1", "1", "shared", one[3], "from free memory"],
         ["1", "1", "cuda A100", "2", "1", "shared", two[3], "from free memory"],
-        ["2", "1", "cpu", "2", "1", "32", two[3], f"8.0 GiB, at most {(8 << 30) // 136} tokens"],
+        ["2", "1", "cpu", "2", "1", "32", two[3], f"8.0 GiB, at most {tokens} tokens"],
     ]
 
 

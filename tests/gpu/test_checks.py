@@ -128,7 +128,8 @@ def test_both_matmuls_of_an_expert_show_a_short_adder_and_chained_groups(
 def test_an_extra_kernel_is_checked_only_for_a_model_that_uses_it(extra, method, rows, names):
     backend = spoilt(method, lambda x, *_: len(x) == rows)
     assert failing(check_extras(backend, (1, 33), [extra])) == names
-    assert not failing(check_extras(backend, (1, 33), list(set(EXTRAS) - {extra})))
+    others = set(EXTRAS) - {extra, "joinings"}  # That case has a router too.
+    assert not failing(check_extras(backend, (1, 33), list(others)))
 
 
 @pytest.mark.parametrize(

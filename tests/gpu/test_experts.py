@@ -225,7 +225,7 @@ def test_the_check_at_start_has_the_pinned_answers_in_every_tile():
     gpu, _ = backends()
     with watching("experts") as launches:
         findings = list(check_extras(gpu, gpu.tile_rows, EXTRAS))
-    assert len(findings) == 5 and not failures(findings), findings
+    assert len(findings) == 9 and not failures(findings), findings
     tiles = {
         (call.args[0], *(call.kwargs[name] for name in ("OUTPUTS", "ROWS", "RAGGED")))
         for call in launches.call_args_list

@@ -248,7 +248,7 @@ def test_heads_are_turned_rounded_and_cached(size, normed):
     keys, integers, units = (part.float().numpy() for part in parts(got.cache))
     held = np.concatenate([keys, integers, units[..., None]], 3).swapaxes(1, 2).reshape(128, 2, -1)
     slots = wanted.layout([range(60, 69)]).slots
-    assert_same_bits(held[slots], wanted.cache[slots])
+    assert_same_bits(held[slots], wanted.cache.reshape(held.shape)[slots])
     assert np.isfinite(held).all() and (np.delete(held, slots, 0)[..., :-1] == STALE).all()
     assert got.cache.nbytes == 128 * 2 * (4 * size + 4)
 

@@ -4,6 +4,7 @@ import pytest
 
 from lockstep import ModelError
 from lockstep.cluster.replica.wire import Command, Faulted
+from lockstep.scheduler.cache.kinds import pages_of_block
 from lockstep.scheduler.drafts import Speculation
 from lockstep.scheduler.messages import Request, Sampling
 from lockstep.workers.model.decoder import Decoder
@@ -14,7 +15,7 @@ from tests.cluster.test_rank_check import lowest_bit, mismatch_of, spoil
 from tests.golden import family_jobs, golden, smol_jobs
 from tests.threaded import ThreadedRanks
 
-TIGHT = {"budget": 48, "pages": 10, "speculation": Speculation(prompt_lookup_min=1)}
+TIGHT = {"budget": 48, "prefix_caching": False, "speculation": Speculation(prompt_lookup_min=1)}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,8 @@ def test_with_preemption_and_drafts(deep, stages, ranks):
     jobs = family_jobs()[3:] * 10 + family_jobs()  # The first ones outgrow the cache together.
     group = ThreadedRanks(deep, ranks, arithmetic=2, stages=stages)
     alone = ThreadedRanks(deep, arithmetic=2)
-    assert group.digests(jobs, ahead=True, prefix_caching=False, **TIGHT) == alone.digests(jobs)
+    pages = 10 * pages_of_block(group.workers[0].readiness.kinds)
+    assert group.digests(jobs, ahead=True, pages=pages, **TIGHT) == alone.digests(jobs)
     assert sum(len(step.admitted) for step in group.steps) > len(jobs)
     assert any(chunk.drafts for step in group.steps for chunk in step.chunks)
     assert group.most_in_flight == max(group.stages, 2)

@@ -61,7 +61,7 @@ def test_too_many_ranks():
 def test_a_model_that_does_not_fit_says_so_with_the_plans_numbers():
     needs = footprint(spec_of("Mistral-7B"), 2, 1)
     with pytest.raises(
-        DoesNotFitError, match=r"6\.7 GiB of weights.* 64\.0 KiB each.* 4\.0 GiB free"
+        DoesNotFitError, match=r"6\.7 GiB of weights.* cache of 4\.0 MiB.* 4\.0 GiB free"
     ):
         cache_pages(needs, 4 << 30, None, 0.5)
     assert cache_pages(needs, 8 << 30, 1 << 30, 0.5) == 256
