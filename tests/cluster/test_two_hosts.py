@@ -221,12 +221,13 @@ def test_a_wrong_partial_sum_is_caught_by_an_audit_and_its_host_named(cluster, p
         finding = f"the host {named} is faulty: an audit differs"
         eventually(lambda: program.step() or finding in program.log.read_text())
         assert program.status()["audits"]["failed"]
-        eventually(lambda: f"avoids {named}, wrong: an au" in cluster.run("lockstep", "status")[1])
+        shown = f"avoids {named}, wrong: an audit"
+        eventually(lambda: program.step() or shown in cluster.run("lockstep", "status")[1])
         assert f"avoids {sound['name']}" not in cluster.run("lockstep", "status")[1]
         program.begin(tokens=30)
         assert program.finish() == undisturbed(tiny, tokens=30)
-        program.close()
     finally:
+        program.close()
         shutil.rmtree(sabotage)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from lockstep.cluster.doctor.full.steps import hybrids
 from lockstep.kernels.checks.extras import FORMATS, name_of
 
 ROOT = Path(__file__).parents[2]
@@ -43,8 +44,9 @@ FAULTS = {  # Only the cases named for it can reach each of these.
     ),
     "a graph's stale input": (
         "workers/step/graphs.py",
-        "tables[:sequences, :width] = layout.tables",
-        "tables[:sequences, :1] = layout.tables[:, :1]",
+        "padded[tuple(map(",
+        "values = values[:, :1] if (values.ndim, values.dtype) == (2, np.int32) else values; "
+        "padded[tuple(map(",
     ),
 }
 CHAINED = (  # What Triton's compiler makes of `span += tl.dot(w, tokens)`.
@@ -131,6 +133,7 @@ def test_each_planted_fault_is_caught_by_its_step(checkout):
     assert "against the CPU" in wrong["the main job"], text
     sound = {"this host", "NCCL's collectives", "experts in graphs"}
     sound |= {"a TP 2 shard of Qwen3-30B-A3B", "a TP 8 shard of Mixtral-8x7B"}
+    sound |= set(hybrids.SHARDS)
     sound |= {name_of(form) for form in FORMATS if form.values != "fp4"}
     assert set(cases(report, "passed")) == sound, text
     assert list(cases(report, "cannot run here")) == ["TP across GPUs", "two stages"], text

@@ -50,6 +50,8 @@ def _save_by_transformers(config: dict[str, Any], spec: ModelSpec, folder: Path)
     auto: Any = transformers.AutoModelForCausalLM
     model = auto.from_config(transformers.AutoConfig.for_model(**config), dtype=torch.float32)
     state, made = model.state_dict(), MadeUpWeights(spec).tensors
+    if "lm_head.weight" not in made:  # It is tied to the embedding.
+        del state["lm_head.weight"]
     layouts = Layouts(spec, state)
     for stored_name, tensor in state.items():
         for name, view in layouts.views(stored_name, tensor.numpy()).items():

@@ -118,7 +118,7 @@ class Recurrence {
           const int left = channels_ - at - i * kLanes;
           const Floats a = load<Floats>(x + i * kLanes, left);
           const Floats b = load<Floats>(filter + i * kLanes, left);
-          sums[i] = tap ? fma(a, b, sums[i]) : a * b;
+          sums[i] = tap ? Floats(fma(a, b, sums[i])) : a * b;
         }
       }
       activate(sums, {Activation::kSilu});
