@@ -100,6 +100,18 @@ def test_a_goal_is_met_or_missed():
     assert goal("it", 0.899, 0.9).endswith("is MISSED: 89%")
 
 
+@compiled
+def test_each_familys_made_up_checkpoint_opens(tmp_path):
+    from lockstep.cluster.doctor.full.steps import families, models
+    from lockstep.workers.loading.checkpoint import Checkpoint
+    from lockstep.workers.model.sharding import Shard
+
+    for name in families.CONFIGS:
+        small = families.config_of(name, Context("rehearsal", tmp_path, None))
+        source, spec = models.write_model(Context("dry", tmp_path, None), small)
+        assert Checkpoint(source.weight_files(), spec).tensors.keys() == Shard(spec).parts().keys()
+
+
 def test_one_bit_of_a_logprob_changes_the_hash():
     from lockstep.cluster.doctor.full.steps.answers import same_hash
 

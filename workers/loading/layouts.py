@@ -27,7 +27,11 @@ _RENAMED = {
     ".mlp.router.": ".mlp.gate.",
     ".mlp.shared_experts.": ".mlp.shared_expert.",  # GLM
 }
-_OF_GEMMA_4 = {".experts.": ".mlp.experts.", ".router.proj.": ".mlp.gate."}
+_OF_GEMMA_4 = {
+    ".mlp.experts.": ".experts.",  # so that a name which blocks read stays as it is
+    ".experts.": ".mlp.experts.",
+    ".router.proj.": ".mlp.gate.",
+}
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 _FUSED = re.compile(r"(.*\.mlp\.experts\.(?:gate_up|down)_proj)(_\w+|)")
 _OUTSIDE_LAYERS = re.compile(rf"layers\.\d+\.(?=({TABLE}|{MIX}|{MIX_NORM})\.)")
