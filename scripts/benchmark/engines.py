@@ -30,7 +30,7 @@ class Engine:
 
     def first_token(self) -> float:
         """Seconds since the process started."""
-        self.run([[5]], 1, {})
+        self.run([[5, 6]], 1, {})  # One token alone ends vLLM on a recurrent model.
         return time.perf_counter() - self.started
 
 
