@@ -17,29 +17,54 @@ inline Floats softplus(Floats x) {
 
 // The halving tree over `term(i)` for i = At, At + Step and so on, below N.
 template <int N, int At = 0, int Step = 1, class Term>
-LOCKSTEP_INLINE Floats halving_tree(Term term) {
+LOCKSTEP_INLINE auto halving_tree(Term term) {
   if constexpr (Step >= N) {
     return term(At);
   } else {
-    const Floats even = halving_tree<N, At, 2 * Step>(term);
+    const auto even = halving_tree<N, At, 2 * Step>(term);
     return even + halving_tree<N, At + Step, 2 * Step>(term);
   }
 }
 
-// One token, on a strip of N rows. It returns the strip's results.
+// The same tree, with its lowest branches in a loop. Unrolled whole, its terms would be spilled.
+template <int N, class Term>
+LOCKSTEP_INLINE auto sum_of_rows(Term term) {
+  constexpr int kLeaves = 8, kBranches = N / kLeaves;
+  decltype(term(0)) branches[kBranches];
+#pragma GCC unroll 1
+  for (size_t at = 0; at < kBranches; ++at)
+    branches[at] = halving_tree<kLeaves>(
+        [&](int leaf) __attribute__((always_inline)) { return term(at + leaf * kBranches); });
+  return halving_tree<kBranches>([&](int at)
+                                     __attribute__((always_inline)) { return branches[at]; });
+}
+
+// What a strip of N rows holds for a key.
 template <int N>
-__attribute__((noinline)) Floats advance(float* __restrict strip, const float* __restrict query,
-                                         const float* __restrict key, Floats value, float decay,
-                                         float beta) {
-  const Floats remembered = halving_tree<N>([&](int i) __attribute__((always_inline)) {
+__attribute__((noinline)) Floats recall(const float* strip, const float* key) {
+  return sum_of_rows<N>([&](size_t i) __attribute__((always_inline)) {
     return load<Floats>(strip + i * kLanes) * key[i];
   });
-  const Floats change = (value - remembered * decay) * beta;
-  asm volatile("" ::: "memory");  // Or the compiler keeps the whole strip on the stack as well.
-  return halving_tree<N>([&](int i) __attribute__((always_inline)) {
+}
+
+struct Readings {
+  Floats of_query, of_next_key;
+
+  LOCKSTEP_INLINE Readings operator+(Readings other) const {
+    return {of_query + other.of_query, of_next_key + other.of_next_key};
+  }
+};
+
+// One token. It also recalls for the next, so that a token takes one pass over the strip.
+template <int N>
+__attribute__((noinline)) Readings advance(float* __restrict strip, const float* __restrict query,
+                                           const float* __restrict next_key, Floats change,
+                                           float decay) {
+  const float* key = query + N;
+  return sum_of_rows<N>([&](size_t i) __attribute__((always_inline)) {
     const Floats row = fma(splat(key[i]), change, load<Floats>(strip + i * kLanes) * decay);
     store(strip + i * kLanes, row);
-    return row * query[i];
+    return Readings{row * query[i], row * next_key[i]};
   });
 }
 
@@ -73,18 +98,23 @@ class Recurrence {
       __builtin_memcpy(window_, source + matrix_words(), window_bytes);
     else
       __builtin_memset(window_, 0, window_bytes);
+    const auto strips = depth_ == 16    ? &Recurrence::run_strip<16>
+                        : depth_ == 32  ? &Recurrence::run_strip<32>
+                        : depth_ == 64  ? &Recurrence::run_strip<64>
+                        : depth_ == 128 ? &Recurrence::run_strip<128>
+                                        : &Recurrence::run_strip<256>;
     for (int first = begin_; first < end_; first += kRun) {
       const int last = min(first + kRun, end_);
       for (int row = first; row < last; ++row) prepare(row, token(row));
       for (int value = 0; value < op_.values; ++value)
         for (int column = 0; column < op_.value_size; column += kLanes)
-          run_strip(source, value, column, first, last);
+          (this->*strips)(source, value, column, first, last);
       for (int row = first; row < last; ++row) finish(row, token(row));
     }
   }
 
  private:
-  static constexpr int kRun = 16;
+  static constexpr int kRun = 16, kLineWords = 16;
 
   // A token's query and key, and for each value head its value, its decay and its beta.
   float* token(int row) const { return tokens_ + (row - begin_) % kRun * each_; }
@@ -127,6 +157,10 @@ class Recurrence {
   }
 
   void prepare(int row, float* out) const {
+    // Rows lie far apart, so nothing else would fetch them.
+    for (int at = 0; row + 2 < end_ && at < channels_ + op_.values * op_.value_size;
+         at += kLineWords)
+      __builtin_prefetch(inputs(row + 2) + at);
     convolve(row);
     const int size = op_.key_size;
     for (int part = 0; part < 2; ++part) {
@@ -154,6 +188,7 @@ class Recurrence {
   }
 
   // The results take the values' places.
+  template <int N>
   void run_strip(const float* source, int value, int column, int first, int last) const {
     const int lanes = min(kLanes, op_.value_size - column);
     const size_t place = size_t(value * op_.value_size + column) * op_.key_size;
@@ -162,19 +197,20 @@ class Recurrence {
     if (first == begin_)
       for (int i = 0; i < depth_; ++i) {
         const bool held = source && i < op_.key_size;
-        if (held && i % 2 == 0) __builtin_prefetch(source + place + (op_.key_size + i) * lanes);
+        if (held && i * kLanes % kLineWords == 0)
+          __builtin_prefetch(source + place + (op_.key_size + i) * lanes);
         store(strip + i * kLanes,
               held ? load<Floats>(source + place + i * lanes, lanes) : Floats{});
       }
-    const auto step = depth_ == 16    ? advance<16>
-                      : depth_ == 32  ? advance<32>
-                      : depth_ == 64  ? advance<64>
-                      : depth_ == 128 ? advance<128>
-                                      : advance<256>;
+    Floats recalled = recall<N>(strip, token(first) + N);
     for (int row = first; row < last; ++row) {
       float *query = token(row), *own = value_of(query, value);
-      store(own + column, step(strip, query, query + depth_, load<Floats>(own + column),
-                               own[width_], own[width_ + 1]));
+      const float decay = own[width_], beta = own[width_ + 1];
+      const Floats change = (load<Floats>(own + column) - recalled * decay) * beta;
+      const Readings read =
+          advance<N>(strip, query, token(min(row + 1, last - 1)) + N, change, decay);
+      store(own + column, read.of_query);
+      recalled = read.of_next_key;
       if (float* target = cell(op_.writes, row))
         for (int i = 0; i < op_.key_size; ++i)
           store(target + place + i * lanes, load<Floats>(strip + i * kLanes), lanes);
