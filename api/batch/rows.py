@@ -16,15 +16,14 @@ from lockstep.api.batch.records import Record, RecordError
 from lockstep.api.batch.rows_v1 import to_format_1
 from lockstep.api.engine import LLMEngine
 from lockstep.api.openai import ApiError, Call, Options
+from lockstep.api.openai.prepare import seed_from
 from lockstep.api.outputs import RequestOutput
 from lockstep.api.protocols import PROTOCOLS, Protocol
 from lockstep.cluster.declaration import nearest
-from lockstep.scheduler.seeds import SEED_LIMIT
 
 logger = logging.getLogger("lockstep")
 
 _ENVELOPE = ("custom_id", "id", "method", "url", "body")
-_SEED_ROOM = 1 << 32  # for the seeds of a row's further samples
 _MOST_NOTICES = 20
 
 
@@ -137,7 +136,7 @@ class Translator:
         if row.error:
             raise row.error
         row.protocol, body = _request(row.fields)
-        seed = int(_hash(self._seed, row.key)[:16], 16) % (SEED_LIMIT - _SEED_ROOM)
+        seed = seed_from(_hash(self._seed, row.key))
         try:
             call = row.protocol.prepare(
                 body, self._engine, dataclasses.replace(self._options, seed=seed)

@@ -196,12 +196,17 @@ def _prepare_chat(
     call.requests[0].reading, call.short_ids = reading, _short_ids(options)
 
 
+def seed_from(digest: str) -> int:
+    """For a request that has none, from a hash in hexadecimal."""
+    return int(digest[:16], 16) % (SEED_LIMIT - _SEED_ROOM)
+
+
 def _derive_seed(call: Call, engine: LLMEngine) -> None:
     """From the prompts' tokens alone, so that it is the same in every protocol."""
     running = hashlib.sha256(b"%d" % engine.args.seed)
     for request in call.requests:
         running.update(b" %d " % len(request.prompt) + token_bytes(request.prompt))
-    old, call.seed = call.seed, int(running.hexdigest()[:16], 16) % (SEED_LIMIT - _SEED_ROOM)
+    old, call.seed = call.seed, seed_from(running.hexdigest())
     for request in call.requests:
         request.params.seed = (request.params.seed or 0) - old + call.seed
 

@@ -1,13 +1,13 @@
 """Builds the body of a chat from another protocol's request."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from lockstep.api.engine import LLMEngine
 from lockstep.api.openai import ApiError, Call, Options, prepare_call
-from lockstep.api.openai.requests import Body, Items, SamplingFields
-from lockstep.api.protocols.protocol import Json
+from lockstep.api.openai.requests import Body, Items, SamplingFields, parse
+from lockstep.api.protocols.protocol import Json, Protocol
 
 _LEFT_OUT = {"n": 1, "best_of": 1, "prompt_logprobs": None}  # A response has no place for them.
 
@@ -22,6 +22,9 @@ class Translated(SamplingFields, Body):
     return_token_ids: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     documents: Items[dict[str, Any]] | None = None
+
+    @abstractmethod
+    def as_chat(self) -> Json: ...
 
     def shared_fields(self) -> Json:
         for name, usual in _LEFT_OUT.items():
@@ -87,20 +90,22 @@ def as_shown(chat: Json) -> Json:
     return chat | {"tools": [{"type": "function", "function": own} for own in shown]}
 
 
-@contextmanager
-def renaming(fields: Mapping[str, str]) -> Iterator[None]:
-    """Makes an error about a chat's field name the one that the client sent."""
-    try:
-        yield
-    except ApiError as error:
-        field = (error.param or "").partition(".")[0].partition("[")[0]
-        error.param = fields.get(field, error.param)
-        raise
+class Translation(Protocol):
+    """A protocol whose requests are served as chats."""
 
+    request: ClassVar[type[Translated]]
+    id_prefix: ClassVar[str]
+    renamed: ClassVar[Mapping[str, str]]
+    """What it calls a chat's fields, so that an error names the one that the client sent."""
 
-def prepare_translated(
-    source: Translated, chat: Json, prefix: str, engine: LLMEngine, options: Options
-) -> Call:
-    call = prepare_call("chat", chat, engine, options, as_shown(chat))
-    call.source, call.own_prefix = source, prefix
-    return call
+    def prepare(self, body: Any, engine: LLMEngine, options: Options) -> Call:
+        source = parse(self.request, body, options.max_nesting)
+        chat = source.as_chat()
+        try:
+            call = prepare_call("chat", chat, engine, options, as_shown(chat))
+        except ApiError as error:
+            field = (error.param or "").partition(".")[0].partition("[")[0]
+            error.param = self.renamed.get(field, error.param)
+            raise
+        call.source, call.own_prefix = source, self.id_prefix
+        return call

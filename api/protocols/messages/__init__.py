@@ -7,18 +7,14 @@ from lockstep.api.engine import LLMEngine
 from lockstep.api.openai import ApiError, Call, Options, tokens
 from lockstep.api.openai.requests import parse
 from lockstep.api.outputs import RequestOutput
-from lockstep.api.protocols.conversation import as_shown, prepare_translated, renaming
+from lockstep.api.protocols.conversation import Translation, as_shown
 from lockstep.api.protocols.messages.request import RENAMED, CountRequest, MessagesRequest
 from lockstep.api.protocols.messages.response import Message, error_body
-from lockstep.api.protocols.protocol import Events, Json, Protocol
+from lockstep.api.protocols.protocol import Events, Json
 
 
-class Messages(Protocol):
-    def prepare(self, body: Any, engine: LLMEngine, options: Options) -> Call:
-        request = parse(MessagesRequest, body, options.max_nesting)
-        chat = request.as_chat()
-        with renaming(RENAMED):
-            return prepare_translated(request, chat, "msg_", engine, options)
+class Messages(Translation):
+    request, id_prefix, renamed = MessagesRequest, "msg_", RENAMED
 
     def whole(
         self, call: Call, results: Sequence[RequestOutput], id: str, created: int, cached: bool
