@@ -65,6 +65,22 @@ def _cell(
 
 
 @inline
+def _own_channels(
+    rows: tl.tensor,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """A program takes a part of a key head in some rows: its query, its key or a value head."""
+    row, column = own_rows(ROWS), tl.arange(0, PADDED)[None, :]
+    head, part = tl.program_id(1), tl.program_id(2)
+    inside = (row < rows) & (column < tl.where(part < 2, KEY, VALUE))
+    channel = tl.minimum(part, 2) * KEY + tl.maximum(part - 2, 0) * VALUE + column
+    return row, column, head, part, channel, inside
+
+
+@inline
 def _tap(
     own: tl.tensor,
     window: tl.tensor,
@@ -112,16 +128,10 @@ def _convolve(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A program takes a query, a key or a value head of some rows.
-
-    It also writes their windows, but for those that go where other programs still read.
-    """
+    """It also writes the rows' windows, but for those that go where other programs still read."""
     CHANNELS: tl.constexpr = 2 * KEY + VALUES * VALUE
     INPUTS: tl.constexpr = CHANNELS + VALUES * VALUE
-    row, column = own_rows(ROWS), tl.arange(0, PADDED)[None, :]
-    head, part = tl.program_id(1), tl.program_id(2)
-    inside = (row < rows) & (column < tl.where(part < 2, KEY, VALUE))
-    channel = tl.minimum(part, 2) * KEY + tl.maximum(part - 2, 0) * VALUE + column
+    row, _, head, part, channel, inside = _own_channels(rows, KEY, VALUE, PADDED, ROWS)
     position, cell = tl.load(positions + row, row < rows, 0), first_cell + head
     source, remembers = _cell(reads, row, row < rows, cell, pages, per_page, page_words, CELL)
     target, keeps = _cell(writes, row, row < rows, cell, pages, per_page, page_words, CELL)
@@ -228,13 +238,10 @@ def _gate_results(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """With the programs of `_convolve`. It also writes the windows that that one left."""
+    """It also writes the windows that `_convolve` left."""
     CHANNELS: tl.constexpr = 2 * KEY + VALUES * VALUE
     INPUTS: tl.constexpr = CHANNELS + VALUES * VALUE
-    row, column = own_rows(ROWS), tl.arange(0, PADDED)[None, :]
-    head, part = tl.program_id(1), tl.program_id(2)
-    inside = (row < rows) & (column < tl.where(part < 2, KEY, VALUE))
-    channel = tl.minimum(part, 2) * KEY + tl.maximum(part - 2, 0) * VALUE + column
+    row, column, head, part, channel, inside = _own_channels(rows, KEY, VALUE, PADDED, ROWS)
     position, cell = tl.load(positions + row, row < rows, 0), first_cell + head
     source, _ = _cell(reads, row, row < rows, cell, pages, per_page, page_words, CELL)
     target, keeps = _cell(writes, row, row < rows, cell, pages, per_page, page_words, CELL)

@@ -100,7 +100,7 @@ def _of_all_layers(spec: ModelSpec) -> dict[str, OfAllLayers]:
 class Layouts:
     def __init__(self, spec: ModelSpec, stored_names: Iterable[str]) -> None:
         self._renamed, self._fused = _RENAMED if spec.mixture else {}, _fused(spec)
-        if any("side_experts" in layer.further for layer in spec.layers):
+        if spec.has_side_experts:
             self._renamed = _OF_GEMMA_4
         self._mixture, self.of_all_layers = spec.mixture, _of_all_layers(spec)
         self.transposes_experts = bool(spec.mixture and spec.mixture.clamp)

@@ -185,7 +185,7 @@ class Decoder:
 
     def _scattered(self, stream: Stream) -> "_Scattered | None":
         group, rows = self.group, len(stream.flags)
-        if any("side_experts" in layer.further for layer in self.spec.layers):
+        if self.spec.has_side_experts:
             return None  # They read every row's residual.
         # With at least size^2 rows, reduce-scatter gives every rank a row.
         if isinstance(group, TorchGroup) and rows >= max(self.scatter_rows or 0, group.size**2):

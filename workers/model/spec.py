@@ -133,6 +133,10 @@ class ModelSpec(Struct, frozen=True):
         return sorted({layer.head_dim or self.head_dim for layer in self.layers})
 
     @property
+    def has_side_experts(self) -> bool:
+        return any("side_experts" in layer.further for layer in self.layers)
+
+    @property
     def has_mixed_cells(self) -> bool:
         """Whether a page of its cache may have held something of another shape."""
         return bool(self.delta) or any(layer.head_dim or layer.kv_heads for layer in self.layers)
