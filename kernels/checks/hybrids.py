@@ -24,7 +24,9 @@ def _words(backend: Backend, *results: Any) -> Values:
     return np.hstack([backend.download(each).copy().view(np.uint16) for each in results])
 
 
-def delta_rule(backend: Backend, head: DeltaHead = _HEAD, heads: int = 2) -> Values:
+def delta_rule(
+    backend: Backend, head: DeltaHead = _HEAD, heads: int = 2, first_rows: int = 5
+) -> Values:
     """One sequence in steps: from nothing, from a snapshot, in place, and keeping nothing."""
     up, values = backend.upload, heads * head.values
     rates, biases = made_up("rates", values) * 2 + 1, made_up("biases", values) * 8
@@ -34,7 +36,8 @@ def delta_rule(backend: Backend, head: DeltaHead = _HEAD, heads: int = 2) -> Val
     )
     weights = DeltaWeights(head, up(filters), up(rates), up(biases), up(norm + 1), 1e-6)
     states, results = States(backend.pool(3, heads * head.state_words), 0, heads), list[Values]()
-    for rows, source, writes in ((5, -1, {2: 0, 4: 1}), (2, 0, {1: 2}), (1, 2, {0: 2}), (1, 2, {})):
+    first = first_rows, -1, {2: 0, first_rows - 1: 1}
+    for rows, source, writes in (first, (2, 0, {1: 2}), (1, 2, {0: 2}), (1, 2, {})):
         slots = np.array([[writes.get(row, -1)] for row in range(rows)], np.int32)
         arrays = [0, rows], range(rows), slots, np.full((rows, 1), source)
         layout = Layout(*(up(np.array(each, np.int32)) for each in arrays))

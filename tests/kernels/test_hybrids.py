@@ -27,9 +27,10 @@ def test_each_known_case(isa):
 
 @each_isa
 @pytest.mark.parametrize("head", HEADS, ids=str)
-def test_the_delta_rule_at_any_size(isa, head):
-    got = hybrids.delta_rule(CpuBackend(2, isa, arithmetic=2), head, 3)
-    assert np.array_equal(got, hybrids.delta_rule(ReferenceBackend(), head, 3)) and got.any()
+@pytest.mark.parametrize("rows", [5, 33])  # The CPU takes 16 at a time.
+def test_the_delta_rule_at_any_size(isa, head, rows):
+    got = hybrids.delta_rule(CpuBackend(2, isa, arithmetic=2), head, 3, rows)
+    assert np.array_equal(got, hybrids.delta_rule(ReferenceBackend(), head, 3, rows)) and got.any()
 
 
 def test_softplus_is_within_a_few_roundings():
