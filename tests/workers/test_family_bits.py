@@ -7,16 +7,21 @@ from lockstep.kernels.reference.backend import ReferenceBackend
 from lockstep.scheduler.drafts import Speculation
 from lockstep.workers import worker
 from tests.golden import family_jobs, golden
-from tests.models import FAMILIES
+from tests.models import FAMILIES, HYBRID_FAMILIES, LATER_FAMILIES
 from tests.threaded import ThreadedRanks
 
+IN_ARITHMETIC = {1: FAMILIES, 2: FAMILIES | LATER_FAMILIES | HYBRID_FAMILIES}
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
-@each_family
 @pytest.mark.parametrize(
-    ("arithmetic", "isa"),
-    [(version, isa) for version in (1, 2) for isa in instruction_sets(version)],
+    ("arithmetic", "isa", "family"),
+    [
+        (version, isa, family)
+        for version, families in IN_ARITHMETIC.items()
+        for isa in instruction_sets(version)
+        for family in families
+    ],
 )
 def test_instruction_sets(family_model, family, arithmetic, isa, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_ISA", isa)
@@ -27,7 +32,7 @@ def test_instruction_sets(family_model, family, arithmetic, isa, monkeypatch):
     assert group.digests(family_jobs()) == golden("families", arithmetic)[family]
 
 
-@each_family
+@pytest.mark.parametrize("family", IN_ARITHMETIC[2])
 def test_the_reference_gives_the_hashes(family_model, family, monkeypatch):
     monkeypatch.setattr(worker, "open_backend", lambda *_: ReferenceBackend())
     group = ThreadedRanks(family_model(family), eager=True, arithmetic=2)

@@ -16,12 +16,12 @@ from tests.workers.test_families import PROMPT, spec_of, theirs, without_each_fe
 TOLERANCE = 0.015
 
 
-def error(folder, expected):
+def error(folder, expected, prompt=PROMPT):
     """The mean over the best nine tenths of the positions, in units of the logprobs' spread.
 
     Where two experts nearly tie, rounding flips the choice, and that position's logprob jumps.
     """
-    job = PROMPT, Sampling(0, 1, models.VOCABULARY, prompt_logprobs=0)
+    job = prompt, Sampling(0, 1, models.VOCABULARY, prompt_logprobs=0)
     [updates] = ThreadedRanks(folder, arithmetic=2).updates([job])
     ours = [score.logprob for update in updates for score in update.prompt_scores]
     return np.sort(np.abs(ours - expected))[: len(ours) * 9 // 10].mean() / expected.std()

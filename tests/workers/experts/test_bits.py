@@ -3,10 +3,8 @@
 import pytest
 
 from lockstep import LLM, SamplingParams
-from lockstep.kernels.cpu.backend import CpuBackend, instruction_sets
-from lockstep.kernels.reference.backend import ReferenceBackend
+from lockstep.kernels.cpu.backend import CpuBackend
 from lockstep.scheduler.drafts import Speculation
-from lockstep.workers import worker
 from lockstep.workers.model.spec import UnfitError
 from tests.bits import digest
 from tests.golden import family_jobs, golden
@@ -15,24 +13,6 @@ from tests.threaded import ThreadedRanks
 
 HASHES = golden("families", 2)
 FINGERPRINTS = golden("later_fingerprints", 2)
-
-
-@pytest.mark.parametrize("family", LATER_FAMILIES)
-def test_the_reference_gives_the_hashes(family_model, family, monkeypatch):
-    monkeypatch.setattr(worker, "open_backend", lambda *_: ReferenceBackend())
-    group = ThreadedRanks(family_model(family), eager=True, arithmetic=2)
-    assert group.digests(family_jobs()) == HASHES[family]
-
-
-@pytest.mark.parametrize("isa", instruction_sets(2))
-def test_instruction_sets(family_model, isa, monkeypatch):
-    monkeypatch.setenv("LOCKSTEP_ISA", isa)
-    # Whatever the measurement would say, prefill takes the multiplier and decode the tiles.
-    monkeypatch.setattr("lockstep.kernels.cpu.backend.crossover", lambda *_: 8)
-    for family in LATER_FAMILIES:
-        group = ThreadedRanks(family_model(family), threads=2, arithmetic=2)
-        assert group.workers[0].decoder.backend.isa == isa
-        assert group.digests(family_jobs()) == HASHES[family], family
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,13 @@ import transformers
 from msgspec.structs import replace
 
 from lockstep.kernels import bf16
-from lockstep.scheduler.messages import Sampling
 from lockstep.workers.loading import versions
 from lockstep.workers.loading.checkpoint import Checkpoint
 from tests import models
-from tests.threaded import ThreadedRanks
+from tests.workers.experts.test_agreement import TOLERANCE, error
 from tests.workers.test_families import spec_of
 
 PROMPT = np.random.default_rng(0).integers(3, 259, 301).tolist()
-TOLERANCE = 0.015
 
 
 def theirs(folder):
@@ -26,14 +24,6 @@ def theirs(folder):
     with torch.no_grad():
         logprobs = model(torch.tensor([PROMPT])).logits[0, :-1].log_softmax(-1)
     return logprobs[range(len(PROMPT) - 1), PROMPT[1:]].numpy()
-
-
-def error(folder, expected):
-    """As for mixtures of experts: over the best nine tenths, in units of the logprobs' spread."""
-    job = PROMPT, Sampling(0, 1, models.VOCABULARY, prompt_logprobs=0)
-    [updates] = ThreadedRanks(folder, arithmetic=2).updates([job])
-    ours = [score.logprob for update in updates for score in update.prompt_scores]
-    return np.sort(np.abs(ours - expected))[: len(ours) * 9 // 10].mean() / expected.std()
 
 
 def other_specs(spec):
@@ -56,13 +46,13 @@ def other_specs(spec):
 def test_logprobs_agree_and_every_feature_matters(family_model, family, monkeypatch):
     folder = family_model(family)
     expected, spec = theirs(folder), spec_of(folder)
-    assert error(folder, expected) < TOLERANCE
+    assert error(folder, expected, PROMPT) < TOLERANCE
 
     checkpoint = Checkpoint([folder / "model.safetensors"], spec)
     monkeypatch.setattr(versions, "Checkpoint", lambda *_: checkpoint)
     errors, tensors = {}, checkpoint.tensors
     for name, checkpoint.spec in other_specs(spec).items():
-        errors[name] = error(folder, expected)
+        errors[name] = error(folder, expected, PROMPT)
     checkpoint.spec = spec
     small = ["A_log", "dt_bias", "linear_attn.norm.weight", "router.scale", "per_expert_scale"]
     for end in (*small, "layernorm_1.weight", "layernorm_2.weight", "projection_norm.weight"):
@@ -70,5 +60,5 @@ def test_logprobs_agree_and_every_feature_matters(family_model, family, monkeypa
             checkpoint.tensors = tensors | {
                 n: bf16.as_float32(tensors[n])[::-1].copy() for n in names
             }
-            errors[end] = error(folder, expected)
+            errors[end] = error(folder, expected, PROMPT)
     assert {name: found for name, found in errors.items() if found <= TOLERANCE} == {}

@@ -8,13 +8,11 @@ from msgspec.structs import replace
 
 from lockstep.cluster.replica.recompute import recompute
 from lockstep.cluster.replica.wire import Check
-from lockstep.kernels.cpu.backend import CpuBackend, instruction_sets
-from lockstep.kernels.reference.backend import ReferenceBackend
+from lockstep.kernels.cpu.backend import CpuBackend
 from lockstep.scheduler.cache.kinds import pages_for
 from lockstep.scheduler.drafts import Speculation
 from lockstep.scheduler.limits import Limits
 from lockstep.scheduler.messages import Admission, Chunk, Sampling
-from lockstep.workers import worker
 from lockstep.workers.model.spec import UnfitError
 from tests.golden import family_jobs, golden
 from tests.models import HYBRID_FAMILIES, VOCABULARY
@@ -28,23 +26,6 @@ each_family = pytest.mark.parametrize("family", HYBRID_FAMILIES)
 
 def chunks(group):
     return [chunk for step in group.steps for chunk in step.chunks]
-
-
-@each_family
-def test_the_reference_gives_the_hashes(family_model, family, monkeypatch):
-    monkeypatch.setattr(worker, "open_backend", lambda *_: ReferenceBackend())
-    group = ThreadedRanks(family_model(family), eager=True, arithmetic=2)
-    assert group.digests(family_jobs()) == HASHES[family]
-
-
-@pytest.mark.parametrize("isa", instruction_sets(2))
-def test_instruction_sets(family_model, isa, monkeypatch):
-    monkeypatch.setenv("LOCKSTEP_ISA", isa)
-    monkeypatch.setattr("lockstep.kernels.cpu.backend.crossover", lambda *_: 8)
-    for family in HYBRID_FAMILIES:
-        group = ThreadedRanks(family_model(family), threads=2, arithmetic=2)
-        assert group.workers[0].decoder.backend.isa == isa
-        assert group.digests(family_jobs()) == HASHES[family], family
 
 
 @each_family
