@@ -49,6 +49,7 @@ class StatusBoard:
             name=f"{context.get_job_id()}-{uuid.uuid4().hex[:6]}",
             namespace=_NAMESPACE,
             num_cpus=0,
+            max_restarts=-1,  # A host that was lost just before this start can take it along.
             scheduling_strategy=NodeAffinitySchedulingStrategy(context.get_node_id(), soft=True),
         ).remote()
         self._replies: deque[Future[list[str]]] = deque()

@@ -208,6 +208,20 @@ def test_a_host_that_flips_a_bit_in_every_step_is_named_avoided_and_readmitted(
         cluster.lose("e")
 
 
+def test_the_status_comes_back_when_its_actor_dies(cluster, program, tiny):
+    program.open(model=tiny, **ONE_RANK_A_HOST)
+    eventually(lambda: program.step() or status(cluster))
+    kill = (
+        "import ray; ray.init('auto', namespace='lockstep'); [name] = ray.util.list_named_actors();"
+        "ray.wait([ray.get_actor(name).__ray_call__.remote(lambda _: __import__('os')._exit(1))])"
+    )
+    code, output = cluster.run("python", "-c", kill)
+    assert code == 0, output
+    assert not status(cluster)  # Nothing is published until the engine is polled.
+    eventually(lambda: program.step() or status(cluster), 30)
+    program.close()
+
+
 def test_a_wrong_partial_sum_is_caught_by_an_audit_and_its_host_named(cluster, program, tiny):
     sabotage = shutil.copytree(Path(__file__).with_name("sabotage"), cluster.folder / "sabotage")
     sizes = {"data_parallel_size": 2, "tensor_parallel_size": 2}
