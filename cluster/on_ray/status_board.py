@@ -49,7 +49,9 @@ class StatusBoard:
             name=f"{context.get_job_id()}-{uuid.uuid4().hex[:6]}",
             namespace=_NAMESPACE,
             num_cpus=0,
-            max_restarts=-1,  # A host that was lost just before this start can take it along.
+            # Ray starts an actor that asks for nothing through a random host, even a lost one.
+            memory=1,
+            max_restarts=-1,
             scheduling_strategy=NodeAffinitySchedulingStrategy(context.get_node_id(), soft=True),
         ).remote()
         self._replies: deque[Future[list[str]]] = deque()
